@@ -1,0 +1,146 @@
+"""A network with its tokenizer, for batches of ids and for text."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from longreach.checkpoint import write_model
+from longreach.errors import LongreachError
+from longreach.network import Network
+from longreach.spec.model import ModelSpec
+from longreach.state import Rows, Sequences, State, Step
+from longreach.text import ByteTokenizer, Tokenizer
+
+
+class Model(nn.Module):
+    """A language model. `Model(spec)` has random weights and reads bytes."""
+
+    def __init__(self, spec: ModelSpec | Network, tokenizer: Tokenizer | None = None) -> None:
+        super().__init__()
+        self.network = spec if isinstance(spec, Network) else Network(spec)
+        self.tokenizer = tokenizer or ByteTokenizer()
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.network.spec
+
+    @property
+    def device(self) -> torch.device:
+        return self.network.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.network.dtype
+
+    def new_state(self, batch_size: int = 1) -> State:
+        """An empty memory for `batch_size` sequences, on the model's device."""
+        if batch_size < 1:
+            raise LongreachError(f"batch_size must be at least 1, got {batch_size}")
+        return State(self.spec, batch_size, self.dtype, self.device)
+
+    def forward(
+        self,
+        ids: Tensor,
+        state: State | None = None,
+        keep: int | Sequence[int] | None = None,
+        *,
+        mask: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        last: int | None = None,
+    ) -> Tensor:
+        """Logits (batch, length, vocabulary) for ids (batch, length).
+
+        With a `state`, each row continues its sequence, and its first `keep` tokens (by default
+        all) join the state. Such a call records no gradients.
+
+        `mask` is false at padding, on either side; padding is never computed and its logits are
+        zero. `cu_seqlens` packs several documents in one row. `last` asks only for the logits of
+        each sequence's last tokens, (sequences, last, vocabulary), and skips the work for the rest.
+        """
+        ids = self._checked(ids)
+        if mask is None:
+            tokens = ids.flatten()
+            sequences = Sequences.of_batch(len(ids), ids.shape[1], cu_seqlens, ids.device)
+        else:
+            mask = torch.as_tensor(mask, device=ids.device).bool()
+            if mask.shape != ids.shape or cu_seqlens is not None or not mask.any():
+                raise LongreachError("mask needs the shape of ids, some token, and no cu_seqlens")
+            tokens, sequences = ids[mask], Sequences.of_lengths(mask.sum(1).tolist(), ids.device)
+        self._check_range(tokens)
+        if state is not None:
+            logits = self._continue(tokens, sequences, state, keep, last)
+        elif keep is not None:
+            raise LongreachError("keep needs a state")
+        else:
+            rows = None
+            if last is not None:
+                lengths = sequences.bounds.diff().tolist()
+                rows = Rows.last(_wanted(last, lengths), lengths, ids.device)
+            logits = self._logits(
+                tokens, Step.whole(sequences, len(tokens), self.spec.block_size, rows)
+            )
+        if last is not None:
+            return logits.unflatten(0, (sequences.count, last))
+        if mask is None:
+            return logits.unflatten(0, ids.shape)
+        return logits.new_zeros(*ids.shape, logits.shape[-1]).index_put((mask,), logits)
+
+    def save(self, folder: str | Path) -> None:
+        """Write config.json, model.safetensors and the tokenizer."""
+        write_model(Path(folder), self.spec, self.network.state_dict(), self.tokenizer)
+
+    def _logits(self, tokens: Tensor, step: Step) -> Tensor:
+        return self.network.logits(self.network(tokens, step).hidden)
+
+    @torch.no_grad()
+    def _continue(
+        self,
+        tokens: Tensor,
+        sequences: Sequences,
+        state: State,
+        keep: int | Sequence[int] | None,
+        last: int | None,
+    ) -> Tensor:
+        cache = state.cache
+        if (cache.spec, cache.dtype, cache.device) != (self.spec, self.dtype, self.device):
+            raise LongreachError("the state was made for another architecture, dtype or device")
+        counts = sequences.bounds.diff().tolist()
+        if keep is None:
+            keep = counts
+        kept = [int(keep)] * len(counts) if isinstance(keep, int | Integral) else [*map(int, keep)]
+        if not state.batch_size == len(counts) == len(kept):
+            raise LongreachError(
+                f"the state has {state.batch_size} sequences, but ids has {len(counts)} "
+                f"and keep {len(kept)}"
+            )
+        with state.advancing(counts, kept, None if last is None else _wanted(last, counts)) as step:
+            return self._logits(tokens, step)
+
+    def _checked(self, ids: Tensor) -> Tensor:
+        ids = torch.as_tensor(ids, device=self.device)
+        if ids.ndim != 2 or ids.numel() == 0 or ids.is_floating_point():
+            raise LongreachError(
+                f"ids must be integers of shape (batch, length), not empty; got {ids.dtype} "
+                f"of shape {tuple(ids.shape)}"
+            )
+        return ids.long()
+
+    def _check_range(self, tokens: Tensor) -> None:
+        if torch.compiler.is_compiling() or tokens.is_meta:
+            return
+        if tokens.is_cuda and torch.cuda.is_current_stream_capturing():
+            return
+        for extreme in torch.stack(tokens.aminmax()).tolist():
+            if not 0 <= extreme < self.spec.vocab_size:
+                raise LongreachError(
+                    f"token id {extreme} is outside the vocabulary of {self.spec.vocab_size}"
+                )
+
+
+def _wanted(last: int, lengths: Sequence[int]) -> list[int]:
+    if not 0 <= last <= min(lengths):
+        raise LongreachError(f"last is {last}, but the shortest sequence has {min(lengths)} tokens")
+    return [last] * len(lengths)

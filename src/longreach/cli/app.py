@@ -1,0 +1,61 @@
+"""The table of commands, and how they end."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from longreach import __version__
+from longreach.errors import LongreachError
+
+# Each names a module of this package that has `command`: a function, or a Typer of subcommands.
+COMMANDS: list[str] = []
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"longreach {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train, compare and serve language models whose memory barely grows with context."""
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        callback=_options,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in COMMANDS:
+        command = import_module(f"longreach.cli.{name}").command
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit: with 2 and one message on a user's mistake."""
+    logging.basicConfig(format="%(name)s: %(message)s")
+    try:
+        build_app()(arguments, prog_name="longreach")
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (LongreachError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

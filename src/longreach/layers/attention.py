@@ -1,0 +1,107 @@
+"""Self-attention, and cross-attention on the keys and values of an earlier layer.
+
+    out = W_out softmax(scale · q kᵀ) v        q: (R, heads, h); k, v: (T, kv_heads, h)
+
+Where only some rows are wanted, the others get keys and values but no query. That is what makes a
+decoder-hybrid-decoder's prefill linear in the prompt.
+"""
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from longreach.layers.base import Layer, implements
+from longreach.layers.context import Context
+from longreach.layers.differential import Differential
+from longreach.ops import attention
+from longreach.ops.attention import KeyValues
+from longreach.ops.rope import Rotary
+from longreach.spec.attention import Attention, CrossAttention, QuerySpec
+from longreach.spec.layer import Site
+from longreach.spec.rope import Rope
+from longreach.state.step import Rows, Step
+
+
+class QueryMixer(Layer):
+    """What both kinds share: `in_proj` begins with the queries, and `read` attends with them."""
+
+    def __init__(
+        self,
+        spec: QuerySpec,
+        site: Site,
+        head_dim: int,
+        kv_heads: int,
+        rope: Rope | None,
+        window: int | None,
+    ) -> None:
+        super().__init__()
+        self.head_dim, self.query_width, self.window = head_dim, spec.heads * head_dim, window
+        self.scale = site.parameterization.attention_scale(head_dim)
+        self.rotary = Rotary(rope, head_dim) if rope else None
+        self.in_proj = nn.Linear(site.width, (spec.heads + 2 * kv_heads) * head_dim, spec.bias)
+        self.differential = (
+            Differential(head_dim, spec.lambda_init(site), site.norm_eps)
+            if spec.differential
+            else None
+        )
+        self.out_proj = nn.Linear(self.query_width, site.width, spec.out_bias)
+
+    def prepare(self, step: Step, rows: Rows | None) -> None:
+        attention.prepare(self.in_proj.weight, step, rows, self.window)
+        if self.rotary:
+            self.rotary.table(step, self.in_proj.weight.dtype)
+
+    def read(self, q: Tensor, source: KeyValues, context: Context) -> Tensor:
+        """Attend with q (R, heads × h), and return the heads side by side."""
+        step, rows = context.step, context.rows
+        q = q.unflatten(-1, (-1, self.head_dim))
+        if self.rotary:
+            q = self.rotary(q, step, rows)
+
+        def attend(q: Tensor, source: KeyValues) -> Tensor:
+            return attention.attend(q, source, step, rows, self.scale)
+
+        heads = self.differential(q, source, attend) if self.differential else attend(q, source)
+        return heads.flatten(1)
+
+
+@implements(Attention)
+class SelfAttention(QueryMixer):
+    def __init__(self, spec: Attention, site: Site) -> None:
+        super().__init__(spec, site, spec.head_dim, spec.kv_heads, spec.rope, spec.window)
+        self.export_kv, self.export_memory = spec.export_kv, spec.export_memory
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        q, kv = self._project(x, context.wanted(x))
+        k, v = kv.unflatten(-1, (2, -1, self.head_dim)).unbind(1)
+        if self.rotary:
+            k = self.rotary(k, context.step)
+        storage = context.storage
+        source = KeyValues(k, v, self.window, storage.get("keys"), storage.get("values"))
+        heads = self.read(q, source, context)
+        attention.commit(source, context.step)
+        if self.export_kv:
+            context.shared[self.export_kv] = source
+        if self.export_memory:
+            context.shared[self.export_memory] = heads
+        return self.out_proj(heads)
+
+    def _project(self, x: Tensor, wanted: Tensor) -> tuple[Tensor, ...]:
+        """Queries of the `wanted` rows, and keys and values of all."""
+        sizes = [self.query_width, self.in_proj.out_features - self.query_width]
+        if wanted is x:
+            return self.in_proj(x).split(sizes, dim=-1)
+        weights = self.in_proj.weight.split(sizes)
+        biases = (None, None) if self.in_proj.bias is None else self.in_proj.bias.split(sizes)
+        return tuple(map(F.linear, (wanted, x), weights, biases))
+
+
+@implements(CrossAttention)
+class SharedAttention(QueryMixer):
+    def __init__(self, spec: CrossAttention, site: Site) -> None:
+        export = site.key_values(spec.kv)
+        super().__init__(spec, site, export.head_dim, 0, export.rope, None)
+        self.source = spec.kv
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        q = self.in_proj(context.wanted(x))
+        return self.out_proj(self.read(q, context.shared[self.source], context))

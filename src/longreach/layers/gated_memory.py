@@ -1,0 +1,32 @@
+"""The gated memory unit.
+
+    GMU(x, m)  = W₂ (m ⊙ SiLU(W₁ x))             x: (T, width); m: (T, memory width)
+    nGMU(x, m) = W₂ RMSNorm(m ⊙ SiLU(W₁ x))
+
+m is an earlier layer's output for the same token, so the unit re-reads that layer's mixing at the
+price of two products, and caches nothing.
+"""
+
+from torch import Tensor, nn
+
+from longreach.layers.base import Layer, implements
+from longreach.layers.context import Context
+from longreach.layers.norm import RMSNorm
+from longreach.ops.gate import silu_gate
+from longreach.spec.layer import Site
+from longreach.spec.memory import GatedMemory
+
+
+@implements(GatedMemory)
+class GatedMemoryUnit(Layer):
+    def __init__(self, spec: GatedMemory, site: Site) -> None:
+        super().__init__()
+        self.source = spec.memory
+        inner = site.memory(spec.memory).width
+        self.in_proj = nn.Linear(site.width, inner, bias=False)
+        self.norm = RMSNorm(inner, site.norm_eps) if spec.normalized else None
+        self.out_proj = nn.Linear(inner, site.width, bias=False)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        memory, gate = context.wanted(context.shared[self.source]), self.in_proj(x)
+        return self.out_proj(self.norm(memory, gate) if self.norm else silu_gate(memory, gate))

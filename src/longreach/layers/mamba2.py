@@ -1,0 +1,52 @@
+"""Mamba-2.
+
+(z, r, δ) = W_in u;  (x, B, C) = SiLU(conv(r))   x: (T, H, P); B, C: (T, G, N)
+Δ = softplus(δ + b);  A = −exp(A_log)            Δ: (T, H); A: (H,)
+Sₜ = exp(Δₜ A) Sₜ₋₁ + Δₜ xₜ Bₜᵀ
+mₜ = Sₜ Cₜ + D xₜ                                the memory
+out = W_out RMSNorm(m ⊙ SiLU(z))
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from longreach.layers.base import implements
+from longreach.layers.context import Context
+from longreach.layers.norm import RMSNorm
+from longreach.layers.recurrence import SSD
+from longreach.layers.recurrent import RecurrentMixer, ShortConvolution, initial_dt_bias
+from longreach.ops.backend import precise
+from longreach.spec.layer import Site
+from longreach.spec.mamba import Mamba2
+
+
+class Mamba2Scan(nn.Module):
+    def __init__(self, spec: Mamba2, eps: float) -> None:
+        super().__init__()
+        self.heads, self.groups, self.limits = spec.heads, spec.groups, (spec.dt_min, spec.dt_max)
+        self.projected_sizes = [spec.scan_width, spec.conv_width, spec.heads]
+        self.conv_sizes = [spec.scan_width, spec.groups * spec.state, spec.groups * spec.state]
+        self.conv = ShortConvolution(spec.conv_width, spec.conv, spec.conv_bias)
+        self.dt_bias = nn.Parameter(initial_dt_bias(spec.heads))
+        self.A_log = nn.Parameter(torch.empty(spec.heads).uniform_(1, 16).log())
+        self.D = nn.Parameter(torch.ones(spec.heads))
+        self.norm = RMSNorm(spec.scan_width, eps, spec.groups if spec.norm_per_group else 1)
+
+    def forward(self, projected: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        z, r, delta = projected.split(self.projected_sizes, dim=-1)
+        x, B, C = self.conv(r, context).split(self.conv_sizes, dim=-1)
+        x = x.unflatten(-1, (self.heads, -1))
+        B, C = (t.unflatten(-1, (self.groups, -1)) for t in (B, C))
+        dt = F.softplus(precise(delta) + self.dt_bias).clamp(*self.limits)
+        scan = SSD(-precise(self.A_log).exp(), self.D)
+        memory = context.recur(scan, "ssm", x, dt, B, C).flatten(1)
+        return self.norm(memory, z), memory
+
+
+@implements(Mamba2)
+class Mamba2Mixer(RecurrentMixer):
+    def __init__(self, spec: Mamba2, site: Site) -> None:
+        super().__init__(
+            spec, site, spec.projected_width, lambda: Mamba2Scan(spec, site.norm_eps), spec.bias
+        )

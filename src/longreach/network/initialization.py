@@ -1,0 +1,36 @@
+"""Initial values of the matrices, by parameterisation. Layers initialise their other weights."""
+
+from math import sqrt
+
+from torch import nn
+
+from longreach.spec.model import ModelSpec
+
+_DEVIATION = 0.02
+
+
+def initialize_embedding(embedding: nn.Embedding, spec: ModelSpec) -> nn.Embedding:
+    nn.init.normal_(embedding.weight, std=_DEVIATION if spec.tie_embeddings else 1e-4)
+    return embedding
+
+
+def initialize_head(head: nn.Linear, spec: ModelSpec) -> nn.Linear:
+    nn.init.normal_(head.weight, std=_DEVIATION if spec.parameterization.kind == "sp" else 0.0)
+    return head
+
+
+def initialize_block(block: nn.Module, spec: ModelSpec) -> nn.Module:
+    standard = spec.parameterization.kind == "sp"
+    for path, linear in block.named_modules():
+        if not isinstance(linear, nn.Linear):
+            continue
+        shrunk = path.endswith("out_proj") and (standard or spec.tie_embeddings)
+        gain = 1 / sqrt(2 * spec.depth) if shrunk else 1.0
+        if standard:
+            nn.init.normal_(linear.weight, std=gain * _DEVIATION)
+        else:
+            bound = gain / sqrt(linear.in_features)
+            nn.init.uniform_(linear.weight, -bound, bound)
+        if linear.bias is not None:
+            nn.init.zeros_(linear.bias)
+    return block

@@ -1,0 +1,59 @@
+"""What every objective does: pose documents as a weighted prediction problem."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from longreach.network import Network
+from longreach.ops.cross_entropy import cross_entropy
+from longreach.state.step import Step
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Documents, or pieces of them, as vectors of ids on the CPU.
+
+    Each has a seed of its own for the objective's noise, so that its loss does not depend on which
+    micro-batch or rank it falls in.
+    """
+
+    documents: Sequence[Tensor]
+    seeds: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Run `ids` through `step`; the loss is Σ weights · −log p(targets) over the wanted rows."""
+
+    ids: Tensor
+    step: Step
+    targets: Tensor
+    weights: Tensor
+
+
+class Objective(Protocol):
+    overlap: int
+    """Tokens that consecutive pieces of a document share, so that each is predicted once."""
+
+    def target_count(self, batch: Batch) -> int:
+        """The tokens that the loss accounts for, by which its sum is to be divided."""
+
+    def pose(self, batch: Batch, device: torch.device) -> Problem: ...
+
+
+class Score(NamedTuple):
+    """The differentiable sum in nats, its detached terms by row, and the layers' reports."""
+
+    total: Tensor
+    terms: Tensor
+    reports: dict[str, Tensor]
+
+
+def score(network: Network, problem: Problem) -> Score:
+    hidden, reports = network(problem.ids, problem.step)
+    # The mask token, the last of the vocabulary, is never a prediction.
+    head = network.head_weight[: network.spec.mask_token_id]
+    return Score(*cross_entropy(hidden, head, problem.targets, problem.weights), reports)

@@ -1,0 +1,57 @@
+"""Attention over packed tokens, and over the keys and values cached for them.
+
+q is (R, H, h), for all of a step's tokens or for its wanted rows. k is (T, Hk, h) and v is
+(T, Hv, hv); consecutive query heads share a key head, and likewise a value head.
+
+A query sees its own block, and earlier tokens of its sequence: all of them, or with a window W the
+W − 1 before its block. With blocks of one token that is the usual t − W + 1 … t.
+"""
+
+from torch import Tensor
+
+from longreach.ops.attention.cached import KeyValues, cached_attention, commit
+from longreach.ops.attention.flex import flex_attention, flex_mask
+from longreach.ops.attention.reference import reference_attention
+from longreach.ops.attention.sdpa import causal_attention, tiled_attention
+from longreach.ops.attention.visibility import visibility
+from longreach.ops.backend import pick
+from longreach.state.step import Rows, Step
+
+__all__ = ["KeyValues", "attend", "commit", "prepare"]
+
+
+def attend(q: Tensor, source: KeyValues, step: Step, rows: Rows | None, scale: float) -> Tensor:
+    """softmax(scale · q kᵀ) v over the keys that each query sees, as (R, H, hv)."""
+    k, v, window = source.keys, source.values, source.window
+    if q.shape[0] == 0:
+        return q.new_empty(*q.shape[:2], v.shape[-1])
+    if step.history is not None:
+        return cached_attention(q, source, step, rows, scale)
+    if pick(q) == "reference":
+        return reference_attention(q, k, v, visibility(step, rows, window), scale)
+    if _plainly_causal(step, rows, window):
+        return causal_attention(q, k, v, step.sequences, scale)
+    if _flex_suits(q):
+        return flex_attention(q, k, v, flex_mask(step, rows, window), scale)
+    return tiled_attention(q, k, v, visibility(step, rows, window), scale)
+
+
+def prepare(like: Tensor, step: Step, rows: Rows | None, window: int | None) -> None:
+    """Derive the masks that `attend` will need, so that compiled layers only read them."""
+    if step.history is None and not _plainly_causal(step, rows, window):
+        (flex_mask if _flex_suits(like) else visibility)(step, rows, window)
+
+
+def _plainly_causal(step: Step, rows: Rows | None, window: int | None) -> bool:
+    sequences = step.sequences
+    return (
+        rows is None
+        and step.block_size == 1
+        and not step.two_streams
+        and (window is None or window >= sequences.longest)
+        and (sequences.uniform or sequences.bounds.is_cpu)
+    )
+
+
+def _flex_suits(q: Tensor) -> bool:
+    return q.is_cuda and pick(q) == "triton"

@@ -1,0 +1,89 @@
+"""Attention over cached keys and values together with a step's new ones.
+
+New keys are read from the step, not from the cache, and only kept ones are ever written. So a
+window's ring holds exactly W entries, whatever the step's length, and nothing is rolled back.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from longreach.ops.attention.sdpa import fused_attention
+from longreach.state.step import History, Rows, Step
+
+_QUERY_TILE = 256
+
+
+@dataclass(frozen=True)
+class KeyValues:
+    """A step's keys and values, and where the earlier ones are cached, if the step has a history.
+
+    The cache is pages (pages, page_size, heads, width), or with a window a ring
+    (slots, window, heads, width) that has position p at p % window.
+    """
+
+    keys: Tensor
+    values: Tensor
+    window: int | None = None
+    cached_keys: Tensor | None = None
+    cached_values: Tensor | None = None
+
+    def pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Keys and then values, each as the new tensor and the cache in its split of heads."""
+        assert self.cached_keys is not None and self.cached_values is not None
+        both = ((self.keys, self.cached_keys), (self.values, self.cached_values))
+        return [(new, held.view(*held.shape[:2], *new.shape[1:])) for new, held in both]
+
+    def address(self, history: History, owner: Tensor | int, at: Tensor) -> tuple[Tensor, Tensor]:
+        """Where the cache holds position `at` of sequence `owner`."""
+        assert self.cached_keys is not None
+        size = self.cached_keys.shape[1]
+        entry = history.slots[owner] if self.window else history.pages[owner, at // size]
+        return entry.long().expand(at.shape), at % size
+
+
+def cached_attention(
+    q: Tensor, source: KeyValues, step: Step, rows: Rows | None, scale: float
+) -> Tensor:
+    """One sequence and one tile of queries at a time."""
+    history, size = step.history, step.block_size
+    assert history is not None
+    positions = step.positions if rows is None else step.positions[rows.index]
+    block_starts = positions - positions % size
+    query_spans = (step.sequences if rows is None else rows.sequences).spans()
+    spans = zip(step.sequences.spans(), query_spans, history.lengths.tolist(), strict=True)
+    outputs = []
+    for owner, ((start, end), (first, last), length) in enumerate(spans):
+        if first == last:
+            continue
+        oldest = max(0, length - source.window + 1) if source.window else 0
+        address = source.address(history, owner, torch.arange(oldest, length, device=q.device))
+        k, v = (
+            torch.cat([held[address].to(q.dtype), new[start:end]]) for new, held in source.pairs()
+        )
+        for tile in range(first, last, _QUERY_TILE):
+            queries = slice(tile, min(tile + _QUERY_TILE, last))
+            high = (block_starts[queries] + size - oldest).clamp(max=len(k))
+            reach = source.window - 1 if source.window else length + end - start
+            low = (block_starts[queries] - reach - oldest).clamp(min=0)
+            keys = slice(int(low[0]), int(high[-1]))
+            index = torch.arange(keys.start, keys.stop, device=q.device)
+            mask = (low[:, None] <= index) & (index < high[:, None])
+            outputs.append(
+                fused_attention(q[None, queries], k[None, keys], v[None, keys], scale, mask)
+            )
+    return torch.cat(outputs, dim=1)[0]
+
+
+def commit(source: KeyValues, step: Step) -> None:
+    """Write the kept keys and values to the cache. A ring must have been read by now."""
+    history = step.history
+    if history is None or history.keeps == "none":
+        return
+    owner, offset = step.sequences.locate(step.tokens)
+    to_go = history.keep[owner] - offset
+    kept = (to_go > 0) & (to_go <= (source.window or step.tokens))
+    address = source.address(history, owner[kept], step.positions[kept])
+    for new, held in source.pairs():
+        held[address] = new[kept].to(held.dtype)

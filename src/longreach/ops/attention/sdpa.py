@@ -1,0 +1,77 @@
+"""Attention through torch's fused kernels: cuDNN on a GPU, flash attention on a CPU."""
+
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+from longreach.ops.attention.visibility import Visibility, tile_map
+from longreach.state.step import Sequences
+
+_QUERY_TILE = 128
+_MOST_SAVED_KEYS = 1024
+_FUSED = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+
+
+def fused_attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = None, causal: bool = False
+) -> Tensor:
+    """Attention on (b, L, heads, width) tensors, bent into the shapes that fused kernels take."""
+    head_dim, value_dim = q.shape[-1], v.shape[-1]
+    if value_dim > head_dim:
+        parts = v.split(head_dim, dim=-1)
+        return torch.cat([fused_attention(q, k, part, scale, mask, causal) for part in parts], -1)
+    on_gpu = q.is_cuda and q.dtype != torch.float64
+    # The GPU kernel for fp32 and for masks knows no groups, and all need widths in eights.
+    heads = q.shape[2] if on_gpu and (q.dtype == torch.float32 or mask is not None) else k.shape[2]
+    k, v = (
+        t if t.shape[2] == heads else t.repeat_interleave(heads // t.shape[2], 2) for t in (k, v)
+    )
+    if on_gpu and head_dim % 8:
+        q, k, v = (F.pad(t, (0, -head_dim % 8)) for t in (q, k, v))
+    with sdpa_kernel(_FUSED, set_priority=True) if on_gpu else nullcontext():
+        out = F.scaled_dot_product_attention(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            attn_mask=mask,
+            is_causal=causal,
+            scale=scale,
+            enable_gqa=heads != q.shape[2],
+        )
+    return out.transpose(1, 2)[..., :value_dim]
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float) -> Tensor:
+    """Each sequence causally, with no mask."""
+    if sequences.uniform:
+        q, k, v = (t.unflatten(0, (sequences.count, -1)) for t in (q, k, v))
+        return fused_attention(q, k, v, scale, causal=True).flatten(0, 1)
+    lengths = [length for length in sequences.bounds.diff().tolist() if length]
+    parts = zip(*(t[None].split(lengths, dim=1) for t in (q, k, v)), strict=True)
+    return torch.cat([fused_attention(q, k, v, scale, causal=True)[0] for q, k, v in parts])
+
+
+def tiled_attention(q: Tensor, k: Tensor, v: Tensor, seen: Visibility, scale: float) -> Tensor:
+    """A tile of queries at a time, against the tiles of keys that any of them sees."""
+    key_tiles, value_tiles = k.split(_QUERY_TILE), v.split(_QUERY_TILE)
+    queries = torch.arange(len(q), device=q.device).split(_QUERY_TILE)
+    keys = torch.arange(len(k), device=q.device).split(_QUERY_TILE)
+
+    def attend_tile(q: Tensor, index: Tensor, tiles: list[int]) -> Tensor:
+        k, v, key = (torch.cat([t[i] for i in tiles]) for t in (key_tiles, value_tiles, keys))
+        return fused_attention(q[None], k[None], v[None], scale, seen.sees(index[:, None], key))[0]
+
+    outputs = []
+    touched, _ = tile_map(seen, len(k), _QUERY_TILE)
+    for tile, index, row in zip(q.split(_QUERY_TILE), queries, touched, strict=True):
+        tiles = row.nonzero().flatten().tolist()
+        if torch.is_grad_enabled() and len(tiles) * _QUERY_TILE > _MOST_SAVED_KEYS:
+            # Saved for the backward pass, the masks of all tiles would add up to L × L.
+            outputs.append(checkpoint(attend_tile, tile, index, tiles, use_reentrant=False))
+        else:
+            outputs.append(attend_tile(tile, index, tiles))
+    return torch.cat(outputs)

@@ -1,0 +1,37 @@
+"""The norms in plain torch. Statistics and the residual stream are at least fp32."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from longreach.ops.backend import compute_dtype, precise
+
+
+def add_norm(
+    residual: Tensor,
+    update: Tensor | None,
+    multiplier: float,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    """r = residual + multiplier · update. Returns norm(r) and r.
+
+    With a bias the norm is LayerNorm, and RMSNorm without.
+    """
+    if update is not None:
+        residual = torch.add(residual, update, alpha=multiplier)
+    if bias is None:
+        normed = F.rms_norm(residual, weight.shape, precise(weight), eps)
+    else:
+        normed = F.layer_norm(residual, weight.shape, precise(weight), precise(bias), eps)
+    return normed.to(compute_dtype(weight)), residual
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None, groups: int = 1
+) -> Tensor:
+    """RMSNorm(x ⊙ SiLU(gate)) over each of `groups` equal runs of the last axis."""
+    wide = precise(x) if gate is None else precise(x) * F.silu(precise(gate))
+    grouped = wide.unflatten(-1, (groups, -1))
+    return (F.rms_norm(grouped, grouped.shape[-1:], eps=eps).flatten(-2) * weight).to(x.dtype)

@@ -1,0 +1,97 @@
+"""The two state-space scans, for batches, with their arguments checked."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from longreach.errors import LongreachError
+from longreach.ops.selective_scan import packed_selective_scan
+from longreach.ops.ssd import packed_ssd
+from longreach.state.step import Sequences
+
+
+def ssd(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    *,
+    dt_softplus: bool = False,
+    initial_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Mamba-2's scan: Sₜ = exp(Δₜ A) Sₜ₋₁ + Δₜ xₜ Bₜᵀ, yₜ = Sₜ Cₜ + D xₜ.
+
+    x is (b, L, H, P); dt (b, L, H); A and D (H,); B and C (b, L, G, N), with consecutive heads
+    sharing a group; the state (b, H, P, N). With `cu_seqlens`, b is 1 and the state has one entry
+    for each packed sequence. Returns y in x's type and the final state in at least fp32, both
+    differentiable in every tensor.
+    """
+    sizes = _sizes({"x": (x, "bLHP"), "dt": (dt, "bLH"), "B": (B, "bLGN"), "C": (C, "bLGN")})
+    sequences = Sequences.of_batch(sizes["b"], sizes["L"], cu_seqlens, x.device)
+    rest = {
+        "x": (x, "bLHP"),
+        "A": (A, "H"),
+        "D": (D, "H"),
+        "initial_state": (initial_state, "sHPN"),
+    }
+    _sizes(rest, sizes | {"s": sequences.count})
+    if sizes["H"] % sizes["G"]:
+        raise LongreachError(f"{sizes['H']} heads do not split into {sizes['G']} groups")
+    packed, dt, B, C = (tensor.flatten(0, 1) for tensor in (x, dt, B, C))
+    y, state = packed_ssd(packed, dt, A, B, C, D, initial_state, sequences, softplus=dt_softplus)
+    return y.reshape(x.shape), state
+
+
+def selective_scan(
+    u: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    *,
+    dt_softplus: bool = False,
+    initial_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Mamba-1's scan: Sₜ = exp(Δₜ A) ⊙ Sₜ₋₁ + (Δₜ ⊙ uₜ) Bₜᵀ, yₜ = Sₜ Cₜ + D ⊙ uₜ.
+
+    u and dt are (b, L, D); A (D, N); D (D,); B and C (b, L, N); the state (b, D, N). Packing, types
+    and gradients are as for `ssd`.
+    """
+    sizes = _sizes({"u": (u, "bLD"), "dt": (dt, "bLD"), "B": (B, "bLN"), "C": (C, "bLN")})
+    sequences = Sequences.of_batch(sizes["b"], sizes["L"], cu_seqlens, u.device)
+    rest = {"u": (u, "bLD"), "A": (A, "DN"), "D": (D, "D"), "initial_state": (initial_state, "sDN")}
+    _sizes(rest, sizes | {"s": sequences.count})
+    packed, dt, B, C = (tensor.flatten(0, 1) for tensor in (u, dt, B, C))
+    y, state = packed_selective_scan(
+        packed, dt, A, B, C, D, initial_state, sequences, softplus=dt_softplus
+    )
+    return y.reshape(u.shape), state
+
+
+def _sizes(
+    tensors: Mapping[str, tuple[Tensor | None, str]], known: Mapping[str, int] | None = None
+) -> dict[str, int]:
+    """The size of each lettered axis, on which the tensors must agree, as on their device."""
+    sizes = dict(known or {})
+    device = None
+    for name, (tensor, axes) in tensors.items():
+        if tensor is None:
+            continue
+        device = device or tensor.device
+        if tensor.device != device or not tensor.is_floating_point():
+            raise LongreachError(
+                f"{name} must hold floats on {device}, and holds {tensor.dtype} on {tensor.device}"
+            )
+        found = dict(zip(axes, tensor.shape, strict=False))
+        if tensor.ndim != len(axes) or any(sizes.get(a, n) != n for a, n in found.items()):
+            expected = ", ".join(str(sizes.get(axis, axis)) for axis in axes)
+            raise LongreachError(f"{name} must have shape ({expected}), got {tuple(tensor.shape)}")
+        if any(n == 0 for axis, n in found.items() if axis != "L"):
+            raise LongreachError(f"{name} has an empty axis: {tuple(tensor.shape)}")
+        sizes |= found
+    return sizes

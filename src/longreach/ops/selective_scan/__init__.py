@@ -1,0 +1,46 @@
+"""Mamba-1's selective scan over packed sequences."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from longreach.ops.backend import pick, precise
+from longreach.ops.selective_scan.cpu import cpu_selective_scan
+from longreach.ops.selective_scan.reference import reference_selective_scan
+from longreach.state.step import Sequences
+
+
+def packed_selective_scan(
+    u: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    state: Tensor | None,
+    sequences: Sequences,
+    *,
+    dt_bias: Tensor | None = None,
+    softplus: bool = False,
+    final: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """u and dt (T, D), A (D, N), B and C (T, N), state (S, D, N) or None for zeros.
+
+    `dt_bias` is added to dt in fp32, before the softplus. Returns y and the final state. Without
+    `final`, the state returned may be empty.
+    """
+    backend = pick(u)
+    with torch.autocast(u.device.type, enabled=False):
+        wide = precise(u)
+        dt, A, B, C = (tensor.to(wide.dtype) for tensor in (dt, A, B, C))
+        if dt_bias is not None:
+            dt = dt + dt_bias.to(wide.dtype)
+        dt = F.softplus(dt) if softplus else dt
+        state = wide.new_zeros(sequences.count, *A.shape) if state is None else state.to(wide.dtype)
+        if backend == "portable" and u.is_cpu:
+            y, state = cpu_selective_scan(wide, dt, A, B, C, state, sequences.bounds)
+        else:
+            y, state = reference_selective_scan(wide, dt, A, B, C, state, sequences)
+        if D is not None:
+            y = torch.addcmul(y, wide, D.to(wide.dtype))
+        return y.to(u.dtype), state

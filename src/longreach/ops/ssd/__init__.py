@@ -1,0 +1,41 @@
+"""Mamba-2's state-space dual scan over packed sequences."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from longreach.ops.backend import pick, precise
+from longreach.ops.ssd.chunked import chunked_ssd
+from longreach.ops.ssd.reference import reference_ssd
+from longreach.state.step import Sequences
+
+
+def packed_ssd(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    state: Tensor | None,
+    sequences: Sequences,
+    *,
+    softplus: bool = False,
+    final: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """x (T, H, P), dt (T, H), B and C (T, G, N), state (S, H, P, N) or None for zeros.
+
+    Returns y and the final state. Without `final`, the state returned may be empty.
+    """
+    backend = pick(x)
+    with torch.autocast(x.device.type, enabled=False):
+        wide = precise(x)
+        dt, A, B, C = (tensor.to(wide.dtype) for tensor in (dt, A, B, C))
+        if state is None:
+            state = wide.new_zeros(sequences.count, *x.shape[1:], B.shape[-1])
+        scan = reference_ssd if backend == "reference" else chunked_ssd
+        dt = F.softplus(dt) if softplus else dt
+        y, state = scan(wide, dt, A, B, C, state.to(wide.dtype), sequences)
+        if D is not None:
+            y = torch.addcmul(y, wide, D.to(wide.dtype)[:, None])
+        return y.to(x.dtype), state

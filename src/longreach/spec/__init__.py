@@ -1,0 +1,29 @@
+"""Architectures as data. Nothing here imports torch."""
+
+from longreach.spec.attention import Attention, CrossAttention
+from longreach.spec.layer import FeedForwardSpec, MixerSpec, Page, Site, Slot
+from longreach.spec.mamba import Mamba, Mamba2
+from longreach.spec.memory import GatedMemory
+from longreach.spec.mlp import MLP
+from longreach.spec.model import BlockSpec, ModelSpec
+from longreach.spec.presets import preset, preset_names
+from longreach.spec.rope import Rope
+
+__all__ = [
+    "MLP",
+    "Attention",
+    "BlockSpec",
+    "CrossAttention",
+    "FeedForwardSpec",
+    "GatedMemory",
+    "Mamba",
+    "Mamba2",
+    "MixerSpec",
+    "ModelSpec",
+    "Page",
+    "Rope",
+    "Site",
+    "Slot",
+    "preset",
+    "preset_names",
+]

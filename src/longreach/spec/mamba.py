@@ -1,0 +1,120 @@
+"""Specs of the Mamba-1 and Mamba-2 mixers."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from longreach.spec.layer import RecurrentSpec, Site, Slot, Storage, linear_count
+from longreach.spec.schema import MisplacedError
+
+
+class MambaBase(RecurrentSpec):
+    """What both Mambas have: a short causal convolution, and optional biases."""
+
+    conv: int = Field(4, ge=2, le=16)
+    conv_bias: bool = True
+    bias: bool = False
+
+    @property
+    def projected_width(self) -> int:
+        """Channels that one direction's scan takes in."""
+        raise NotImplementedError
+
+    def _projection_count(self, site: Site) -> int:
+        return linear_count(
+            site.width, self.directions * self.projected_width, self.bias
+        ) + linear_count(self.directions * self.scan_width, site.width, self.bias)
+
+
+class Mamba(MambaBase):
+    """Mamba-1. `inner_norms` normalises Δ, B and C, as Jamba does."""
+
+    kind: Literal["mamba"] = "mamba"
+    inner: PositiveInt
+    rank: PositiveInt
+    state: PositiveInt = 16
+    inner_norms: bool = False
+
+    @property
+    def projected_width(self) -> int:
+        return 2 * self.inner
+
+    @property
+    def scan_width(self) -> int:
+        return self.inner
+
+    def parameter_count(self, site: Site) -> int:
+        selection = self.rank + 2 * self.state
+        per_channel = self.conv + self.conv_bias + selection + self.rank + self.state + 2
+        scan = self.inner * per_channel + self.inner_norms * selection
+        return self._projection_count(site) + self.directions * scan
+
+    def flops_per_token(self, site: Site, context: int) -> int:
+        products = 3 * site.width + self.conv + 2 * self.rank + 2 * self.state
+        return self.directions * self.inner * (2 * products + 4 * self.state)
+
+    def storage(self, site: Site) -> dict[str, Storage]:
+        return {
+            "conv": Slot((self.conv - 1, self.inner)),
+            "ssm": Slot((self.inner, self.state), "precise"),
+        }
+
+    def describe(self) -> str:
+        both = ", bidirectional" * self.bidirectional
+        return f"mamba ({self.inner} channels, state {self.state}{both})"
+
+
+class Mamba2(MambaBase):
+    """Mamba-2. `groups` heads' worth of B and C are shared; Δ is clamped to [dt_min, dt_max].
+
+    The gated norm spans each group's channels, or all of them if `norm_per_group` is off.
+    """
+
+    kind: Literal["mamba2"] = "mamba2"
+    heads: PositiveInt
+    head_dim: PositiveInt = 64
+    state: PositiveInt = 128
+    groups: PositiveInt = 1
+    norm_per_group: bool = True
+    dt_min: NonNegativeFloat = 0.0
+    dt_max: PositiveFloat | None = None
+
+    @property
+    def scan_width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def conv_width(self) -> int:
+        return self.scan_width + 2 * self.groups * self.state
+
+    @property
+    def projected_width(self) -> int:
+        return self.scan_width + self.conv_width + self.heads
+
+    def check(self, site: Site) -> None:
+        super().check(site)
+        if self.heads % self.groups:
+            raise MisplacedError(
+                ["groups"], f"{self.heads} heads do not split into {self.groups} groups"
+            )
+        if self.dt_max is not None and self.dt_max < self.dt_min:
+            raise MisplacedError(["dt_max"], f"is below dt_min, {self.dt_min}")
+
+    def parameter_count(self, site: Site) -> int:
+        scan = self.conv_width * (self.conv + self.conv_bias) + 3 * self.heads + self.scan_width
+        return self._projection_count(site) + self.directions * scan
+
+    def flops_per_token(self, site: Site, context: int) -> int:
+        products = site.width * (self.projected_width + self.scan_width)
+        scan = 2 * self.conv * self.conv_width + 4 * self.scan_width * self.state
+        return self.directions * (2 * products + scan)
+
+    def storage(self, site: Site) -> dict[str, Storage]:
+        return {
+            "conv": Slot((self.conv - 1, self.conv_width)),
+            "ssm": Slot((self.heads, self.head_dim, self.state), "precise"),
+        }
+
+    def describe(self) -> str:
+        both = ", bidirectional" * self.bidirectional
+        return f"mamba2 ({self.heads} heads of {self.head_dim}, state {self.state}{both})"

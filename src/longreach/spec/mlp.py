@@ -1,0 +1,30 @@
+"""Spec of the dense feed-forward layer."""
+
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from longreach.spec.layer import Export, FeedForwardSpec, MemoryExport, Site, linear_count
+
+
+class MLP(FeedForwardSpec):
+    """SwiGLU. Its memory, if exported, is the linear branch before gating."""
+
+    kind: Literal["mlp"] = "mlp"
+    hidden: PositiveInt
+    bias: bool = False
+    export_memory: str | None = None
+
+    def parameter_count(self, site: Site) -> int:
+        return linear_count(site.width, 2 * self.hidden, self.bias) + linear_count(
+            self.hidden, site.width, self.bias
+        )
+
+    def flops_per_token(self, site: Site, context: int) -> int:
+        return 6 * site.width * self.hidden
+
+    def exports(self, site: Site) -> dict[str, Export]:
+        return {self.export_memory: MemoryExport(self.hidden)} if self.export_memory else {}
+
+    def describe(self) -> str:
+        return f"mlp ({self.hidden})"

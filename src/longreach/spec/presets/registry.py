@@ -1,0 +1,35 @@
+"""The table of presets."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from longreach.spec.model import ModelSpec
+from longreach.spec.presets.shape import Settings, Shape
+
+Drawing = Callable[[Shape], ModelSpec]
+
+
+@dataclass(frozen=True)
+class Preset:
+    """A function from a shape to a spec, and the shapes that suit it.
+
+    Depths are multiples of `period`, at least `min_depth`, and `deepen` times a transformer's.
+    `published` maps a parameter count to the exact model that goes by that size, which is also
+    the default size if `default_size` says so. `settings` may add keys of the preset's own.
+    """
+
+    name: str
+    draw: Drawing
+    period: int = 1
+    min_depth: int = 2
+    deepen: float = 1.0
+    settings: type[Settings] = Settings
+    published: Mapping[int, Callable[[str, Settings], ModelSpec]] = field(default_factory=dict)
+    default_size: str = "tiny"
+
+
+PRESETS: dict[str, Preset] = {}
+
+
+def register(*presets: Preset) -> None:
+    PRESETS.update((preset.name, preset) for preset in presets)

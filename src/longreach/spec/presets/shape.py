@@ -1,0 +1,105 @@
+"""The dimensions that a preset is drawn at, and the standard layers at those dimensions."""
+
+from dataclasses import dataclass
+from math import ceil
+from typing import Any
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from longreach.spec.attention import Attention, CrossAttention
+from longreach.spec.layer import FeedForwardSpec, MixerSpec
+from longreach.spec.mamba import Mamba, Mamba2
+from longreach.spec.mlp import MLP
+from longreach.spec.model import BlockSpec, ModelSpec, Objective
+from longreach.spec.rope import Rope
+from longreach.spec.schema import Record
+
+BYTE_VOCABULARY = 257
+"""The default tokenizer's ids: 256 bytes and the end of a document."""
+
+
+class Settings(Record):
+    """What a user may choose about any preset. `None` leaves the choice to the preset."""
+
+    vocab_size: int | None = Field(None, ge=2)
+    objective: Objective = "ar"
+    block_size: PositiveInt | None = None
+    window: PositiveInt | None = None
+    rope_base: PositiveFloat = 10_000.0
+    tie_embeddings: bool | None = None
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A width and a depth. `fill` stretches hidden widths a little, to meet a count exactly."""
+
+    name: str
+    settings: Settings
+    width: int
+    depth: int
+    fill: float = 1.0
+
+    @property
+    def block_size(self) -> int:
+        return self.settings.block_size or (32 if self.settings.objective == "diffusion" else 1)
+
+    @property
+    def head_dim(self) -> int:
+        return next((size for size in (128, 64, 32) if self.width >= 6 * size), 16)
+
+    @property
+    def heads(self) -> int:
+        return 4 * max(1, round(self.width / (4 * self.head_dim)))
+
+    @property
+    def kv_heads(self) -> int:
+        return self.heads // (2 if self.heads % 8 else 4)
+
+    @property
+    def rope(self) -> Rope:
+        return Rope(base=self.settings.rope_base)
+
+    def stretched(self, ratio: float) -> int:
+        """`ratio` × width × fill, at a multiple that suits matrix units."""
+        unit = next((unit for unit in (64, 32, 16, 8) if self.width >= 8 * unit), 2)
+        return unit * max(1, round(ratio * self.width * self.fill / unit))
+
+    def attention(self, **fields: Any) -> Attention:
+        heads = {"heads": self.heads, "kv_heads": self.kv_heads, "head_dim": self.head_dim}
+        return Attention(**heads | fields)
+
+    def sliding(self, window: int = 128, **fields: Any) -> Attention:
+        return self.attention(window=self.settings.window or window, **fields)
+
+    def cross_attention(self, kv: str, **fields: Any) -> CrossAttention:
+        return CrossAttention(heads=self.heads, kv=kv, **fields)
+
+    def mamba(self, inner: int | None = None, **fields: Any) -> Mamba:
+        return Mamba(
+            inner=inner or 2 * self.width,
+            rank=ceil(self.width / 16),
+            bidirectional=self.block_size > 1,
+            **fields,
+        )
+
+    def mamba2(self, inner: int | None = None, **fields: Any) -> Mamba2:
+        head_dim = next((size for size in (64, 32, 16) if self.width >= 4 * size), 4)
+        sizes = {"head_dim": head_dim, "state": 2 * head_dim, "bidirectional": self.block_size > 1}
+        heads = ceil((inner or 2 * self.width) / head_dim)
+        return Mamba2(heads=heads, **sizes | fields)
+
+    def mlp(self, ratio: float = 4.0, **fields: Any) -> MLP:
+        return MLP(hidden=self.stretched(ratio), **fields)
+
+    def block(self, mixer: MixerSpec, ffn: FeedForwardSpec | None = None) -> BlockSpec:
+        """`mixer`, followed by `ffn` or the standard MLP."""
+        return BlockSpec(mixer=mixer, ffn=ffn or self.mlp())
+
+    def model(self, blocks: list[BlockSpec], **fields: Any) -> ModelSpec:
+        """The spec of `blocks`. The user's settings win over the preset's `fields`."""
+        defaults = {"vocab_size": BYTE_VOCABULARY + (self.settings.objective == "diffusion")}
+        chosen = self.settings.model_dump(
+            include={"vocab_size", "objective", "tie_embeddings"}, exclude_none=True
+        )
+        fixed = {"name": self.name, "width": self.width, "block_size": self.block_size}
+        return ModelSpec.parse(defaults | fields | chosen | fixed | {"blocks": blocks})

@@ -1,0 +1,59 @@
+"""Frozen, strictly keyed records, and readable errors for data that does not fit them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from longreach.errors import LongreachError, unknown
+
+Place = Sequence[str | int]
+
+
+class MisplacedError(LongreachError):
+    """A validator's complaint about something below the record that it validates."""
+
+    def __init__(self, place: Place, message: object) -> None:
+        super().__init__(str(message))
+        self.place = tuple(place)
+
+
+def dotted(place: Place) -> str:
+    """`("blocks", 2, "mixer")` as `blocks[2].mixer`."""
+    return "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in place).lstrip(".")
+
+
+class Record(BaseModel):
+    """Base of every spec and config: immutable, finite, and with no unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            for key in data:
+                if key not in cls.model_fields:
+                    raise MisplacedError([str(key)], unknown("key", key, cls.model_fields))
+        return data
+
+    @classmethod
+    def parse(cls, data: object, locate: Callable[[Place], str] = dotted) -> Self:
+        """Validate `data`. A fault raises one `LongreachError` that opens with `locate(place)`."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as failure:
+            first = failure.errors()[0]
+            cause = first.get("ctx", {}).get("error")
+            if cause is not None:
+                message = str(cause)
+            elif first["type"] == "missing":
+                message = "a value is required"
+            else:
+                message = f"{first['msg'][0].lower()}{first['msg'][1:]}, got {first['input']!r:.60}"
+            where = locate((*first["loc"], *getattr(cause, "place", ())))
+            raise LongreachError(f"{where}: {message}" if where else message) from None
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy with some fields changed."""
+        return self.parse({**dict(self), **changes})

@@ -1,0 +1,51 @@
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    # Read when a kernel is defined, so it must be set before any is imported.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from longreach.cli import main
+from longreach.ops.backend import forced
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def kernel_device():
+    """Where Triton kernels run: on the GPU, or without one in Triton's interpreter."""
+    pytest.importorskip("triton")
+    with forced("triton"):
+        yield torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process; returns its `code`, `out` and `err`."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit_info:
+            main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=exit_info.value.code or 0, out=out, err=err)
+
+    return run
