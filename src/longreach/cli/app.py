@@ -13,7 +13,9 @@ from longreach import __version__
 from longreach.errors import LongreachError
 
 # Each names a module of this package that has `command`: a function, or a Typer of subcommands.
-COMMANDS: list[str] = []
+COMMANDS = [
+    "bench",
+]
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,1 @@
+"""Benchmarks. Each returns plain data, which its command prints."""

@@ -1,0 +1,69 @@
+"""Timing on either device, and the hardware's ceilings."""
+
+import platform
+import time
+from collections.abc import Callable
+from statistics import median
+
+import torch
+
+_LARGER_THAN_L2 = 256 * 2**20
+
+
+def milliseconds(work: Callable[[], object], device: torch.device, budget: float = 0.1) -> float:
+    """The median time of `work`, after a warm-up, over about `budget` seconds and 3 runs or more.
+
+    On a GPU the L2 cache is flushed before each run, and events time it on the device.
+    """
+    work()
+    synchronize(device)
+    once = seconds(work, device)
+    runs = min(max(3, int(budget / once)), 200)
+    if device.type != "cuda":
+        return 1e3 * median(seconds(work, device) for _ in range(runs))
+    flush = torch.empty(_LARGER_THAN_L2, dtype=torch.int8, device=device)
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)]
+    for start, end in events:
+        flush.zero_()
+        start.record()
+        work()
+        end.record()
+    synchronize(device)
+    return median(start.elapsed_time(end) for start, end in events)
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    """Wall-clock time of one run, until the device has finished it."""
+    start = time.perf_counter()
+    work()
+    synchronize(device)
+    return time.perf_counter() - start
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes read and written per second by a large copy."""
+    source = torch.rand(2**28 if device.type == "cuda" else 2**26, device=device)
+    target = torch.empty_like(source)
+    return 2e3 * source.nbytes / milliseconds(lambda: target.copy_(source), device)
+
+
+def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """Operations per second of a large matrix product."""
+    size = 8192 if device.type == "cuda" else 1536
+    a, b = torch.randn(2, size, size, device=device, dtype=dtype)
+    return 2e3 * size**3 / milliseconds(lambda: a @ b, device)
+
+
+def hardware(device: torch.device) -> str:
+    """The device and torch's version, for the head of a table."""
+    name = (
+        torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    )
+    return f"{name}, torch {torch.__version__}"
