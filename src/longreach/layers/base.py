@@ -1,13 +1,14 @@
 """The contract between a layer and the network, and the table from specs to layers."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
 
 from longreach.errors import LongreachError
 from longreach.layers.context import Context
 from longreach.spec.layer import LayerSpec, Site
+from longreach.spec.parameterization import Role
 from longreach.state.step import Rows, Step
 
 
@@ -16,7 +17,13 @@ class Layer(nn.Module):
 
     A layer may return only the rows `context.wanted(x)`, if that saves it work. The network
     initialises its `nn.Linear` maps, and takes the one named `out_proj` for the last.
+
+    Under µP, `nn.Linear` weights and stacks of matrices (three axes) learn as `hidden` matrices,
+    and the rest as `other`. Any module may say otherwise in a class attribute, by its parameters'
+    paths: `roles = {"mix": "hidden"}`. A linear map declared `other` keeps its own initial values.
     """
+
+    roles: ClassVar[Mapping[str, Role]] = {}
 
     def prepare(self, step: Step, rows: Rows | None) -> None:
         """Derive from the step what `forward` will need. Runs outside compiled code."""

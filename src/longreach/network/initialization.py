@@ -4,6 +4,7 @@ from math import sqrt
 
 from torch import nn
 
+from longreach.network.roles import parameter_roles
 from longreach.spec.model import ModelSpec
 
 _DEVIATION = 0.02
@@ -21,8 +22,9 @@ def initialize_head(head: nn.Linear, spec: ModelSpec) -> nn.Linear:
 
 def initialize_block(block: nn.Module, spec: ModelSpec) -> nn.Module:
     standard = spec.parameterization.kind == "sp"
+    roles = parameter_roles(block)
     for path, linear in block.named_modules():
-        if not isinstance(linear, nn.Linear):
+        if not isinstance(linear, nn.Linear) or roles[linear.weight] != "hidden":
             continue
         shrunk = path.endswith("out_proj") and (standard or spec.tie_embeddings)
         gain = 1 / sqrt(2 * spec.depth) if shrunk else 1.0

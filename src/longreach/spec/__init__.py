@@ -2,12 +2,15 @@
 
 from longreach.spec.attention import Attention, CrossAttention
 from longreach.spec.layer import FeedForwardSpec, MixerSpec, Page, Site, Slot
+from longreach.spec.learning_rate import default_learning_rate
 from longreach.spec.mamba import Mamba, Mamba2
 from longreach.spec.memory import GatedMemory
 from longreach.spec.mlp import MLP
 from longreach.spec.model import BlockSpec, ModelSpec
+from longreach.spec.parameterization import Parameterization
 from longreach.spec.presets import preset, preset_names
 from longreach.spec.rope import Rope
+from longreach.spec.source import architecture
 
 __all__ = [
     "MLP",
@@ -21,9 +24,12 @@ __all__ = [
     "MixerSpec",
     "ModelSpec",
     "Page",
+    "Parameterization",
     "Rope",
     "Site",
     "Slot",
+    "architecture",
+    "default_learning_rate",
     "preset",
     "preset_names",
 ]

@@ -108,13 +108,22 @@ class Attention(QuerySpec):
 
 
 class CrossAttention(QuerySpec):
-    """Attention on the keys and values exported as `kv`, with their head size and RoPE."""
+    """Attention on the keys and values exported as `kv`, with their head size and RoPE.
+
+    A `head_dim`, if stated, is checked against theirs.
+    """
 
     kind: Literal["cross-attention"] = "cross-attention"
     kv: str
+    head_dim: PositiveInt | None = None
 
     def check(self, site: Site) -> None:
-        self._check_heads(site.key_values(self.kv).heads)
+        source = site.key_values(self.kv)
+        self._check_heads(source.heads)
+        if self.head_dim not in (None, source.head_dim):
+            raise MisplacedError(
+                ["head_dim"], f"is {self.head_dim}, but {self.kv!r} has heads of {source.head_dim}"
+            )
 
     def parameter_count(self, site: Site) -> int:
         return self._query_count(site, site.key_values(self.kv).head_dim)

@@ -101,8 +101,11 @@ class LayerSpec(Record):
         if not isinstance(data, dict):
             return data
         kind = data.get("kind")
+        if kind is None:
+            raise MisplacedError([], f"needs a kind: one of {', '.join(sorted(cls.kinds))}")
         if not isinstance(kind, str) or kind not in cls.kinds:
-            raise MisplacedError(["kind"], unknown("kind", kind, cls.kinds))
+            fault = unknown("kind", kind, cls.kinds)
+            raise MisplacedError(["kind"], f"{fault} (a kind of your own needs its --plugin)")
         return cls.kinds[kind].model_validate(data)
 
     def check(self, site: Site) -> None:

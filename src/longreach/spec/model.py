@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from longreach.errors import LongreachError
 from longreach.spec.layer import (
@@ -17,6 +17,7 @@ from longreach.spec.layer import (
     Storage,
 )
 from longreach.spec.parameterization import Parameterization
+from longreach.spec.rope import Rope
 from longreach.spec.schema import MisplacedError, Place, Record
 
 Objective = Literal["ar", "diffusion"]
@@ -51,6 +52,13 @@ class ModelSpec(Record):
     block_size: PositiveInt = 1
     parameterization: Parameterization = Parameterization()
 
+    @field_validator("version", mode="before")
+    @classmethod
+    def _refuse_newer(cls, version: object) -> object:
+        if isinstance(version, int) and version > 1:
+            raise LongreachError(f"version {version} is newer than this Longreach; upgrade it")
+        return version
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.objective == "ar" and self.block_size != 1:
@@ -79,6 +87,20 @@ class ModelSpec(Record):
             yield block, site
             for layer in block.layers().values():
                 shared = shared | layer.exports(site)
+
+    def with_ntk_factor(self, factor: float) -> Self:
+        """The same model with every RoPE stretched `factor` times. Its weights still fit."""
+
+        def stretched(layer: LayerSpec) -> LayerSpec:
+            ropes = {key: value for key, value in layer if isinstance(value, Rope)}
+            return layer.replace(
+                **{k: rope.replace(ntk_factor=factor) for k, rope in ropes.items()}
+            )
+
+        mixers = [block.mixer for block in self.blocks]
+        if factor != 1 and not any(isinstance(v, Rope) for mixer in mixers for _, v in mixer):
+            raise LongreachError(f"{self.name} has no RoPE for an NTK factor to stretch")
+        return self.replace(blocks=[b.replace(mixer=stretched(b.mixer)) for b in self.blocks])
 
     @property
     def depth(self) -> int:

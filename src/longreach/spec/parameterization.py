@@ -1,19 +1,44 @@
-"""How initial weights, multipliers and learning rates follow a model's width and depth."""
+"""How initial weights, multipliers and learning rates follow a model's width w and depth d.
+
+                        sp         mup          mup++
+hidden matrices start   N(0, σ²)   U(±fan_in^−½)
+all learning rates ×    1          1            √(d₀/d)
+hidden matrices' also × 1          w₀/w         w₀/w
+logits ×                1          w₀/w         w₀/w
+each layer's update ×   1          1            1/√(2d)
+query · key ×           1/√h       √128/h       √128/h
+weight decay on         all        all          hidden matrices
+"""
 
 from math import sqrt
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from longreach.spec.schema import Record
 
+Kind = Literal["sp", "mup", "mup++"]
+Role = Literal["hidden", "other"]
+"""`hidden` is a matrix whose input grows with the width. `other` is everything else: embeddings,
+the head, gains, biases, convolutions, decay rates."""
+
 
 class Parameterization(Record):
-    """The standard parameterisation, µP, or µP++, relative to a base shape."""
+    """The standard parameterisation, µP, or µP++, relative to a base shape (w₀, d₀).
 
-    kind: Literal["sp", "mup", "mup++"] = "sp"
-    base_width: PositiveInt = 2048
-    base_depth: PositiveInt = 16
+    `base_learning_rate` is a rate tuned at the base shape for batches of 2²¹ tokens. A kind's name
+    alone stands for the whole record.
+    """
+
+    kind: Kind = "sp"
+    base_width: PositiveInt = 256
+    base_depth: PositiveInt = 8
+    base_learning_rate: PositiveFloat | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, data: Any) -> Any:
+        return {"kind": data} if isinstance(data, str) else data
 
     def width_multiplier(self, width: int) -> float:
         """Scales the logits, and the learning rate of hidden matrices."""
@@ -26,3 +51,12 @@ class Parameterization(Record):
     def attention_scale(self, head_dim: int) -> float:
         """Scales query-key products."""
         return 1 / sqrt(head_dim) if self.kind == "sp" else sqrt(128) / head_dim
+
+    def learning_rate_multiplier(self, role: Role, width: int, depth: int) -> float:
+        """Turns the base learning rate into that of a parameter."""
+        by_depth = sqrt(self.base_depth / depth) if self.kind == "mup++" else 1.0
+        return by_depth * (self.width_multiplier(width) if role == "hidden" else 1.0)
+
+    def decays(self, role: Role) -> bool:
+        """Whether weight decay applies to a parameter."""
+        return role == "hidden" or self.kind != "mup++"

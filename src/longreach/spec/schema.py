@@ -1,7 +1,8 @@
 """Frozen, strictly keyed records, and readable errors for data that does not fit them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from types import NoneType, UnionType
+from typing import Annotated, Any, Self, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -23,6 +24,15 @@ def dotted(place: Place) -> str:
     return "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in place).lstrip(".")
 
 
+def _is_number(annotation: Any) -> bool:
+    """Whether a field takes numbers and perhaps None, but nothing else."""
+    if get_origin(annotation) is Annotated:
+        return _is_number(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return all(_is_number(member) for member in get_args(annotation) if member is not NoneType)
+    return annotation in (int, float)
+
+
 class Record(BaseModel):
     """Base of every spec and config: immutable, finite, and with no unknown keys."""
 
@@ -30,11 +40,13 @@ class Record(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            for key in data:
-                if key not in cls.model_fields:
-                    raise MisplacedError([str(key)], unknown("key", key, cls.model_fields))
+    def _refuse_slips(cls, data: Any) -> Any:
+        for key, value in data.items() if isinstance(data, dict) else ():
+            if key not in cls.model_fields:
+                raise MisplacedError([str(key)], unknown("key", key, cls.model_fields))
+            # Left to pydantic, `window: yes` would be a window of one token.
+            if isinstance(value, bool) and _is_number(cls.model_fields[key].annotation):
+                raise MisplacedError([key], f"needs a number, got {str(value).lower()}")
         return data
 
     @classmethod

@@ -10,6 +10,17 @@ def transformer(s: Shape) -> ModelSpec:
     return s.model([s.block(s.attention(rope=s.rope))] * s.depth)
 
 
+def transformer_ls(s: Shape) -> ModelSpec:
+    """Transformer++ with a sliding window in three layers of every four."""
+    local, full = s.block(s.sliding(rope=s.rope)), s.block(s.attention(rope=s.rope))
+    return s.model([local, local, local, full] * (s.depth // 4))
+
+
+def samba(s: Shape) -> ModelSpec:
+    """Mamba-1 takes turns with a sliding window of 2,048 tokens, with RoPE."""
+    return s.model([s.block(s.mamba()), s.block(s.sliding(2048, rope=s.rope))] * (s.depth // 2))
+
+
 def mamba(s: Shape) -> ModelSpec:
     """Mamba-1 layers and nothing else."""
     return s.model([BlockSpec(mixer=s.mamba(s.stretched(2)))] * s.depth)
@@ -22,6 +33,8 @@ def mamba2(s: Shape) -> ModelSpec:
 
 register(
     Preset("transformer", transformer),
+    Preset("transformer-ls", transformer_ls, period=4, min_depth=4),
+    Preset("samba", samba, period=2),
     Preset("mamba", mamba, deepen=2),
     Preset("mamba2", mamba2, deepen=2),
 )

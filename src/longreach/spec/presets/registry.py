@@ -13,7 +13,7 @@ Drawing = Callable[[Shape], ModelSpec]
 class Preset:
     """A function from a shape to a spec, and the shapes that suit it.
 
-    Depths are multiples of `period`, at least `min_depth`, and `deepen` times a transformer's.
+    Depths are multiples of `period`, from `min_depth` on, and `deepen` times a transformer's.
     `published` maps a parameter count to the exact model that goes by that size, which is also
     the default size if `default_size` says so. `settings` may add keys of the preset's own.
     """
@@ -22,10 +22,15 @@ class Preset:
     draw: Drawing
     period: int = 1
     min_depth: int = 2
+    max_depth: int = 1024
     deepen: float = 1.0
     settings: type[Settings] = Settings
     published: Mapping[int, Callable[[str, Settings], ModelSpec]] = field(default_factory=dict)
     default_size: str = "tiny"
+
+    @property
+    def depths(self) -> range:
+        return range(self.min_depth, self.max_depth + 1, self.period)
 
 
 PRESETS: dict[str, Preset] = {}

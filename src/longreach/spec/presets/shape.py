@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import ceil
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
@@ -11,6 +11,7 @@ from longreach.spec.layer import FeedForwardSpec, MixerSpec
 from longreach.spec.mamba import Mamba, Mamba2
 from longreach.spec.mlp import MLP
 from longreach.spec.model import BlockSpec, ModelSpec, Objective
+from longreach.spec.parameterization import Parameterization
 from longreach.spec.rope import Rope
 from longreach.spec.schema import Record
 
@@ -26,7 +27,11 @@ class Settings(Record):
     block_size: PositiveInt | None = None
     window: PositiveInt | None = None
     rope_base: PositiveFloat = 10_000.0
+    ntk_factor: float = Field(1.0, ge=1)
     tie_embeddings: bool | None = None
+    parameterization: Parameterization | None = None
+    depth: PositiveInt | None = None
+    width: PositiveInt | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class Shape:
     width: int
     depth: int
     fill: float = 1.0
+
+    vocabulary: ClassVar[int] = BYTE_VOCABULARY
 
     @property
     def block_size(self) -> int:
@@ -57,7 +64,7 @@ class Shape:
 
     @property
     def rope(self) -> Rope:
-        return Rope(base=self.settings.rope_base)
+        return Rope(base=self.settings.rope_base, ntk_factor=self.settings.ntk_factor)
 
     def stretched(self, ratio: float) -> int:
         """`ratio` × width × fill, at a multiple that suits matrix units."""
@@ -95,11 +102,23 @@ class Shape:
         """`mixer`, followed by `ffn` or the standard MLP."""
         return BlockSpec(mixer=mixer, ffn=ffn or self.mlp())
 
-    def model(self, blocks: list[BlockSpec], **fields: Any) -> ModelSpec:
-        """The spec of `blocks`. The user's settings win over the preset's `fields`."""
-        defaults = {"vocab_size": BYTE_VOCABULARY + (self.settings.objective == "diffusion")}
+    def defaults(self) -> dict[str, Any]:
+        """The spec's fields where neither the preset nor the user has a wish."""
+        vocab_size = self.vocabulary + (self.settings.objective == "diffusion")
+        return {"vocab_size": vocab_size, "parameterization": Parameterization()}
+
+    def fields(self, **wishes: Any) -> dict[str, Any]:
+        """The spec's fields but for its blocks. The user's settings win over the preset's."""
         chosen = self.settings.model_dump(
             include={"vocab_size", "objective", "tie_embeddings"}, exclude_none=True
         )
         fixed = {"name": self.name, "width": self.width, "block_size": self.block_size}
-        return ModelSpec.parse(defaults | fields | chosen | fixed | {"blocks": blocks})
+        fields = self.defaults() | wishes | chosen | fixed
+        if self.settings.parameterization:
+            changes = self.settings.parameterization.model_dump(exclude_unset=True)
+            fields["parameterization"] = fields["parameterization"].replace(**changes)
+        return fields
+
+    def model(self, blocks: list[BlockSpec], **fields: Any) -> ModelSpec:
+        """The spec of `blocks`."""
+        return ModelSpec.parse(self.fields(**fields) | {"blocks": blocks})

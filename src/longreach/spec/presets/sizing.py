@@ -83,9 +83,8 @@ def _fit(
         return [filled(int(w)) for w in around(_WIDTHS, lambda w: draw(depth, int(w), 1.0))]
 
     ideal = 6 * preset.deepen * (target / 1e6) ** 0.2
-    allowed = range(preset.min_depth, preset.min_depth + 1024, preset.period)
     tried: list[ModelSpec] = []
-    for depth in sorted(allowed, key=lambda depth: abs(depth - ideal))[:6]:
+    for depth in sorted(preset.depths, key=lambda depth: abs(depth - ideal))[:6]:
         for spec in candidates(depth):
             if miss(spec) <= TOLERANCE / 3:
                 return spec

@@ -1,0 +1,178 @@
+"""A user's own architecture, read from YAML. docs/custom-architectures.md describes the format.
+
+The file is a `ModelSpec` with three conveniences: blocks named under `define`, `repeat`, and
+dimensions that may be left out. Without a `width` it is a preset, to be drawn at any size.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+from longreach.errors import LongreachError, unknown
+from longreach.spec.document import Listing, Section, locate, read_document
+from longreach.spec.model import BlockSpec, ModelSpec
+from longreach.spec.presets.registry import Preset
+from longreach.spec.presets.shape import Settings, Shape
+from longreach.spec.presets.sizing import sized
+from longreach.spec.schema import MisplacedError, Place
+
+MOST_BLOCKS = 4096
+
+
+def read_architecture(path: Path, size: str | int | None, chosen: dict[str, Any]) -> ModelSpec:
+    """The spec in the file at `path`. The `chosen` settings win over the file's."""
+    document = read_document(path)
+    try:
+        blocks = _Expansion(document).blocks()
+    except MisplacedError as error:
+        raise LongreachError(f"{locate(path, document, error.place)}: {error}") from None
+    if chosen.get("depth"):
+        raise LongreachError(f"{path} lists its blocks, so depth cannot be set")
+    Settings.parse(chosen)
+    header = {key: document[key] for key in document.keys() & Settings.model_fields}
+    if chosen.get("objective") == "ar":
+        header.pop("block_size", None)
+    if size is not None and "width" in header | chosen:
+        raise LongreachError(
+            f"{path} has a fixed width, so it cannot take a size; drop one of them"
+        )
+    settings = Settings.parse(header | chosen, partial(locate, path, document))
+    draw = partial(_draw, path, document, blocks)
+    if settings.width:
+        return draw(Shape(path.stem, settings, settings.width, len(blocks)))
+    preset = Preset(path.stem, draw, min_depth=len(blocks), max_depth=len(blocks))
+    return sized(preset, settings, preset.default_size if size is None else size)
+
+
+class _Expansion:
+    """Turns a file's `blocks` into a flat list, free of names and repeats."""
+
+    def __init__(self, document: Section) -> None:
+        known = [*ModelSpec.model_fields, "define"]
+        for key in document:
+            if key not in known:
+                _refuse([str(key)], unknown("key", key, known))
+        self.document = document
+        self.named = document.get("define", Section())
+        if not isinstance(self.named, Section):
+            _refuse(["define"], "must map names to blocks")
+
+    def blocks(self) -> Listing:
+        flat = Listing()
+        for block in self._group(self.document.get("blocks"), ("blocks",), ()):
+            if len(flat) == MOST_BLOCKS:
+                _refuse(["blocks"], f"there are more than {MOST_BLOCKS} blocks")
+            flat.lines[len(flat)] = block.line
+            flat.append(block)
+        return flat
+
+    def _group(self, items: object, place: Place, inside: Place) -> Iterator[Section]:
+        if not isinstance(items, list) or not items:
+            _refuse(place, "must be a list of at least one block")
+        for index, item in enumerate(items):
+            yield from self._item(item, (*place, index), inside)
+
+    def _item(self, item: object, place: Place, inside: Place) -> Iterator[Section]:
+        """The blocks that one entry stands for. `inside` holds the names being expanded."""
+        if isinstance(item, str):
+            if item not in self.named:
+                names = [str(name) for name in self.named]
+                _refuse(
+                    place, unknown("block", item, names) if names else f"{item!r} is not defined"
+                )
+            if item in inside:
+                _refuse(place, f"{item!r} is defined in terms of itself")
+            yield from self._item(self.named[item], ("define", item), (*inside, item))
+        elif isinstance(item, list):
+            yield from self._group(item, place, inside)
+        elif isinstance(item, Section):
+            yield from self._mapping(item, place, inside)
+        else:
+            _refuse(place, f"must be a block or a block's name, got {item!r}")
+
+    def _mapping(self, item: Section, place: Place, inside: Place) -> Iterator[Section]:
+        known = ["repeat", *(["blocks"] if "blocks" in item else ["use", *BlockSpec.model_fields])]
+        for key in item:
+            if key not in known:
+                _refuse((*place, str(key)), unknown("key", key, {*known, "blocks"} - {key}))
+        times = item.get("repeat", 1)
+        if type(times) is not int or times < 1:
+            _refuse((*place, "repeat"), f"must be a whole number of at least 1, got {times!r}")
+        for _ in range(times):
+            if "blocks" in item:
+                yield from self._group(item["blocks"], (*place, "blocks"), inside)
+            elif "use" in item:
+                for base in self._item(item["use"], (*place, "use"), inside):
+                    yield _amended(base, item)
+            else:
+                yield _amended(Section(item.line), item)
+
+
+def _refuse(place: Place, message: object) -> NoReturn:
+    raise MisplacedError(place, message)
+
+
+def _amended(base: Section, item: Section) -> Section:
+    """`base` with the layers of `item`. One that names no other kind changes only its own keys."""
+    block = base.overlaid({})
+    for role in filter(item.__contains__, BlockSpec.model_fields):
+        layer, old = item[role], base.get(role)
+        if isinstance(layer, str):
+            layer = Section(item.lines[role]).overlaid({"kind": layer})
+        if isinstance(layer, Section) and isinstance(old, Section):
+            same_kind = layer.get("kind", old.get("kind")) == old.get("kind")
+            layer = old.overlaid(layer) if same_kind else layer
+        block.put(role, layer, item.lines[role])
+    return block
+
+
+def _draw(path: Path, document: Section, blocks: Listing, shape: Shape) -> ModelSpec:
+    drawn, heads = Listing(), dict[object, object]()
+    drawn.lines = blocks.lines
+    for block in blocks:
+        complete = block.overlaid({})
+        for role, layer in block.items():
+            if isinstance(layer, Section):
+                complete[role] = _completed(layer, shape, heads, alone=not block.get("ffn"))
+        drawn.append(complete)
+    own = {key: document[key] for key in document.keys() - {"define", *Settings.model_fields}}
+    expanded = document.overlaid({})
+    expanded["blocks"] = drawn
+    where: Callable[[Place], str] = partial(locate, path, expanded)
+    return ModelSpec.parse(shape.fields() | own | {"blocks": drawn}, where)
+
+
+def _completed(layer: Section, s: Shape, heads: dict[object, object], alone: bool) -> Section:
+    """`layer` with the presets' dimensions for any that it omits, and the user's settings.
+
+    `heads` collects the query heads behind each export, which cross-attention takes over. A Mamba
+    that is `alone` in its block stretches in the MLP's stead, to meet a size.
+    """
+    inner = s.stretched(2) if alone else None
+    standard: dict[str, Any] = {}
+    match layer.get("kind"):
+        case "mamba":
+            standard = dict(s.mamba(inner))
+        case "mamba2":
+            standard = dict(s.mamba2(inner))
+        case "mlp":
+            standard = dict(s.mlp())
+        case "cross-attention":
+            standard = {"heads": heads.get(str(layer.get("kv")), s.heads)}
+        case "attention":
+            standard, count = dict(s.attention()), layer.get("heads")
+            if type(count) is int and count > 0:
+                standard |= {"kv_heads": count, "head_dim": 8 * max(1, s.width // (8 * count))}
+            heads[str(layer.get("export_kv"))] = count or s.heads
+    complete = Section(layer.line).overlaid(standard).overlaid(layer)
+    if complete.get("window") and s.settings.window:
+        complete["window"] = s.settings.window
+    rope = complete.get("rope")
+    if isinstance(rope, bool):
+        complete["rope"] = s.rope if rope else None
+    elif isinstance(rope, Section):
+        chosen = {"rope_base": "base", "ntk_factor": "ntk_factor"}
+        asked = chosen.keys() & s.settings.model_fields_set
+        complete["rope"] = rope.overlaid({chosen[k]: getattr(s.settings, k) for k in asked})
+    return complete
