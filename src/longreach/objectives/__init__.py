@@ -1,6 +1,21 @@
-"""Training losses."""
+"""Training losses, and the likelihood of a continuation."""
 
 from longreach.objectives.autoregressive import NextToken
+from longreach.objectives.choice import objective_for
+from longreach.objectives.diffusion import AllBlocks, SingleFrontier
+from longreach.objectives.likelihood import Likelihood, likelihoods
 from longreach.objectives.objective import Batch, Objective, Problem, Score, score
 
-__all__ = ["Batch", "NextToken", "Objective", "Problem", "Score", "score"]
+__all__ = [
+    "AllBlocks",
+    "Batch",
+    "Likelihood",
+    "NextToken",
+    "Objective",
+    "Problem",
+    "Score",
+    "SingleFrontier",
+    "likelihoods",
+    "objective_for",
+    "score",
+]

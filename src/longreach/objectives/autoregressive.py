@@ -12,11 +12,16 @@ class NextToken:
     overlap = 1
 
     def target_count(self, batch: Batch) -> int:
-        return sum(len(document) - 1 for document in batch.documents)
+        if batch.scored is None:
+            return sum(len(document) - 1 for document in batch.documents)
+        return sum(int(scored[1:].sum()) for scored in batch.scored)
 
     def pose(self, batch: Batch, device: torch.device) -> Problem:
         ids = torch.cat([document[:-1] for document in batch.documents]).to(device)
         targets = torch.cat([document[1:] for document in batch.documents]).to(device)
         sequences = Sequences.of_lengths([len(d) - 1 for d in batch.documents], device)
-        weights = torch.ones(len(ids), device=device)
+        if batch.scored is None:
+            weights = torch.ones(len(ids), device=device)
+        else:
+            weights = torch.cat([scored[1:] for scored in batch.scored]).to(device, torch.float32)
         return Problem(ids, Step.whole(sequences, len(ids)), targets, weights)

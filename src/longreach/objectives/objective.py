@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from longreach.network import Network
 from longreach.ops.cross_entropy import cross_entropy
@@ -17,11 +18,13 @@ class Batch:
     """Documents, or pieces of them, as vectors of ids on the CPU.
 
     Each has a seed of its own for the objective's noise, so that its loss does not depend on which
-    micro-batch or rank it falls in.
+    micro-batch or rank it falls in. `scored` has a boolean vector for each document, true at the
+    tokens to predict, such as a task's answers; the others are given. By default all are scored.
     """
 
     documents: Sequence[Tensor]
     seeds: Sequence[int]
+    scored: Sequence[Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,12 @@ class Problem:
     step: Step
     targets: Tensor
     weights: Tensor
+
+    def by_document(self, terms: Tensor) -> Tensor:
+        """Each document's sum of a score's `terms`, in float64."""
+        sequences = (self.step.wanted or self.step).sequences
+        running = F.pad(terms.double().cumsum(0), (1, 0))
+        return running[sequences.bounds].diff()
 
 
 class Objective(Protocol):

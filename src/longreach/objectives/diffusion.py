@@ -1,0 +1,135 @@
+"""Block diffusion's loss, from every block at once or from one block a document.
+
+    −log p(x) ≤ Σ_b E[ℓ_b]        ℓ_b scores noised block b given the clean blocks before it
+
+`noise` defines ℓ_b. Both objectives noise a block alike, so the all-blocks loss of a document is
+exactly the mean of its single-frontier losses over the choice of frontier.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from longreach.objectives.noise import Draw, as_seeds, mask_weights, spread_levels, uniform
+from longreach.objectives.objective import Batch, Problem
+from longreach.state.step import Rows, Sequences, Step
+
+
+class Blocks(NamedTuple):
+    """Documents cut into blocks. The first three fields are (blocks, size)."""
+
+    clean: ndarray
+    noised: ndarray
+    weights: ndarray
+    document: ndarray
+    """The document of each block."""
+    counts: ndarray
+    """The blocks of each document."""
+
+
+@dataclass(frozen=True)
+class BlockDiffusion:
+    """What both objectives share: cutting documents into blocks, and noising those.
+
+    A document that ends with `eos_id` has its last block filled with more of it, noised and scored
+    like the rest. Masks there would give the ending away, and teach the model that visible tokens
+    followed by masks mean the end, which is how every prompt looks. A piece that was merely cut off
+    is filled with unscored masks.
+
+    The masked share of a block is drawn from `mask_rates`. Only (0, 1) gives a bound.
+    """
+
+    block_size: int
+    mask_id: int
+    eos_id: int | None = None
+    mask_rates: tuple[float, float] = (0.0, 1.0)
+
+    overlap = 0
+
+    def target_count(self, batch: Batch) -> int:
+        if batch.scored is None:
+            return sum(len(document) for document in batch.documents)
+        return sum(int(scored.sum()) for scored in batch.scored)
+
+    def blocks(self, batch: Batch) -> Blocks:
+        size = self.block_size
+        tokens = torch.cat(list(batch.documents)).long().numpy()
+        lengths = np.array([len(document) for document in batch.documents])
+        counts = -(-lengths // size)
+        document = np.repeat(np.arange(len(counts)), counts)
+        index = np.arange(len(document)) - (counts.cumsum() - counts)[document]
+
+        # Places past a document's end read its last token.
+        end = lengths.cumsum()[document, None]
+        place = end - lengths[document, None] + index[:, None] * size + np.arange(size)
+        source = np.minimum(place, end - 1)
+        cut_off = (place >= end) & (tokens[source] != self.eos_id)
+        clean = np.where(cut_off, self.mask_id, tokens[source])
+        scored = ~cut_off
+        if batch.scored is not None:
+            scored &= torch.cat(list(batch.scored)).bool().numpy()[source]
+
+        seeds = as_seeds(batch.seeds)[document]
+        low, high = self.mask_rates
+        rates = low + (high - low) * spread_levels(seeds, index)
+        masked_counts = np.ceil(rates * scored.sum(1)).clip(min=1)
+        weights = mask_weights(scored, masked_counts, seeds, index)
+        return Blocks(clean, np.where(weights > 0, self.mask_id, clean), weights, document, counts)
+
+    def _problem(self, ids: ndarray, step: Step, targets: ndarray, weights: ndarray) -> Problem:
+        device = step.positions.device
+        # The head has no row for the mask, which an unscored place may hold.
+        targets = np.where(weights > 0, targets, 0)
+        return Problem(
+            _flat(ids, device),
+            step,
+            _flat(targets, device),
+            _flat(weights.astype(np.float32), device),
+        )
+
+
+class AllBlocks(BlockDiffusion):
+    """Every block is scored in one pass, by a clean stream and a noised one that looks into it."""
+
+    def pose(self, batch: Batch, device: torch.device) -> Problem:
+        blocks, size = self.blocks(batch), self.block_size
+        sequences = Sequences.of_lengths((blocks.counts * size).tolist(), device)
+        step = Step.clean_and_noised(sequences, blocks.clean.size, size)
+        ids = np.stack([blocks.clean, blocks.noised])
+        return self._problem(ids, step, blocks.clean, blocks.weights)
+
+
+class SingleFrontier(BlockDiffusion):
+    """The paper's objective: a clean prefix, one noised block that is scored, a masked future."""
+
+    def pose(self, batch: Batch, device: torch.device) -> Problem:
+        blocks, size = self.blocks(batch), self.block_size
+        # The frontier is one of a document's blocks that score anything, and stands for them all.
+        candidates = np.flatnonzero(blocks.weights.any(1))
+        choices = np.bincount(blocks.document[candidates], minlength=len(blocks.counts))
+        drawn = (uniform(as_seeds(batch.seeds), Draw.FRONTIER) * choices).astype(np.int64)
+        posed = choices > 0
+        frontiers = candidates[(choices.cumsum() - choices + drawn)[posed]]
+
+        frontier_of = np.full(len(choices), len(blocks.clean))
+        frontier_of[posed] = frontiers
+        future = np.arange(len(blocks.clean)) > frontier_of[blocks.document]
+        ids = np.where(future[:, None], self.mask_id, blocks.clean)
+        ids[frontiers] = blocks.noised[frontiers]
+
+        sequences = Sequences.of_lengths((blocks.counts * size).tolist(), device)
+        rows = Rows(
+            _flat(frontiers[:, None] * size + np.arange(size), device),
+            Sequences.of_lengths((posed * size).tolist(), device),
+        )
+        step = Step.whole(sequences, ids.size, size, rows)
+        weights = blocks.weights[frontiers] * choices[posed, None]
+        return self._problem(ids, step, blocks.clean[frontiers], weights)
+
+
+def _flat(array: ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(array.reshape(-1)).to(device, non_blocking=True)

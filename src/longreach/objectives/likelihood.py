@@ -1,0 +1,240 @@
+"""The log-likelihood of a continuation given a context, under either objective.
+
+    autoregression   Σᵢ log p(xᵢ | x_<i)     exact
+    diffusion        −Σ_b E[ℓ_b]             a lower bound, over the continuation's tokens alone
+
+Text goes through the cache in chunks, so it may have any length. The noised copies of a block all
+read one cached prefix, so a sample costs a block and not a context.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from longreach.errors import LongreachError
+from longreach.network import Network
+from longreach.objectives.noise import as_seeds, mask_weights
+from longreach.ops.backend import precise
+from longreach.state.cache import PAGE_SIZE, Cache, CachedSequence
+
+Pair = tuple[Sequence[int], Sequence[int]]
+
+_HEAD_ROWS = 512
+"""Rows whose logits exist at once."""
+
+
+class Likelihood(NamedTuple):
+    """For each token of a continuation: its share of the log-likelihood, and whether it is the
+    model's likeliest token given those before it."""
+
+    log_probs: ndarray
+    likeliest: ndarray
+
+    @property
+    def log_prob(self) -> float:
+        return float(self.log_probs.sum())
+
+    @property
+    def greedy(self) -> bool:
+        return bool(self.likeliest.all())
+
+
+class _Feed(NamedTuple):
+    """Tokens for one pair's sequence, whose first row predicts the continuation's token `first`.
+
+    Each row has a weight, and is `checked` if it sees exactly the tokens before its target.
+    """
+
+    pair: int
+    first: int
+    ids: ndarray
+    targets: ndarray
+    weights: ndarray
+    checked: ndarray
+
+    @property
+    def rows(self) -> ndarray:
+        """The rows whose logits matter."""
+        return np.flatnonzero((self.weights > 0) | self.checked)
+
+
+class _Stage(NamedTuple):
+    """Feeds that only read a sequence, and then those that join it."""
+
+    read: list[_Feed]
+    commit: list[_Feed]
+
+
+@torch.no_grad()
+def likelihoods(
+    network: Network,
+    pairs: Sequence[Pair],
+    *,
+    batch_size: int = 16,
+    samples: int = 32,
+    seed: int | Sequence[int] = 0,
+    step_tokens: int = 4096,
+) -> list[Likelihood]:
+    """Score each (context, continuation) of token ids.
+
+    Diffusion draws at least `samples` masks for each block. Draws depend only on the block's place
+    and on `seed`, one for all pairs or one each: give the options of a question the same.
+    `batch_size` sequences are cached at once and `step_tokens` run at once; neither changes a
+    result beyond rounding.
+    """
+    spec = network.spec
+    if min(batch_size, samples, step_tokens) < 1:
+        raise LongreachError("batch_size, samples and step_tokens must be at least 1")
+    for context, continuation in pairs:
+        _check(context, continuation, spec.mask_token_id, spec.vocab_size)
+    seeds = [seed] * len(pairs) if isinstance(seed, int) else seed
+    chunk = max(1, step_tokens // spec.block_size) * spec.block_size
+
+    def stages(pair: int) -> Iterator[_Stage]:
+        context, continuation = pairs[pair]
+        tokens = np.array([*context, *continuation], dtype=np.int64)
+        if spec.mask_token_id is None:
+            return _next_token_stages(pair, tokens, len(context), chunk)
+        blocks = _Noiser(spec.block_size, spec.mask_token_id, samples, int(seeds[pair]))
+        return blocks.stages(pair, tokens, len(context), chunk)
+
+    lengths = {pair: len(a) + len(b) for pair, (a, b) in enumerate(pairs) if len(b)}
+    order = sorted(lengths, key=lambda pair: -lengths[pair])
+    results = [Likelihood(np.zeros(len(b)), np.zeros(len(b), dtype=bool)) for _, b in pairs]
+    for first in range(0, len(order), batch_size):
+        group = order[first : first + batch_size]
+        pages = sum(-(-lengths[pair] // PAGE_SIZE) for pair in group)
+        cache = Cache(spec, len(group), pages, network.dtype, network.device)
+        sequences = {pair: cache.open() for pair in group}
+        for together in zip_longest(*map(stages, group), fillvalue=_Stage([], [])):
+            reads = (feed for stage in together for feed in stage.read)
+            commits = (feed for stage in together for feed in stage.commit)
+            for feeds, keep in ((reads, False), (commits, True)):
+                for packed in _packs(feeds, chunk):
+                    fed = [sequences[feed.pair] for feed in packed]
+                    _record(results, packed, *_run(network, cache, fed, packed, keep))
+    return results
+
+
+def _check(
+    context: Sequence[int], continuation: Sequence[int], mask_id: int | None, vocab_size: int
+) -> None:
+    if mask_id is None and not len(context):
+        raise LongreachError("an autoregressive model needs a context of at least one token")
+    limit = mask_id or vocab_size
+    for token in (*context, *continuation):
+        if not 0 <= token < limit:
+            raise LongreachError(f"token id {token} is outside the model's ids, 0 to {limit - 1}")
+
+
+def _next_token_stages(pair: int, tokens: ndarray, given: int, chunk: int) -> Iterator[_Stage]:
+    scored = np.arange(1, len(tokens)) >= given
+    columns = (tokens[:-1], tokens[1:], scored.astype(float), scored)
+    for start in range(0, len(scored), chunk):
+        parts = (column[start : start + chunk] for column in columns)
+        yield _Stage([], [_Feed(pair, start + 1 - given, *parts)])
+
+
+class _Noiser(NamedTuple):
+    size: int
+    mask_id: int
+    samples: int
+    seed: int
+
+    def stages(self, pair: int, tokens: ndarray, given: int, chunk: int) -> Iterator[_Stage]:
+        def clean(ids: ndarray) -> list[_Feed]:
+            return [_Feed(pair, 0, ids, ids, np.zeros(len(ids)), np.zeros(len(ids), dtype=bool))]
+
+        size, end = self.size, len(tokens)
+        prefix = tokens[: given - given % size]
+        for start in range(0, len(prefix), chunk):
+            yield _Stage([], clean(prefix[start : start + chunk]))
+        tokens = np.pad(tokens, (0, -end % size), constant_values=self.mask_id)
+        for index, start in enumerate(range(len(prefix), end, size)):
+            block, places = tokens[start : start + size], np.arange(start, start + size)
+            copies = zip(*self._masks((given <= places) & (places < end), index), strict=True)
+            noised = [
+                _Feed(pair, start - given, np.where(masked, self.mask_id, block), block, *scoring)
+                for masked, *scoring in copies
+            ]
+            yield _Stage(noised, clean(block) if start + size < end else [])
+
+    def _masks(self, scored: ndarray, index: int) -> tuple[ndarray, ndarray, ndarray]:
+        """The distinct masks of one block, with their weights and the places to check.
+
+        Every masked count is drawn equally often, and equal draws are merged, so a one-token answer
+        takes one copy. The masks of a left-to-right reading come too, with no weight.
+        """
+        places = np.flatnonzero(scored)
+        draws = len(places) * -(-self.samples // len(places))
+        drawn = mask_weights(
+            np.tile(scored, (draws, 1)),
+            np.arange(draws) % len(places) + 1,
+            as_seeds([self.seed + (index << 32)] * draws),
+            np.arange(draws),
+        )
+        reading = scored & (np.arange(self.size) >= places[:, None])
+        masks, copy = np.unique(np.concatenate([drawn > 0, reading]), axis=0, return_inverse=True)
+        copy = copy.reshape(-1)
+        weights, checked = np.zeros(masks.shape), np.zeros_like(masks)
+        np.add.at(weights, copy[:draws], drawn / draws)
+        checked[copy[draws:], places] = True
+        return masks, weights, checked
+
+
+def _packs(feeds: Iterable[_Feed], limit: int) -> Iterator[list[_Feed]]:
+    """Consecutive feeds with at most `limit` tokens together."""
+    pack: list[_Feed] = []
+    tokens = 0
+    for feed in feeds:
+        if tokens + len(feed.ids) > limit:
+            yield pack
+            pack, tokens = [], 0
+        pack.append(feed)
+        tokens += len(feed.ids)
+    if pack:
+        yield pack
+
+
+def _run(
+    network: Network, cache: Cache, sequences: list[CachedSequence], feeds: list[_Feed], keep: bool
+) -> tuple[ndarray, ndarray]:
+    """For each row that matters: its target's log-probability, and whether that is the highest."""
+
+    def on_device(parts: Iterable[ndarray]) -> Tensor:
+        return torch.from_numpy(np.concatenate(list(parts))).to(network.device)
+
+    counts, rows = [len(feed.ids) for feed in feeds], [feed.rows for feed in feeds]
+    kept = counts if keep else [0] * len(feeds)
+    # A step gives rows only for the tail of each sequence.
+    wanted = [count - int(r.min(initial=count)) for count, r in zip(counts, rows, strict=True)]
+    step = cache.step(sequences, counts, kept, wanted if keep else None)
+    hidden = network(on_device(feed.ids for feed in feeds), step).hidden
+    for sequence, count in zip(sequences, kept, strict=True):
+        sequence.length += count
+
+    starts = np.cumsum(wanted if keep else counts) - counts
+    chosen = on_device(start + r for start, r in zip(starts, rows, strict=True))
+    targets = on_device(feed.targets[r] for feed, r in zip(feeds, rows, strict=True))
+    log_probs, likeliest = [], []
+    for part, answers in zip(chosen.split(_HEAD_ROWS), targets.split(_HEAD_ROWS), strict=True):
+        logits = precise(network.logits(hidden[part]))[:, : network.spec.mask_token_id]
+        log_probs.append(logits.log_softmax(1).gather(1, answers[:, None])[:, 0])
+        likeliest.append(logits.argmax(1) == answers)
+    return torch.cat(log_probs).cpu().numpy(), torch.cat(likeliest).cpu().numpy()
+
+
+def _record(
+    results: list[Likelihood], feeds: list[_Feed], log_probs: ndarray, likeliest: ndarray
+) -> None:
+    end = 0
+    for feed in feeds:
+        result, rows = results[feed.pair], feed.rows
+        start, end = end, end + len(rows)
+        result.log_probs[feed.first + rows] += feed.weights[rows] * log_probs[start:end]
+        result.likeliest[feed.first + rows] |= feed.checked[rows] & likeliest[start:end]
