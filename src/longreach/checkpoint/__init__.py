@@ -1,5 +1,8 @@
-"""A saved model: config.json, model.safetensors and the tokenizer's files."""
+"""A saved model: config.json, model.safetensors and the tokenizer's files.
 
-from longreach.checkpoint.folder import read_model, write_model
+Importing the package does not import torch, so that a spec can be read at once.
+"""
 
-__all__ = ["read_model", "write_model"]
+from longreach.checkpoint.folder import write_model
+
+__all__ = ["write_model"]

@@ -1,41 +1,130 @@
-"""Writes and reads the model folder."""
+"""Writes a model folder, so that a failure leaves what was there."""
 
 import json
-from collections.abc import Mapping
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from filecmp import cmp as same_contents
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from uuid import uuid4
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch import Tensor
-
+from longreach.checkpoint.config import MODEL_TYPE, native_config
 from longreach.errors import LongreachError
-from longreach.network import Network
+from longreach.source.folder import INDEX, WEIGHTS, Folder
 from longreach.spec.model import ModelSpec
-from longreach.text import ByteTokenizer, Tokenizer, load_tokenizer
+from longreach.text import Tokenizer
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+CONFIG = "config.json"
+# All that a loader reads, so all that could pass for part of the new model.
+_MODEL_FILES = (
+    CONFIG,
+    WEIGHTS,
+    INDEX,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.jinja",
+)
 
 
 def write_model(
-    folder: Path, spec: ModelSpec, weights: Mapping[str, Tensor], tokenizer: Tokenizer
+    folder: str | Path, spec: ModelSpec, weights: Mapping[str, "Tensor"], tokenizer: Tokenizer
 ) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    tensors = {name: tensor.detach().contiguous() for name, tensor in weights.items()}
-    save_file(tensors, folder / "model.safetensors")
-    tokenizer.save(folder)
-    config = {"format": "longreach", "version": 1, "spec": spec.model_dump(mode="json")}
-    (folder / "config.json").write_text(json.dumps(config, indent=1) + "\n")
+    """Save a model. An earlier save is replaced; any other file stays, or stops the save."""
+    with staged(Path(folder)) as stage:
+        write_json(stage / CONFIG, native_config(spec))
+        tokenizer.save(stage)
+        write_tensors(stage / WEIGHTS, weights)
 
 
-def read_model(
-    folder: Path, device: torch.device, dtype: torch.dtype | None
-) -> tuple[Network, Tokenizer]:
+def write_json(path: Path, data: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(data, indent=1) + "\n", encoding="utf-8")
+
+
+def write_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    path.touch()
+    usual_mode = path.stat().st_mode
     try:
-        spec = ModelSpec.parse(json.loads((folder / "config.json").read_text())["spec"])
-        weights = load_file(folder / "model.safetensors", device=str(device))
-    except (OSError, SafetensorError) as error:
-        raise LongreachError(f"cannot read the model in {folder}: {error}") from None
-    with torch.device("meta"):
-        network = Network(spec)
-    network.load_state_dict({name: t.to(dtype) for name, t in weights.items()}, assign=True)
-    has_tokenizer = (folder / "tokenizer.json").exists()
-    return network, load_tokenizer(folder) if has_tokenizer else ByteTokenizer()
+        save_file({n: t.detach().contiguous() for n, t in tensors.items()}, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    # safetensors leaves a file that only its owner can read.
+    path.chmod(usual_mode)
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder, whose files become `folder`'s once all are written and on disk."""
+    folder = folder.expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise LongreachError(f"cannot save to {folder}: it is a file")
+    fresh = not folder.exists()
+    held = [name for name in _MODEL_FILES if (folder / name).exists()]
+    replacing = _holds_our_model(folder)
+    stage = (folder.parent if fresh else folder) / f".saving-{uuid4().hex[:8]}"
+    if not replacing and {CONFIG, WEIGHTS, INDEX}.intersection(held):
+        raise _in_the_way(folder, held[0])
+    try:
+        stage.mkdir(parents=True)
+        yield stage
+        for path in stage.iterdir():
+            _flush(path)
+        if fresh:
+            stage.rename(folder)
+        else:
+            _move_in(stage, folder, held, replacing)
+        _flush(folder.parent if fresh else folder)
+    except OSError as error:
+        raise LongreachError(f"cannot save to {folder}: {error.strerror or error}") from None
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def _move_in(stage: Path, folder: Path, held: list[str], replacing: bool) -> None:
+    """New weights for the same model are one rename. Otherwise config.json goes first and comes
+    last, so that two models' files never load as one."""
+    written = {path.name for path in stage.iterdir()}
+    changed = [
+        name
+        for name in sorted({*held, *written} - {WEIGHTS})
+        if (folder / name).exists()
+        and not (name in written and same_contents(stage / name, folder / name, shallow=False))
+    ]
+    if changed and not replacing:
+        raise _in_the_way(folder, changed[0])
+    for name in [CONFIG, *changed] if changed else []:
+        (folder / name).unlink(missing_ok=True)
+    for name in sorted(written, key=CONFIG.__eq__):
+        (stage / name).replace(folder / name)
+
+
+def _holds_our_model(folder: Path) -> bool:
+    try:
+        return Folder(folder).json(CONFIG).get("model_type") == MODEL_TYPE
+    except (LongreachError, OSError):
+        return False
+
+
+def _in_the_way(folder: Path, name: str) -> LongreachError:
+    return LongreachError(
+        f"cannot save to {folder}: its {name} is not part of a Longreach model, and would be lost"
+    )
+
+
+def _flush(path: Path) -> None:
+    if os.name != "posix":
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

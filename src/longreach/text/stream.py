@@ -1,33 +1,47 @@
 """Decoding tokens as they arrive."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from longreach.text.tokenizer import Tokenizer
 
+_UNFINISHED = "\ufffd"
+_LONGEST_CONTEXT = 16
+
 
 class TextStream:
-    """Turns arriving ids into pieces of text that never split a character."""
+    """Turns arriving ids into pieces of text that never split a character.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        # The last piece's ids stay as context, because a token's text can depend on them.
-        self._shown: list[int] = []
-        self._pending: list[int] = []
+    A token's text can depend on the one before: SentencePiece drops the space that opens a text.
+    Give the `prompt` for pieces that continue it.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
+        self._decode = tokenizer.decode
+        self._restart(list(prompt[-_LONGEST_CONTEXT:]), fallback=[])
 
     def push(self, ids: Iterable[int]) -> str:
-        self._pending += ids
-        text = self._pending_text()
-        if not text or text.endswith("\ufffd"):
-            return ""
-        self._shown, self._pending = self._pending, []
-        return text
+        """The text that `ids` complete, which may be none yet."""
+        self._window += ids
+        text = self._decode(self._window)
+        whole = text.rstrip(_UNFINISHED)
+        piece = whole[self._shown :]
+        if piece and whole == text:
+            self._restart(self._window, fallback=self._window)
+        else:
+            self._shown += len(piece)
+        return piece
 
     def flush(self) -> str:
         """Whatever is held back, once no more ids will come."""
-        text = self._pending_text()
-        self._shown, self._pending = self._shown + self._pending, []
-        return text
+        piece = self._decode(self._window)[self._shown :]
+        self._shown += len(piece)
+        return piece
 
-    def _pending_text(self) -> str:
-        decode = self._tokenizer.decode
-        return decode(self._shown + self._pending)[len(decode(self._shown)) :]
+    def _restart(self, ids: list[int], fallback: list[int]) -> None:
+        """Keep as context the shortest end of `ids` that is some text, and whole characters."""
+        for count in range(1, min(len(ids), _LONGEST_CONTEXT) + 1):
+            text = self._decode(ids[-count:])
+            if text and _UNFINISHED not in (text[0], text[-1]):
+                self._window, self._shown = ids[-count:], len(text)
+                return
+        self._window, self._shown = fallback, len(self._decode(fallback))

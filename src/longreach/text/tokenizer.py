@@ -1,72 +1,174 @@
-"""The byte tokenizer, and any tokenizer in Hugging Face's format."""
+"""What every tokenizer offers, and the one that reads bytes."""
 
+import hashlib
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
 from longreach.errors import LongreachError
+from longreach.spec.model import ModelSpec
+from longreach.text.chat import PLAIN_STOPS, ChatTemplate, checked_messages, plain_transcript
+from longreach.text.defaults import generation_config
 
 
 class Tokenizer(ABC):
-    """Has ids below `size`. A model's vocabulary may be larger, as with a mask token."""
+    """Has ids below `size`. A model's vocabulary may be larger, as with a mask token.
+
+    A document begins with `prefix_ids` and ends with `eos_id`. Any of `stop_ids` ends a
+    generation, and `defaults` has the sampling settings that the checkpoint recommends.
+    """
 
     size: int
-    eos_id: int | None
+    backend: tokenizers.Tokenizer
+
+    def __init__(self, eos_id: int | None) -> None:
+        self.eos_id = eos_id
+        self.bos_id: int | None = None
+        self.prefix_ids: tuple[int, ...] = ()
+        self.stop_ids = frozenset(() if eos_id is None else [eos_id])
+        self.defaults: dict[str, Any] = {}
+        self.template: ChatTemplate | None = None
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
         """The ids of plain text: spellings of special tokens stay text, and none is added."""
 
     @abstractmethod
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of `ids`, without special tokens."""
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, without special tokens and ids that the tokenizer lacks."""
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        return [self.encode(text) for text in texts]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """The ids that a generation continues: `prefix_ids` once, then the text.
+
+        The prompt is the caller's own, so a special token spelled in it is that token. An empty
+        prompt is the start of a document.
+        """
+        ids = self._encode_marked_up(text)
+        if tuple(ids[: len(self.prefix_ids)]) != self.prefix_ids:
+            ids = [*self.prefix_ids, *ids]
+        if ids:
+            return ids
+        start = self.bos_id if self.eos_id is None else self.eos_id
+        if start is None:
+            raise LongreachError("the prompt is empty, and no token of this model starts a text")
+        return [start]
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], reply: bool = True, **variables: Any
+    ) -> list[int]:
+        """The ids of a conversation, then with `reply` the opening of the assistant's turn.
+
+        Special tokens spelled inside a message stay text. `variables`, such as `tools`, go to the
+        template. Without a template the conversation is a plain transcript; see `chat_stops`.
+        """
+        checked = checked_messages(messages)
+        if self.template is None:
+            return [*self.prefix_ids, *self.encode(plain_transcript(checked, reply))]
+        return self._encode_templated(self.template, {"messages": checked, **variables}, reply)
+
+    @property
+    def chat_stops(self) -> tuple[str, ...]:
+        """Strings that end a reply, beside `stop_ids`."""
+        return PLAIN_STOPS if self.template is None else ()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that turn every document into the same ids."""
+        parts = json.loads(self.backend.to_str())
+        rules = [parts[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
+        described = json.dumps([rules, self.prefix_ids, self.eos_id], sort_keys=True)
+        return hashlib.sha256(described.encode()).hexdigest()[:16]
+
+    def save(self, folder: str | Path) -> None:
+        """Write the files that `load_tokenizer` and transformers read."""
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        settings = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "clean_up_tokenization_spaces": False,
+            "model_input_names": ["input_ids", "attention_mask"],
+            **self._settings(),
+        }
+        files = {
+            "tokenizer.json": self.backend.to_str(),
+            "tokenizer_config.json": json.dumps(settings, indent=1),
+            "generation_config.json": json.dumps(
+                generation_config(self.defaults, self.bos_id, self.stop_ids), indent=1
+            ),
+        }
+        for name, text in files.items():
+            (folder / name).write_text(text + "\n", encoding="utf-8")
 
     @abstractmethod
-    def save(self, folder: Path) -> None:
-        """Write whatever `load_tokenizer(folder)` needs."""
+    def _settings(self) -> dict[str, Any]:
+        """The tokenizer's own entries of tokenizer_config.json."""
+
+    def _encode_marked_up(self, text: str) -> list[int]:
+        return self.encode(text)
+
+    def _encode_templated(
+        self, template: ChatTemplate, variables: dict[str, Any], reply: bool
+    ) -> list[int]:
+        return self.encode(template.render(variables, reply))
 
 
 class ByteTokenizer(Tokenizer):
-    """UTF-8 bytes, and id 256 for the end of a document."""
+    """UTF-8 bytes, and with `end_of_text` the id 256 for the end of a document."""
 
-    size = 257
-    eos_id = 256
+    END = "<|endoftext|>"
 
-    def encode(self, text: str) -> list[int]:
-        return list(text.encode())
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return bytes(i for i in ids if i < 256).decode(errors="replace")
-
-    def save(self, folder: Path) -> None:
-        """A model folder without tokenizer files uses bytes."""
-
-
-class SubwordTokenizer(Tokenizer):
-    def __init__(self, backend: tokenizers.Tokenizer, eos_id: int | None) -> None:
-        backend.no_truncation()
-        backend.no_padding()
-        backend.encode_special_tokens = True
-        self.backend, self.eos_id = backend, eos_id
-        self.size = max(backend.get_vocab().values()) + 1
+    def __init__(self, end_of_text: bool = True) -> None:
+        super().__init__(256 if end_of_text else None)
+        self.size = 256 + end_of_text
 
     def encode(self, text: str) -> list[int]:
-        return self.backend.encode(text, add_special_tokens=False).ids
+        return list(utf8(text))
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self.backend.decode(list(ids))
+    def decode(self, ids: Iterable[int]) -> str:
+        return bytes(int(i) for i in ids if 0 <= i < 256).decode(errors="replace")
 
-    def save(self, folder: Path) -> None:
-        self.backend.save(str(folder / "tokenizer.json"))
+    @cached_property
+    def backend(self) -> tokenizers.Tokenizer:  # type: ignore[override]
+        """The same ids in Hugging Face's format: byte-level BPE with no merges."""
+        # That format spells printable bytes as themselves, and the others from U+0100 on.
+        alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+        others = iter(sorted(letter for letter in alphabet if ord(letter) >= 256))
+        vocabulary = {chr(i) if chr(i) in alphabet else next(others): i for i in range(256)}
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
+            add_prefix_space=False, use_regex=False
+        )
+        backend.decoder = tokenizers.decoders.ByteLevel()
+        if self.eos_id is not None:
+            backend.add_special_tokens([self.END])
+        return backend
+
+    def _settings(self) -> dict[str, Any]:
+        ends = {} if self.eos_id is None else {"eos_token": self.END, "pad_token": self.END}
+        return ends | ({"chat_template": self.template.source} if self.template else {})
 
 
-def load_tokenizer(source: str | Path) -> Tokenizer:
-    """`bytes`, or a folder that holds `tokenizer.json`."""
-    if source == "bytes":
-        return ByteTokenizer()
-    path = Path(source) / "tokenizer.json"
-    if not path.is_file():
-        raise LongreachError(f"{path} does not exist")
-    return SubwordTokenizer(tokenizers.Tokenizer.from_file(str(path)), None)
+def byte_tokenizer(spec: ModelSpec) -> ByteTokenizer:
+    """The byte tokenizer, with an end-of-text id if the vocabulary has room for one."""
+    return ByteTokenizer(end_of_text=(spec.mask_token_id or spec.vocab_size) > 256)
+
+
+def utf8(text: str) -> bytes:
+    """The bytes of `text`, or a clear error if it is no valid text."""
+    if not isinstance(text, str):
+        raise LongreachError(f"expected text, got {type(text).__name__}")
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise LongreachError(
+            f"the text is not valid Unicode: character {error.start} is the lone surrogate "
+            f"U+{ord(text[error.start]):04X}, left by a cut emoji or by bytes that are not UTF-8"
+        ) from None

@@ -1,0 +1,94 @@
+"""Fills a network from safetensors shards, after every check that needs no memory."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from math import prod
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from longreach.checkpoint.layout import FLOAT_TYPES, Layout, Shape
+from longreach.checkpoint.memory import check_fits
+from longreach.errors import LongreachError
+from longreach.network import Network
+from longreach.source import Source
+from longreach.spec.model import ModelSpec
+
+
+def empty_network(spec: ModelSpec) -> Network:
+    """A network whose tensors have shapes but no memory."""
+    with torch.device("meta"):
+        return Network(spec)
+
+
+def tensor_shapes(network: Network) -> dict[str, Shape]:
+    return {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
+
+
+def read_network(
+    source: Source,
+    spec: ModelSpec,
+    layout: Layout | None,
+    device: torch.device,
+    dtype: torch.dtype | None,
+) -> Network:
+    """Without a `layout` the names are our own. Without a `dtype` the stored one is kept, but a
+    CPU gets at least float32."""
+    check_fits(source.label, spec.parameter_count(), dtype or _widened(torch.half, device), device)
+    network = empty_network(spec)
+    shapes = tensor_shapes(network)
+    layout = layout or _own_layout(source, shapes)
+    pieces = layout.match(shapes, source.tensors, source.label)
+    if dtype is None:
+        dtype = _widened(_stored_dtype(source), device)
+        check_fits(source.label, spec.parameter_count(), dtype, device)
+
+    # Weights made in inference mode could never be trained.
+    with torch.inference_mode(False):
+        weights = {n: torch.empty(shape, dtype=dtype, device=device) for n, shape in shapes.items()}
+        for name, tensor in _read(source, pieces):
+            weights[pieces[name].target].view(-1)[pieces[name].span].copy_(tensor.view(-1))
+        copies = [name for name in layout.copies if name in source.tensors and name not in pieces]
+        for name, tensor in _read(source, copies):
+            original = layout.copies[name]
+            if not torch.equal(tensor.to(device, dtype), weights[pieces[original].target]):
+                raise LongreachError(
+                    f"{source.label}: config.json ties {name} to {original}, but they differ; "
+                    "set tie_word_embeddings to false"
+                )
+        network.load_state_dict(weights, assign=True)
+    return network
+
+
+def _own_layout(source: Source, shapes: Iterable[str]) -> Layout:
+    """The transformers wrapper saves our names under `network.`."""
+    prefix = "network." if "network.embedding.weight" in source.tensors else ""
+    return Layout({name: {prefix + name: None} for name in shapes})
+
+
+def _read(source: Source, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+    """The tensors, with one shard mapped into memory at a time."""
+
+    def shard_of(name: str) -> str:
+        return source.tensors[name].shard
+
+    for shard, group in groupby(sorted(names, key=shard_of), shard_of):
+        try:
+            with safe_open(source.path(shard), "pt") as file:
+                yield from ((name, file.get_tensor(name)) for name in group)
+        except SafetensorError as error:
+            raise LongreachError(f"{source.label}/{shard} is damaged: {error}") from None
+
+
+def _stored_dtype(source: Source) -> torch.dtype:
+    """The type of most of the weights."""
+    counts: Counter[str] = Counter()
+    for stored in source.tensors.values():
+        counts[stored.dtype] += prod(stored.shape)
+    return getattr(torch, FLOAT_TYPES[counts.most_common(1)[0][0]])
+
+
+def _widened(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32) if device.type == "cpu" else dtype
