@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from longreach.ops.attention.sdpa import fused_attention
-from longreach.state.step import History, Rows, Step
+from longreach.ops.backend import pick
+from longreach.state.step import History, Rows, Sequences, Step
 
 _QUERY_TILE = 256
 
@@ -42,17 +43,49 @@ class KeyValues:
         entry = history.slots[owner] if self.window else history.pages[owner, at // size]
         return entry.long().expand(at.shape), at % size
 
+    def table(self, history: History) -> Tensor:
+        """Each sequence's entries of the cache: its slot, or its pages."""
+        return history.slots if self.window else history.pages
+
 
 def cached_attention(
     q: Tensor, source: KeyValues, step: Step, rows: Rows | None, scale: float
 ) -> Tensor:
-    """One sequence and one tile of queries at a time."""
-    history, size = step.history, step.block_size
+    """`attend` for a step with a history."""
+    history = step.history
     assert history is not None
-    positions = step.positions if rows is None else step.positions[rows.index]
+    positions = step.derive(
+        ("query positions", rows is None),
+        lambda: (step.positions if rows is None else step.positions[rows.index]).long(),
+    )
+    queries = step.sequences if rows is None else rows.sequences
+    if pick(q) != "triton":
+        return _by_sequence(q, source, step, history, positions, queries, scale)
+    from longreach.ops.attention.kernel_paged import paged_attention
+
+    most_keys = history.longest + step.sequences.longest
+    if source.window:
+        most_keys = min(most_keys, source.window + queries.longest + step.block_size)
+    return paged_attention(
+        q, source.keys, source.values, source.cached_keys, source.cached_values,
+        positions, queries.bounds, step.sequences.bounds, history.lengths, source.table(history),
+        bool(source.window), step.block_size, queries.longest, most_keys, scale,
+    )  # fmt: skip
+
+
+def _by_sequence(
+    q: Tensor,
+    source: KeyValues,
+    step: Step,
+    history: History,
+    positions: Tensor,
+    asking: Sequences,
+    scale: float,
+) -> Tensor:
+    """One sequence and one tile of queries at a time."""
+    size = step.block_size
     block_starts = positions - positions % size
-    query_spans = (step.sequences if rows is None else rows.sequences).spans()
-    spans = zip(step.sequences.spans(), query_spans, history.lengths.tolist(), strict=True)
+    spans = zip(step.sequences.spans(), asking.spans(), history.lengths.tolist(), strict=True)
     outputs = []
     for owner, ((start, end), (first, last), length) in enumerate(spans):
         if first == last:
@@ -80,6 +113,14 @@ def commit(source: KeyValues, step: Step) -> None:
     """Write the kept keys and values to the cache. A ring must have been read by now."""
     history = step.history
     if history is None or history.keeps == "none":
+        return
+    if pick(source.keys) == "triton":
+        from longreach.ops.attention.kernel_paged import paged_commit
+
+        paged_commit(
+            source.keys, source.values, source.cached_keys, source.cached_values, history.keep,
+            step.sequences.bounds, history.lengths, source.table(history), bool(source.window),
+        )  # fmt: skip
         return
     owner, offset = step.sequences.locate(step.tokens)
     to_go = history.keep[owner] - offset

@@ -1,0 +1,123 @@
+"""Attention over a cache equals softmax over each whole sequence, written out in float64."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from longreach.ops import attention
+from longreach.ops.attention import KeyValues
+from longreach.ops.backend import forced
+from longreach.state import History, Rows, Sequences, Step
+from longreach.state.cache import PAGE_SIZE
+from longreach.testing import assert_close
+
+
+@dataclass(frozen=True)
+class Case:
+    lengths: tuple
+    counts: tuple
+    keep: tuple
+    heads: tuple = (4, 2, 2)  # of queries, keys and values
+    head_dim: int = 16
+    window: int | None = None
+    block: int = 1
+    wanted: tuple | None = None
+
+
+CASES = {
+    "decode": Case((0, 64, 333), (1, 1, 1), (1, 0, 1)),
+    "one long sequence": Case((700,), (1,), (1,), heads=(3, 1, 1)),
+    "empty sequences": Case((5, 0, 70, 9), (0, 3, 0, 2), (0, 2, 0, 0), head_dim=5),
+    "prefill": Case((130, 0), (150, 70), (150, 65), heads=(2, 1, 1), head_dim=24),
+    "differential": Case((200, 3), (2, 9), (1, 9), heads=(8, 4, 2), head_dim=12),
+    "blocks": Case((128, 8), (16, 11), (8, 0), heads=(2, 2, 2), block=8),
+    "wanted rows": Case((70, 2, 0), (90, 5, 4), (90, 5, 4), wanted=(1, 0, 3)),
+    "window": Case((0, 4, 100), (40, 1, 9), (33, 1, 3), window=6),
+    "wide window": Case((300,), (140,), (140,), heads=(2, 2, 1), window=100),
+    "window of one": Case((7,), (3,), (3,), window=1),
+    "window and blocks": Case((12, 40), (10, 8), (4, 8), window=6, block=4, wanted=(5, 8)),
+}
+LARGE = {
+    "grouped decode": Case((9000, 1, 2000), (1, 1, 1), (1, 1, 0), (32, 8, 8), 128),
+    "differential ring": Case((5000, 100), (1, 1), (1, 1), (40, 20, 10), 64, window=512),
+    "denoising": Case((8192,), (64,), (32,), (20, 20, 20), 128, block=32),
+    "long prefill": Case((3000, 0), (1500, 700), (1500, 700), (8, 4, 2), 64),
+    "wide heads": Case((500,), (100,), (100,), (4, 2, 1), 160),
+    "many sequences": Case((70,) * 150, (2, 0, 1) * 50, (1, 0, 1) * 50),
+}
+
+
+def expected_rows(q, k, v, case, length):
+    k, v = (t.double().repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+    key = torch.arange(len(k), device=k.device)
+    block = key[length:, None] // case.block * case.block
+    seen = (key < block + case.block) & (key > block - (case.window or len(k) + 1))
+    scores = 0.3 * torch.einsum("ihd,jhd->hij", q.double(), k)
+    return torch.einsum("hij,jhd->ihd", scores.masked_fill(~seen, -torch.inf).softmax(-1), v)
+
+
+def check(case, device, dtype=torch.float32, tolerance=1e-5):
+    def ints(values):
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    count, (heads, key_heads, value_heads) = len(case.lengths), case.heads
+    totals = [length + new for length, new in zip(case.lengths, case.counts, strict=True)]
+    whole = [torch.randn(n, 2, key_heads, case.head_dim).to(device, dtype) for n in totals]
+    wide = max(totals) // PAGE_SIZE + 3
+    pages = torch.randperm(count * wide, device=device).int().view(count, wide)
+    slots = torch.randperm(count, device=device).int()
+
+    def cache_of(lengths):
+        """Keys and values, with NaN wherever nothing was committed."""
+        leading = (count, case.window) if case.window else (count * wide, PAGE_SIZE)
+        cache = whole[0].new_full((2, *leading, key_heads, case.head_dim), torch.nan)
+        for s, length in enumerate(lengths):
+            at = torch.arange(max(0, length - (case.window or length)), length, device=device)
+            entry = slots[s].expand(at.shape) if case.window else pages[s, at // PAGE_SIZE]
+            cache[:, entry, at % leading[1]] = whole[s][at].transpose(0, 1)
+        return cache
+
+    def regrouped(values):
+        return values.unflatten(1, (value_heads, -1)).flatten(2)
+
+    cache, lengths = cache_of(case.lengths), ints(case.lengths)
+    sequences = Sequences.of_lengths(case.counts, device)
+    owner, offset = sequences.locate(sum(case.counts))
+    history = History([], slots, pages, lengths, ints(case.keep), "some", 4 * max(totals))
+    rows = case.wanted and Rows.last(case.wanted, case.counts, device)
+    step = Step(sequences, lengths[owner] + offset, case.block, rows, history)
+    k, v = torch.cat([kv[n:] for kv, n in zip(whole, case.lengths, strict=True)]).unbind(1)
+    q = torch.randn(len(k), heads, case.head_dim).to(device, dtype)
+    parts = zip(q.split(case.counts), whole, case.lengths, strict=True)
+    expected = torch.cat(
+        [expected_rows(q, kv[:, 0], regrouped(kv[:, 1]), case, n) for q, kv, n in parts]
+    )
+    index = rows.index if rows else slice(None)
+    source = KeyValues(k, regrouped(v), case.window, *cache)
+    actual = attention.attend(q[index], source, step, rows, 0.3)
+    assert_close(actual, expected[index], "attention", tolerance)
+
+    attention.commit(source, step)
+    after = cache_of([n + kept for n, kept in zip(case.lengths, case.keep, strict=True)])
+    torch.testing.assert_close(cache, after, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_equal_the_whole_softmax(name, kernel_device):
+    check(CASES[name], kernel_device)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_portable_code_equals_the_whole_softmax(name):
+    with forced("portable"):
+        check(CASES[name], torch.device("cpu"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 6e-3), (torch.float16, 1e-3)]
+)
+def test_every_tile_and_type_equals_the_whole_softmax(name, dtype, tolerance):
+    check(LARGE[name], torch.device("cuda"), dtype, tolerance)
