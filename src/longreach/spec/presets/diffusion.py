@@ -21,7 +21,7 @@ class DiffusionSettings(Settings):
 
 def _stack(s: Shape, pattern: Pattern, mlp: MLP, **fields: Any) -> ModelSpec:
     """`pattern` repeats up the depth. Both mixers are as wide as the model."""
-    heads, head_dim = max(1, s.width // s.head_dim), gcd(s.width, 32)
+    heads, head_dim = max(1, s.width // s.head_dim), gcd(s.width, 32 if s.width >= 256 else 16)
     mixers: dict[str, MixerSpec] = {
         "attention": Attention(heads=heads, kv_heads=heads, head_dim=s.head_dim, rope=s.rope),
         "mamba": Mamba2(
