@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from longreach import ops
     from longreach.api import Model, load
+    from longreach.engine import Sampling
     from longreach.errors import LongreachError
     from longreach.spec import ModelSpec, preset
     from longreach.state import State
 
 __version__ = "0.1.0"
-__all__ = ["LongreachError", "Model", "ModelSpec", "State", "load", "ops", "preset"]
+__all__ = ["LongreachError", "Model", "ModelSpec", "Sampling", "State", "load", "ops", "preset"]
 
 # Names resolve on first use, so that `--help` and `inspect` never wait for torch.
 _HOMES = {
     "LongreachError": "errors",
     "Model": "api",
+    "Sampling": "engine",
     "ModelSpec": "spec",
     "State": "state",
     "load": "api",

@@ -1,18 +1,25 @@
 """A network with its tokenizer, for batches of ids and for text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from numbers import Integral
 from pathlib import Path
+from typing import Any, Literal, TypeAlias, overload
 
 import torch
 from torch import Tensor, nn
 
+from longreach.api import generation
+from longreach.api.generation import Prompt
 from longreach.checkpoint import write_model
+from longreach.engine import Completion, Engine, Event, Sampling
 from longreach.errors import LongreachError
 from longreach.network import Network
 from longreach.spec.model import ModelSpec
 from longreach.state import Rows, Sequences, State, Step
-from longreach.text import ByteTokenizer, Tokenizer
+from longreach.state.weights import Weights
+from longreach.text import Tokenizer, byte_tokenizer
+
+Draft: TypeAlias = "Literal['ngram'] | Model | None"
 
 
 class Model(nn.Module):
@@ -21,7 +28,8 @@ class Model(nn.Module):
     def __init__(self, spec: ModelSpec | Network, tokenizer: Tokenizer | None = None) -> None:
         super().__init__()
         self.network = spec if isinstance(spec, Network) else Network(spec)
-        self.tokenizer = tokenizer or ByteTokenizer()
+        self.tokenizer = tokenizer or byte_tokenizer(self.spec)
+        self._weights: Weights | None = None
 
     @property
     def spec(self) -> ModelSpec:
@@ -39,7 +47,11 @@ class Model(nn.Module):
         """An empty memory for `batch_size` sequences, on the model's device."""
         if batch_size < 1:
             raise LongreachError(f"batch_size must be at least 1, got {batch_size}")
-        return State(self.spec, batch_size, self.dtype, self.device)
+        return State(self.spec, batch_size, self.dtype, self.device, self._current_weights())
+
+    def load_state(self, path: str | Path) -> State:
+        """Resume what `State.save` wrote. A state from other weights is refused."""
+        return State.load(Path(path), self.spec, self.dtype, self.device, self._current_weights())
 
     def forward(
         self,
@@ -88,9 +100,89 @@ class Model(nn.Module):
             return logits.unflatten(0, ids.shape)
         return logits.new_zeros(*ids.shape, logits.shape[-1]).index_put((mask,), logits)
 
+    @overload
+    def generate(self, prompt: str, *, stream: Literal[False] = ..., **settings: Any) -> str: ...
+    @overload
+    def generate(self, prompt: str, *, stream: Literal[True], **settings: Any) -> Iterator[str]: ...
+    @overload
+    def generate(
+        self, prompt: list[str], *, stream: Literal[False] = ..., **settings: Any
+    ) -> list[str]: ...
+    @overload
+    def generate(
+        self, prompt: list[str], *, stream: Literal[True], **settings: Any
+    ) -> Iterator[tuple[int, str]]: ...
+
+    def generate(
+        self,
+        prompt: str | Sequence[str],
+        *,
+        stream: bool = False,
+        draft: Draft = None,
+        draft_tokens: int = 4,
+        **settings: Any,
+    ) -> Any:
+        """The text that follows a prompt, or a list of texts for a list of prompts.
+
+        `settings` are the fields of `Sampling`: max_tokens, temperature, top_k, top_p, seed, stop
+        and more. With `stream`, the result is an iterator of pieces of text, or for a list of
+        (index, piece). `draft` is "ngram" or a smaller model, and changes only the speed.
+        """
+        single = isinstance(prompt, str)
+        prompts: Sequence[str] = [prompt] if isinstance(prompt, str) else prompt
+        if not isinstance(prompts, Sequence) or not all(isinstance(p, str) for p in prompts):
+            raise LongreachError("generate takes a text or a list of texts; for ids use complete")
+        sampling = self.sampling(**settings)
+        events = self.events(prompts, sampling, draft=draft, draft_tokens=draft_tokens)
+        if stream:
+            return (e.text if single else (e.request, e.text) for e in events if e.text)
+        texts = [completion.text for completion in generation.collect(events, len(prompts))]
+        return texts[0] if single else texts
+
+    def complete(
+        self, prompts: Sequence[Prompt], sampling: Sampling | Sequence[Sampling], **options: Any
+    ) -> list[Completion]:
+        """Text, token ids and log-probabilities for each prompt, which is a text or token ids."""
+        return generation.collect(self.events(prompts, sampling, **options), len(prompts))
+
+    def events(
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling | Sequence[Sampling],
+        *,
+        draft: Draft = None,
+        watch: bool = False,
+        **options: Any,
+    ) -> Iterator[Event]:
+        """What `complete` gathers, as it happens. An event's `request` is its prompt's index."""
+        return generation.start(
+            self.network, self.tokenizer, prompts, sampling, self._drafting(draft), watch, options
+        )
+
+    def sampling(self, **settings: Any) -> Sampling:
+        """Checked settings, with the checkpoint's recommended ones for those not given."""
+        return generation.sampling_for(self.tokenizer, settings)
+
+    def engine(self, draft: Draft = None, **options: Any) -> Engine:
+        """A lasting engine, which keeps its graphs and prefixes from one request to the next."""
+        return Engine(self.network, self.tokenizer, self._drafting(draft), **options)
+
     def save(self, folder: str | Path) -> None:
         """Write config.json, model.safetensors and the tokenizer."""
         write_model(Path(folder), self.spec, self.network.state_dict(), self.tokenizer)
+
+    def _drafting(self, draft: Draft) -> Literal["ngram"] | Network | None:
+        if not isinstance(draft, Model):
+            return draft
+        if draft.tokenizer.fingerprint != self.tokenizer.fingerprint:
+            raise LongreachError("a draft model needs the same tokenizer as its target")
+        return draft.network
+
+    def _current_weights(self) -> Weights:
+        tensors = dict(self.network.named_parameters())
+        if self._weights is None or not self._weights.are(tensors):
+            self._weights = Weights(tensors)
+        return self._weights
 
     def _logits(self, tokens: Tensor, step: Step) -> Tensor:
         return self.network.logits(self.network(tokens, step).hidden)
@@ -107,6 +199,7 @@ class Model(nn.Module):
         cache = state.cache
         if (cache.spec, cache.dtype, cache.device) != (self.spec, self.dtype, self.device):
             raise LongreachError("the state was made for another architecture, dtype or device")
+        state.bind(self._current_weights())
         counts = sequences.bounds.diff().tolist()
         if keep is None:
             keep = counts

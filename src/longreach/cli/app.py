@@ -14,6 +14,7 @@ from longreach.errors import LongreachError
 
 # Each names a module of this package that has `command`: a function, or a Typer of subcommands.
 COMMANDS = [
+    "generate",
     "bench",
 ]
 

@@ -1,7 +1,9 @@
 """Pools of slots and pages, and the sequences that hold them."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Literal
 
 import torch
@@ -13,6 +15,10 @@ from longreach.spec.model import ModelSpec
 from longreach.state.step import History, Rows, Sequences, Step
 
 PAGE_SIZE = 64
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
 
 
 @dataclass
@@ -28,6 +34,7 @@ class Cache:
     """Every block's storage: slot tensors (slots, ...) and page tensors (pages, PAGE_SIZE, ...).
 
     A slot is zeroed when a sequence opens. Pages are not: nothing reads past a sequence's length.
+    Forked sequences share their full pages, which are never written again.
     """
 
     def __init__(
@@ -36,12 +43,13 @@ class Cache:
         self.spec, self.dtype, self.device = spec, dtype, device
         self._layout = spec.storage()
         self.paged = spec.token_bytes() > 0
-        self.slot_count, self.page_count = slots, pages
+        self.slot_count, self.page_count = slots, pages if self.paged else 0
         self.storage = [
             {name: self._allocate(entry) for name, entry in block.items()} for block in self._layout
         ]
         self.free_slots = list(reversed(range(slots)))
-        self.free_pages = list(reversed(range(pages)))
+        self.free_pages = list(reversed(range(self.page_count)))
+        self._holders: Counter[int] = Counter()
 
     def _allocate(self, entry: Storage) -> Tensor:
         precise = torch.promote_types(self.dtype, torch.float32)
@@ -52,8 +60,19 @@ class Cache:
 
     def tensors(self, kind: type[Storage]) -> Iterator[Tensor]:
         """All slot tensors, or all page tensors."""
-        for layout, held in zip(self._layout, self.storage, strict=True):
-            yield from (held[name] for name, entry in layout.items() if isinstance(entry, kind))
+        return (held for _, paged, held in self.named_tensors() if paged == (kind is Page))
+
+    def named_tensors(self) -> Iterator[tuple[str, bool, Tensor]]:
+        """Every tensor, after its name `block.entry` and whether it is paged."""
+        for index, (layout, held) in enumerate(zip(self._layout, self.storage, strict=True)):
+            for name, entry in layout.items():
+                yield f"{index}.{name}", isinstance(entry, Page), held[name]
+
+    def addresses(self, sequence: CachedSequence) -> tuple[Tensor, Tensor]:
+        """The page and the place in it of each of a sequence's committed tokens."""
+        pages = torch.tensor(sequence.pages, dtype=torch.int64, device=self.device)
+        positions = torch.arange(sequence.length, device=self.device)
+        return pages[positions // PAGE_SIZE], positions % PAGE_SIZE
 
     def grow(self, pages: int) -> None:
         """Add `pages` free pages. The page tensors move."""
@@ -69,22 +88,60 @@ class Cache:
 
     def open(self) -> CachedSequence:
         sequence = CachedSequence(self.free_slots.pop())
-        for tensor in self.tensors(Slot):
-            tensor[sequence.slot].zero_()
+        if entries := self._entries(Slot, sequence.slot):
+            torch._foreach_zero_(entries)
         return sequence
+
+    def fork(self, source: CachedSequence, length: int | None = None) -> CachedSequence:
+        """A new sequence in the same state. Without slot storage, it may stop at a `length`."""
+        length = source.length if length is None else length
+        shared = source.pages[: length // PAGE_SIZE]
+        self._holders.update(shared)
+        sequence = CachedSequence(self.free_slots.pop(), shared, length)
+        self._copy(Slot, source.slot, sequence.slot)
+        if self.pages_to_fork(length):
+            self.reserve(sequence, 0)
+            self._copy(Page, source.pages[length // PAGE_SIZE], sequence.pages[-1])
+        return sequence
+
+    def pages_to_fork(self, length: int) -> int:
+        """Free pages that a fork takes: one for the copy of an unfinished page."""
+        return int(self.paged and length % PAGE_SIZE > 0)
+
+    def trim(self, sequence: CachedSequence, length: int | None = None) -> None:
+        """Let go of the pages beyond `length`, by default beyond the committed tokens."""
+        needed = pages_for(sequence.length if length is None else length)
+        while len(sequence.pages) > needed:
+            page = sequence.pages.pop()
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                self.free_pages.append(page)
 
     def release(self, sequence: CachedSequence) -> None:
         self.free_slots.append(sequence.slot)
-        self.free_pages.extend(reversed(sequence.pages))
+        self.trim(sequence, 0)
+
+    def held_only_by(self, sequences: Sequence[CachedSequence]) -> int:
+        """Pages that releasing `sequences` would free."""
+        held = Counter(chain.from_iterable(sequence.pages for sequence in sequences))
+        return sum(self._holders[page] == count for page, count in held.items())
 
     def pages_needed(self, sequence: CachedSequence, tokens: int) -> int:
         """Free pages that `sequence` must take before it commits `tokens` more."""
-        total = -(-(sequence.length + tokens) // PAGE_SIZE) if self.paged else 0
+        total = pages_for(sequence.length + tokens) if self.paged else 0
         return max(0, total - len(sequence.pages))
 
     def reserve(self, sequence: CachedSequence, tokens: int) -> None:
-        for _ in range(self.pages_needed(sequence, tokens)):
-            sequence.pages.append(self.free_pages.pop())
+        taken = [self.free_pages.pop() for _ in range(self.pages_needed(sequence, tokens))]
+        self._holders.update(taken)
+        sequence.pages += taken
+
+    def _entries(self, kind: type[Storage], index: int) -> list[Tensor]:
+        return [tensor[index] for tensor in self.tensors(kind)]
+
+    def _copy(self, kind: type[Storage], source: int, target: int) -> None:
+        if entries := self._entries(kind, target):
+            torch._foreach_copy_(entries, self._entries(kind, source))
 
     def step(
         self,

@@ -1,23 +1,35 @@
 """A batch of sequences with a cache of their own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
+from torch import Tensor
 
+from longreach.errors import LongreachError
+from longreach.spec.layer import Page
 from longreach.spec.model import ModelSpec
 from longreach.state.cache import Cache
+from longreach.state.file import Header, read_state, write_state
 from longreach.state.step import Step
+from longreach.state.weights import Weights, digest
 
 
 class State:
     """What a model remembers of a batch of sequences. Get one from `Model.new_state`."""
 
     def __init__(
-        self, spec: ModelSpec, batch_size: int, dtype: torch.dtype, device: torch.device
+        self,
+        spec: ModelSpec,
+        batch_size: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        weights: Weights,
     ) -> None:
         self.cache = Cache(spec, batch_size, 0, dtype, device)
         self.sequences = [self.cache.open() for _ in range(batch_size)]
+        self._weights = weights
 
     @property
     def batch_size(self) -> int:
@@ -34,16 +46,105 @@ class State:
         spec, itemsize = self.cache.spec, self.cache.dtype.itemsize
         return sum(spec.state_bytes(length, itemsize) for length in self.lengths)
 
+    def fork(self) -> "State":
+        """A copy that advances on its own."""
+        return self.select(range(self.batch_size))
+
+    def select(self, rows: Sequence[int]) -> "State":
+        """A new state with copies of these sequences, in this order. A row may repeat."""
+        rows = [int(row) for row in rows]
+        if not rows or not all(0 <= row < self.batch_size for row in rows):
+            raise LongreachError(f"rows must be from 0 to {self.batch_size - 1}, got {rows}")
+        cache = self.cache
+        state = State(cache.spec, len(rows), cache.dtype, cache.device, self._weights)
+        state._make_room([self.lengths[row] for row in rows])
+        for target, row in enumerate(rows):
+            state._write(target, self.lengths[row], self._read(row))
+        return state
+
+    def save(self, path: str | Path) -> None:
+        """Write a file that `Model.load_state` resumes, in any process with the same weights."""
+        weights = self._weights.digest()
+        if weights is None:
+            raise LongreachError("the model's weights have changed since this state was computed")
+        tensors = {
+            f"{row}.{name}": tensor.to("cpu", copy=True)
+            for row in range(self.batch_size)
+            for name, tensor in self._read(row).items()
+        }
+        header = Header(
+            spec=self.cache.spec,
+            dtype=str(self.cache.dtype),
+            weights=weights,
+            contents=digest(tensors),
+            lengths=tuple(self.lengths),
+        )
+        write_state(Path(path), header, tensors)
+
+    @classmethod
+    def load(
+        cls, path: Path, spec: ModelSpec, dtype: torch.dtype, device: torch.device, weights: Weights
+    ) -> "State":
+        header, tensors = read_state(path)
+        if header.spec != spec:
+            raise LongreachError(f"{path} is the state of another architecture")
+        if header.dtype != str(dtype):
+            raise LongreachError(f"{path} is the state of a model in {header.dtype}, not {dtype}")
+        if header.weights != weights.digest():
+            raise LongreachError(f"{path} is the state of a model with other weights")
+        shapes = {
+            f"{row}.{index}.{name}": (length, *entry.shape)
+            if isinstance(entry, Page)
+            else entry.shape
+            for row, length in enumerate(header.lengths)
+            for index, block in enumerate(spec.storage())
+            for name, entry in block.items()
+        }
+        if shapes != {name: tensor.shape for name, tensor in tensors.items()}:
+            raise LongreachError(f"the tensors in {path} are not those that this model caches")
+        state = cls(spec, len(header.lengths), dtype, device, weights)
+        state._make_room(header.lengths)
+        for row, length in enumerate(header.lengths):
+            state._write(row, length, tensors, prefix=f"{row}.")
+        return state
+
+    def bind(self, weights: Weights) -> None:
+        """Continue under `weights`, unless the committed tokens were computed with others."""
+        mine = self._weights
+        if weights is not mine and any(self.lengths) and mine.digest() != weights.digest():
+            raise LongreachError("the state was computed with other weights; start a new one")
+        self._weights = weights
+
     @contextmanager
     def advancing(
         self, counts: Sequence[int], keep: Sequence[int], wanted: Sequence[int] | None = None
     ) -> Iterator[Step]:
         """Yield the step that feeds `counts` tokens, and count the kept ones once it has run."""
-        cache = self.cache
-        pairs = list(zip(self.sequences, keep, strict=True))
-        needed = sum(cache.pages_needed(s, min(kept, max(counts))) for s, kept in pairs)
-        if needed > len(cache.free_pages):
-            cache.grow(max(needed - len(cache.free_pages), cache.page_count // 2))
-        yield cache.step(self.sequences, counts, keep, wanted)
-        for sequence, kept in pairs:
+        self._make_room(list(map(min, counts, keep)))
+        yield self.cache.step(self.sequences, counts, keep, wanted)
+        for sequence, kept in zip(self.sequences, keep, strict=True):
             sequence.length += kept
+
+    def _make_room(self, tokens: Sequence[int]) -> None:
+        cache = self.cache
+        short = sum(map(cache.pages_needed, self.sequences, tokens)) - len(cache.free_pages)
+        if short > 0:
+            cache.grow(max(short, cache.page_count // 2))
+
+    def _read(self, row: int) -> dict[str, Tensor]:
+        """What a sequence has committed: its slots, and its tokens' entries in order."""
+        sequence = self.sequences[row]
+        return {
+            name: held[self.cache.addresses(sequence) if paged else sequence.slot]
+            for name, paged, held in self.cache.named_tensors()
+        }
+
+    def _write(
+        self, row: int, length: int, tensors: Mapping[str, Tensor], prefix: str = ""
+    ) -> None:
+        sequence = self.sequences[row]
+        self.cache.reserve(sequence, length)
+        sequence.length = length
+        for name, paged, held in self.cache.named_tensors():
+            place = self.cache.addresses(sequence) if paged else sequence.slot
+            held[place] = tensors[prefix + name].to(held)

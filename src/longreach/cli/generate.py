@@ -1,0 +1,137 @@
+"""`longreach generate`: continue a prompt, or hold a conversation."""
+
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from longreach.cli.common import (
+    DeviceOption,
+    DtypeOption,
+    JsonOption,
+    ModelArgument,
+    print_json,
+    stdout,
+)
+from longreach.errors import LongreachError
+
+if TYPE_CHECKING:
+    from longreach.engine import Event
+
+
+def _option(help: str, *names: str, metavar: str | None = None) -> object:
+    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
+
+
+def command(
+    source: ModelArgument,
+    prompt: Annotated[str | None, _option("The text to continue.", "--prompt", "-p")] = None,
+    prompt_file: Annotated[
+        Path | None, _option("A UTF-8 file with the prompt; - is stdin.")
+    ] = None,
+    max_tokens: Annotated[int | None, _option("The most new tokens. [default: 128]")] = None,
+    temperature: Annotated[float | None, _option("0 is greedy. [default: 1]")] = None,
+    top_k: Annotated[int | None, _option("Sample among the k likeliest tokens.")] = None,
+    top_p: Annotated[float | None, _option("Sample among the likeliest of this mass.")] = None,
+    min_p: Annotated[float | None, _option("Drop tokens below this share of the best.")] = None,
+    seed: Annotated[int | None, _option("The same seed gives the same text.")] = None,
+    stop: Annotated[list[str] | None, _option("End before this text. May be repeated.")] = None,
+    ignore_eos: Annotated[bool, _option("Go on past the end of a text.", "--ignore-eos")] = False,
+    logprobs: Annotated[
+        int | None, _option("With --json: log-probabilities, and this many alternatives.")
+    ] = None,
+    steps: Annotated[int | None, _option("Diffusion: steps a block. [default: half]")] = None,
+    unmasking: Annotated[
+        str | None, _option("Diffusion: confidence (the default), random or threshold.")
+    ] = None,
+    threshold: Annotated[
+        float | None, _option("Diffusion: reveal every token this likely. [default: 0.9]")
+    ] = None,
+    draft: Annotated[
+        str | None, _option("Speculate, from n-grams or a smaller model.", metavar="ngram|MODEL")
+    ] = None,
+    draft_tokens: Annotated[int | None, _option("Tokens drafted a pass. [default: 4]")] = None,
+    chat: Annotated[bool, _option("Converse, through the chat template.", "--chat")] = False,
+    system: Annotated[str | None, _option("With --chat: the system message.")] = None,
+    device: DeviceOption = "auto",
+    dtype: DtypeOption = "auto",
+    as_json: JsonOption = False,
+) -> None:
+    """Continue a prompt, and stream the text. A checkpoint's own settings replace the defaults."""
+    for name, value, needed, present in (
+        ("--system", system, "--chat", chat),
+        ("--logprobs", logprobs, "--json", as_json),
+        ("--draft-tokens", draft_tokens, "--draft", draft),
+    ):
+        if value is not None and not present:
+            raise LongreachError(f"{name} needs {needed}")
+    if prompt_file is not None:
+        if prompt is not None:
+            raise LongreachError("give --prompt or --prompt-file, not both")
+        prompt = _read(prompt_file)
+
+    from longreach.api import load
+    from longreach.engine import Completion, Sampling
+
+    settings = {
+        "max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p,
+        "min_p": min_p, "seed": seed, "stop": stop, "ignore_eos": ignore_eos, "logprobs": logprobs,
+        "steps": steps, "threshold": threshold,
+        "unmasking": unmasking or (None if threshold is None else "threshold"),
+    }  # fmt: skip
+    settings = {name: value for name, value in settings.items() if value is not None}
+    Sampling.parse(settings, lambda place: f"--{place[0]}".replace("_", "-"))
+    model = load(source, device, dtype)
+    sampling = model.sampling(**settings)
+    options: dict = {} if draft_tokens is None else {"draft_tokens": draft_tokens}
+    if draft is not None:
+        options["draft"] = draft if draft == "ngram" else load(draft, device, dtype)
+    if chat:
+        from longreach.cli.chat import converse
+
+        converse(model, sampling, prompt, system, as_json, **options)
+        return
+    ids = model.tokenizer.encode_prompt(prompt or "")
+    watch = not as_json and model.spec.objective == "diffusion" and stdout.is_terminal
+    began = time.perf_counter()
+    events = model.events([ids], sampling, watch=watch, **options)
+    if as_json:
+        completion = Completion.of(list(events))
+        scores = [entry._asdict() for entry in completion.logprobs]
+        print_json({
+            "text": completion.text,
+            "token_ids": completion.token_ids,
+            "finish_reason": completion.finish,
+            "prompt_tokens": len(ids),
+            "seconds": time.perf_counter() - began,
+            **({} if logprobs is None else {"logprobs": scores}),
+        })  # fmt: skip
+    elif watch:
+        from longreach.cli.denoising import show
+
+        show(events, model.tokenizer)
+    else:
+        _stream(events)
+
+
+def _read(path: Path) -> str:
+    data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise LongreachError(f"{path} is not UTF-8 text: see byte {error.start}") from None
+    if "\0" in text:
+        raise LongreachError(f"{path} is not UTF-8 text: it holds NUL bytes")
+    if not text:
+        raise LongreachError(f"{path} is empty")
+    return text
+
+
+def _stream(events: Iterable["Event"]) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    for event in events:
+        print(event.text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    print()

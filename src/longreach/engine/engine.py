@@ -1,0 +1,307 @@
+"""The engine: continuous batching of requests over one network."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
+from itertools import count
+from math import isfinite
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from longreach.engine.batch import Feed
+from longreach.engine.budget import Budget
+from longreach.engine.checks import check_draft, check_request, sampled_ids
+from longreach.engine.decoders import BlockDecoder, Decoder, Progress, TokenDecoder
+from longreach.engine.drafts import Drafter, ModelDrafter, NgramDrafter
+from longreach.engine.events import Event, Statistics, Totals
+from longreach.engine.request import Request
+from longreach.engine.runner import Flight, Runner
+from longreach.engine.scheduler import Scheduler
+from longreach.engine.settings import Options, Sampling
+from longreach.errors import LongreachError
+from longreach.network import Network
+from longreach.state import Cache
+from longreach.text import Tokenizer
+
+_log = logging.getLogger("longreach")
+# Beyond this many tokens a pass is bound by arithmetic, and wrong drafts are no longer free.
+_FREE_TOKENS = 320
+_NOT_FINITE = "the model's logits are not finite; check its weights, or use a wider dtype"
+
+
+class Engine:
+    """Submit requests, then call `step` while `busy`. The keywords are those of `Options`.
+
+    Without a tokenizer, events have no text and any id but the mask token can be sampled. `draft`
+    turns on speculative decoding. The weights must not change while an engine lives, and only
+    `check` may be called from a second thread.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        tokenizer: Tokenizer | None = None,
+        draft: Literal["ngram"] | Network | None = None,
+        **options: Any,
+    ) -> None:
+        self.spec, self.tokenizer, self._device = network.spec, tokenizer, network.device
+        self._options = Options.parse(options)
+        self._limit = sampled_ids(self.spec, tokenizer)
+        check_draft(network, draft, self._limit)
+        networks = [network, draft] if isinstance(draft, Network) else [network]
+        self.budget = Budget.plan(networks, self._options)
+        self._draft_tokens = self._options.draft_tokens if draft else 0
+        self._drafter: Drafter | None = NgramDrafter() if draft == "ngram" else None
+        with self._computing():
+            self._runner = self._make_runner(network)
+            if isinstance(draft, Network):
+                self._drafter = ModelDrafter(self._make_runner(draft), self.budget.chunk_tokens)
+        overlap = self._options.overlap
+        self._overlap = not draft and (self._device.type == "cuda" if overlap is None else overlap)
+        self._scheduler = Scheduler(self.cache, self.budget)
+        self._decoders: dict[int, Decoder] = {}
+        self._flying: tuple[Flight, list[tuple[Decoder, Feed]]] | None = None
+        self._events: list[Event] = []
+        self._totals, self._ids = Totals(), count()
+
+    @property
+    def cache(self) -> Cache:
+        return self._runner.cache
+
+    @property
+    def max_context(self) -> int:
+        """The most tokens that a request's prompt and output may have together."""
+        return self.budget.max_context
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._scheduler.waiting or self._scheduler.running)
+
+    def check(self, prompt: Sequence[int], sampling: Sampling) -> None:
+        """Raise a `LongreachError` if the request does not suit this model and its limits."""
+        check_request(self.spec, self.max_context, prompt, sampling)
+
+    def submit(
+        self,
+        prompt: Sequence[int],
+        sampling: Sampling | None = None,
+        *,
+        boundaries: Iterable[int] = (),
+        watch: bool = False,
+    ) -> int:
+        """Queue a request, and return the id that its events will carry.
+
+        `boundaries` are lengths of prefixes that later prompts may share, such as a document's or
+        a turn's. `watch` asks for an event after every denoising step.
+        """
+        sampling = sampling or Sampling()
+        self.check(prompt, sampling)
+        seed = int(torch.randint(2**62, ())) if sampling.seed is None else sampling.seed % 2**64
+        open_tokens = 1 if self.spec.objective == "ar" else len(prompt) % self.spec.block_size
+        request = Request(
+            next(self._ids), np.array(prompt, np.int64), sampling, seed, watch,
+            self.tokenizer, len(prompt) - open_tokens, set(boundaries),
+        )  # fmt: skip
+        self._scheduler.add(request)
+        return request.id
+
+    def cancel(self, request: int) -> bool:
+        """Free what a request holds; it gets no more events. False if it had already ended."""
+        found = self._scheduler.waiting.get(request) or self._scheduler.running.get(request)
+        if found:
+            with self._computing():
+                self._remove(found, reusable=True)
+        return found is not None
+
+    def step(self) -> list[Event]:
+        """Admit what fits, prefill one chunk, and advance every other request by one pass."""
+        with self._computing():
+            for request in self._scheduler.admit():
+                self._runner.attach(request.sequence)
+                self._totals.prefix_hits += request.cached_tokens > 0
+                self._totals.cached_tokens += request.cached_tokens
+                self._start_if_prefilled(request)
+            if chunks := self._scheduler.chunks():
+                with self._failing([request for request, _ in chunks]):
+                    self._prefill(chunks)
+            with self._failing([decoder.request for decoder in self._decoders.values()]):
+                self._decode()
+        events, self._events = self._events, []
+        return events
+
+    def drain(self) -> Iterator[Event]:
+        """Step until nothing is left. A request that fails raises."""
+        while self.busy:
+            for event in self.step():
+                if event.error:
+                    raise LongreachError(event.error)
+                yield event
+
+    def warm_up(self) -> None:
+        """Compile the kernels and capture every graph, so that no request waits for either."""
+        if self.busy:
+            raise LongreachError("warm_up needs an idle engine")
+        with self._computing():
+            self._runner.capture_all()
+            if self._drafter:
+                self._drafter.warm_up()
+        totals, self._totals = self._totals, Totals()
+        self._rehearse()
+        self.clear_prefixes()
+        self._totals = totals
+
+    def clear_prefixes(self) -> None:
+        """Drop every snapshot."""
+        self._scheduler.prefixes.clear()
+
+    def statistics(self) -> Statistics:
+        scheduler, cache = self._scheduler, self.cache
+        snapshots = [snapshot.sequence for snapshot in scheduler.prefixes.snapshots]
+        pages, cached = cache.page_count - cache.paged, cache.held_only_by(snapshots)
+        return Statistics(
+            **asdict(self._totals),
+            waiting=len(scheduler.waiting),
+            running=len(scheduler.running),
+            slots=self.budget.max_batch,
+            slots_used=cache.slot_count - 1 - len(cache.free_slots) - len(snapshots),
+            pages=pages,
+            pages_used=pages - len(cache.free_pages) - cached,
+            pages_cached=cached,
+            snapshots=len(snapshots),
+            graphs=self._runner.graph_count,
+        )
+
+    def _make_runner(self, network: Network) -> Runner:
+        budget = self.budget
+        return Runner(
+            network, budget.cache(network), self._limit, budget.max_batch, budget.max_context,
+            self._draft_tokens, self._options.graphs,
+        )  # fmt: skip
+
+    def _rehearse(self) -> None:
+        """Prefill chunks of every kind: short and long, alone and packed, first and later."""
+        block, chunk = self.spec.block_size, self.budget.chunk_tokens
+        sizes = [2**power for power in range(chunk.bit_length() + 1)]
+        lengths = sizes if self._device.type == "cuda" else [2 * block]
+        sampling = Sampling(max_tokens=1, steps=1 if self.spec.mask_token_id else None, seed=0)
+        for length in lengths:
+            for batch in ([length + 1], [length + 1, length // 2 + 2]):
+                self.clear_prefixes()
+                for token, size in enumerate(batch):
+                    if size < self.max_context:
+                        self.submit([token % self._limit] * size, sampling)
+                list(self.drain())
+
+    def _prefill(self, chunks: Sequence[tuple[Request, int]]) -> None:
+        spans = [(r, r.sequence.length, r.sequence.length + size) for r, size in chunks]
+        hidden = self._runner.prefill(
+            [request.sequence for request, _ in chunks],
+            [request.tokens[start:end] for request, start, end in spans],
+            [0 if request.sampling.prompt_logprobs is None else size for request, size in chunks],
+        )
+        for (request, start, end), rows in zip(spans, hidden, strict=True):
+            self._totals.prefilled_tokens += end - start
+            if (top := request.sampling.prompt_logprobs) is not None:
+                following = torch.from_numpy(request.prompt[start + 1 : end + 1])
+                scored = self._runner.score(rows, following, top).read()
+                if not all(isfinite(entry.value) for entry in scored):
+                    self._fail(request, _NOT_FINITE)
+                    continue
+                request.prompt_logprobs += scored
+            self._scheduler.prefilled(request)
+            self._start_if_prefilled(request)
+
+    def _start_if_prefilled(self, request: Request) -> None:
+        if request.to_prefill:
+            return
+        mask = self.spec.mask_token_id
+        self._decoders[request.id] = (
+            TokenDecoder(request)
+            if mask is None
+            else BlockDecoder(request, self.spec.block_size, mask)
+        )
+        self._report(request, Progress([], []))
+
+    def _decode(self) -> None:
+        decoders = list(self._decoders.values())
+        planned = zip(decoders, self._drafts([d.request for d in decoders]), strict=True)
+        feeds = [(decoder, feed) for decoder, drafts in planned if (feed := decoder.plan(drafts))]
+        earlier, self._flying = self._flying, None
+        launched = (self._runner.launch([feed for _, feed in feeds]), feeds) if feeds else None
+        self._totals.passes += bool(feeds)
+        if earlier:
+            self._land(*earlier)
+        if self._overlap and all(decoder.plans_ahead for decoder in decoders):
+            self._flying = launched
+        elif launched:
+            self._land(*launched)
+
+    def _drafts(self, requests: Sequence[Request]) -> list[list[int]]:
+        most = self._draft_tokens
+        if self._drafter is None or len(requests) * (2 * most + 1) > _FREE_TOKENS:
+            return [[] for _ in requests]
+        proposals = zip(requests, self._drafter.propose(requests, most), strict=True)
+        return [drafts[: request.end - len(request.tokens) - 1] for request, drafts in proposals]
+
+    def _land(self, flight: Flight, feeds: Sequence[tuple[Decoder, Feed]]) -> None:
+        for (decoder, feed), result in zip(feeds, flight.wait(), strict=True):
+            request = decoder.request
+            if request.id not in self._decoders:
+                continue
+            if not result.finite:
+                self._fail(request, _NOT_FINITE)
+                continue
+            progress = decoder.absorb(feed, result)
+            if self._drafter:
+                self._totals.drafted_tokens += len(feed.ids) - feed.keep
+                self._totals.accepted_tokens += len(progress.tokens) - 1
+            self._report(request, progress)
+
+    def _report(self, request: Request, progress: Progress) -> None:
+        request.tokens += progress.tokens
+        taken, text, finish = request.transcript.extend(progress.tokens)
+        self._totals.generated_tokens += taken
+        block = progress.block if request.watch else None
+        if taken or finish or block or request.prompt_logprobs:
+            event = Event(
+                request.id, progress.tokens[:taken], text, progress.logprobs[:taken],
+                request.prompt_logprobs, finish, None, request.cached_tokens, block,
+            )  # fmt: skip
+            self._events.append(event)
+            request.prompt_logprobs = []
+        if finish:
+            self._remove(request, reusable=True)
+
+    def _fail(self, request: Request, message: str) -> None:
+        self._events.append(Event(request.id, finish="error", error=message))
+        self._remove(request, reusable=False)
+
+    def _remove(self, request: Request, reusable: bool) -> None:
+        self._scheduler.remove(request, reusable)
+        self._decoders.pop(request.id, None)
+        if self._drafter:
+            self._drafter.forget(request)
+
+    @contextmanager
+    def _failing(self, requests: Sequence[Request]) -> Iterator[None]:
+        """An exception ends the requests whose states it may have spoiled, and no others."""
+        try:
+            yield
+        except Exception as error:
+            _log.exception("a step failed")
+            for request in requests:
+                if request.id in self._scheduler.running:
+                    self._fail(request, f"{type(error).__name__}: {error}")
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        device = self._device
+        with (
+            torch.inference_mode(),
+            torch.autocast(device.type, enabled=False),
+            torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+        ):
+            yield
