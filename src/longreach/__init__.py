@@ -8,11 +8,21 @@ if TYPE_CHECKING:
     from longreach.api import Model, load
     from longreach.engine import Sampling
     from longreach.errors import LongreachError
-    from longreach.spec import ModelSpec, preset
+    from longreach.spec import ModelSpec, architecture, preset
     from longreach.state import State
 
 __version__ = "0.1.0"
-__all__ = ["LongreachError", "Model", "ModelSpec", "Sampling", "State", "load", "ops", "preset"]
+__all__ = [
+    "LongreachError",
+    "Model",
+    "ModelSpec",
+    "Sampling",
+    "State",
+    "architecture",
+    "load",
+    "ops",
+    "preset",
+]
 
 # Names resolve on first use, so that `--help` and `inspect` never wait for torch.
 _HOMES = {
@@ -21,6 +31,7 @@ _HOMES = {
     "Sampling": "engine",
     "ModelSpec": "spec",
     "State": "state",
+    "architecture": "spec",
     "load": "api",
     "preset": "spec",
 }

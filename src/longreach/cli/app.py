@@ -5,16 +5,19 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from longreach import __version__
+from longreach.cli.plugins import load_plugin
 from longreach.errors import LongreachError
 
 # Each names a module of this package that has `command`: a function, or a Typer of subcommands.
 COMMANDS = [
     "generate",
+    "inspect",
     "bench",
 ]
 
@@ -29,8 +32,19 @@ def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
+    plugins: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--plugin",
+            metavar="FILE.py",
+            envvar="LONGREACH_PLUGIN",
+            help="Run a Python file first, for the layers that it registers.",
+        ),
+    ] = None,
 ) -> None:
     """Train, compare and serve language models whose memory barely grows with context."""
+    for path in plugins or []:
+        load_plugin(path)
 
 
 def build_app() -> typer.Typer:

@@ -48,5 +48,7 @@ def implements(spec: type[LayerSpec]) -> Callable[[L], L]:
 
 def build_layer(spec: LayerSpec, site: Site) -> Layer:
     if type(spec) not in _LAYERS:
-        raise LongreachError(f"no layer is registered for the kind {spec.kind!r}")
+        raise LongreachError(
+            f"the kind {spec.kind!r} has no module; add @implements({type(spec).__name__})"
+        )
     return _LAYERS[type(spec)](spec, site)

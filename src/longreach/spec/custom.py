@@ -29,20 +29,29 @@ def read_architecture(path: Path, size: str | int | None, chosen: dict[str, Any]
         raise LongreachError(f"{locate(path, document, error.place)}: {error}") from None
     if chosen.get("depth"):
         raise LongreachError(f"{path} lists its blocks, so depth cannot be set")
-    Settings.parse(chosen)
-    header = {key: document[key] for key in document.keys() & Settings.model_fields}
-    if chosen.get("objective") == "ar":
-        header.pop("block_size", None)
-    if size is not None and "width" in header | chosen:
+    settings = _settings(path, document, chosen)
+    if size is not None and settings.width:
         raise LongreachError(
             f"{path} has a fixed width, so it cannot take a size; drop one of them"
         )
-    settings = Settings.parse(header | chosen, partial(locate, path, document))
     draw = partial(_draw, path, document, blocks)
     if settings.width:
         return draw(Shape(path.stem, settings, settings.width, len(blocks)))
     preset = Preset(path.stem, draw, min_depth=len(blocks), max_depth=len(blocks))
     return sized(preset, settings, preset.default_size if size is None else size)
+
+
+def _settings(path: Path, document: Section, chosen: dict[str, Any]) -> Settings:
+    """The user's settings, laid over those that the file states."""
+    header = {key: document[key] for key in document.keys() & Settings.model_fields}
+    stated, asked = Settings.parse(header, partial(locate, path, document)), Settings.parse(chosen)
+    merged = stated.model_dump(exclude_unset=True)
+    if chosen.get("objective") == "ar":
+        merged.pop("block_size", None)
+    merged |= asked.model_dump(exclude_unset=True)
+    if stated.parameterization and asked.parameterization:
+        merged["parameterization"] = stated.parameterization.replace(**merged["parameterization"])
+    return Settings.parse(merged)
 
 
 class _Expansion:

@@ -113,7 +113,7 @@ class LayerSpec(Record):
 
     def parameter_count(self, site: Site) -> int:
         """The exact number of weights."""
-        raise NotImplementedError(f"{type(self).__name__} must define parameter_count")
+        raise LongreachError(f"{type(self).__name__} must define parameter_count")
 
     def flops_per_token(self, site: Site, context: int) -> int:
         """Forward operations for one token that follows `context` others."""

@@ -12,7 +12,9 @@ def is_architecture_file(source: str | Path) -> bool:
     return Path(source).suffix.lower() in (".yaml", ".yml")
 
 
-def architecture(source: str | Path, size: str | int | None = None, **settings: Any) -> ModelSpec:
+def architecture(
+    source: str | Path, /, size: str | int | None = None, **settings: Any
+) -> ModelSpec:
     """The spec of a preset or of a YAML file, with `size` and `settings` as `preset` takes them."""
     if not is_architecture_file(source):
         return preset(str(source), size, **settings)

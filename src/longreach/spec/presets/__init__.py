@@ -15,7 +15,7 @@ def preset_names() -> list[str]:
     return sorted(PRESETS)
 
 
-def preset(name: str, size: str | int | None = None, **settings: Any) -> ModelSpec:
+def preset(name: str, /, size: str | int | None = None, **settings: Any) -> ModelSpec:
     """The spec of a named architecture.
 
     `size` is `tiny` (about 1M parameters), `small` (about 25M) or a count such as `125m`, which is

@@ -1,0 +1,22 @@
+"""All that a layer of your own needs. docs/custom-architectures.md walks through one.
+
+A spec class says what the layer costs and caches, and `@implements` ties a module to it.
+"""
+
+from longreach.layers import Context, Layer, implements
+from longreach.layers.recurrence import LinearRecurrence, Recurrence
+from longreach.spec import FeedForwardSpec, MixerSpec, Site, Slot
+from longreach.state.step import Sequences
+
+__all__ = [
+    "Context",
+    "FeedForwardSpec",
+    "Layer",
+    "LinearRecurrence",
+    "MixerSpec",
+    "Recurrence",
+    "Sequences",
+    "Site",
+    "Slot",
+    "implements",
+]

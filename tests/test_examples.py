@@ -1,0 +1,58 @@
+"""The files under examples/, which docs/custom-architectures.md shows."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from longreach import architecture
+from longreach.cli.plugins import load_plugin
+from longreach.testing import check_contract
+
+ROOT = Path(__file__).parent.parent
+PLUGIN = ROOT / "examples" / "gated_average.py"
+FILES = [ROOT / "examples" / name for name in ("hybrid.yaml", "gated_average.yaml")]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("settings", [{}, {"objective": "diffusion", "block_size": 4}], ids=str)
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
+def test_an_example_keeps_the_contract(file, settings, device):
+    load_plugin(PLUGIN)
+    check_contract(architecture(file, width=32, window=6, **settings), device)
+
+
+def test_a_kind_is_known_only_through_its_plugin(cli, tmp_path):
+    file, plugin = tmp_path / "mine.yaml", tmp_path / "idle.py"
+    file.write_text("width: 8\nblocks: [mixer: idle]")
+    plugin.write_text(
+        "from longreach.extend import MixerSpec\n"
+        "class Idle(MixerSpec):\n"
+        "    kind: str = 'idle'\n"
+        "    def parameter_count(self, site): return 5\n"
+    )
+    refused = cli("inspect", file)
+    assert refused.code == 2
+    assert "mine.yaml:2" in refused.err and "--plugin" in refused.err
+    found = json.loads(cli("--plugin", plugin, "inspect", file, "--json").out)
+    assert found["blocks"][0]["mixer"]["parameters"] == 5
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        (None, "broken.py is not a file"),
+        ("x = 1\nimport absent_module", "broken.py:2: ModuleNotFoundError"),
+        ("def f(:", "SyntaxError"),
+        (
+            "from longreach.extend import MixerSpec\nclass Mine(MixerSpec):\n kind: str = 'gmu'",
+            "broken.py:2: LongreachError: the kind 'gmu' already names GatedMemory",
+        ),
+    ],
+)
+def test_a_broken_plugin_gets_one_message(cli, tmp_path, code, message):
+    if code:
+        (tmp_path / "broken.py").write_text(code)
+    result = cli("--plugin", tmp_path / "broken.py", "inspect", "sambay")
+    assert result.code == 2
+    assert message in result.err
