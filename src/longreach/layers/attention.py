@@ -6,14 +6,15 @@ Where only some rows are wanted, the others get keys and values but no query. Th
 decoder-hybrid-decoder's prefill linear in the prompt.
 """
 
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import Tensor
 
 from longreach.layers.base import Layer, implements
 from longreach.layers.context import Context
 from longreach.layers.differential import Differential
+from longreach.layers.linear import Linear
 from longreach.ops import attention
 from longreach.ops.attention import KeyValues
+from longreach.ops.linear import linear
 from longreach.ops.rope import Rotary
 from longreach.spec.attention import Attention, CrossAttention, QuerySpec
 from longreach.spec.layer import Site
@@ -37,13 +38,11 @@ class QueryMixer(Layer):
         self.head_dim, self.query_width, self.window = head_dim, spec.heads * head_dim, window
         self.scale = site.parameterization.attention_scale(head_dim)
         self.rotary = Rotary(rope, head_dim) if rope else None
-        self.in_proj = nn.Linear(site.width, (spec.heads + 2 * kv_heads) * head_dim, spec.bias)
+        self.in_proj = Linear(site.width, (spec.heads + 2 * kv_heads) * head_dim, spec.bias)
         self.differential = (
-            Differential(head_dim, spec.lambda_init(site), site.norm_eps)
-            if spec.differential
-            else None
+            Differential(head_dim, spec.lambda_init(site)) if spec.differential else None
         )
-        self.out_proj = nn.Linear(self.query_width, site.width, spec.out_bias)
+        self.out_proj = Linear(self.query_width, site.width, spec.out_bias)
 
     def prepare(self, step: Step, rows: Rows | None) -> None:
         attention.prepare(self.in_proj.weight, step, rows, self.window)
@@ -92,7 +91,7 @@ class SelfAttention(QueryMixer):
             return self.in_proj(x).split(sizes, dim=-1)
         weights = self.in_proj.weight.split(sizes)
         biases = (None, None) if self.in_proj.bias is None else self.in_proj.bias.split(sizes)
-        return tuple(map(F.linear, (wanted, x), weights, biases))
+        return tuple(map(linear, (wanted, x), weights, biases))
 
 
 @implements(CrossAttention)

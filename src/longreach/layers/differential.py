@@ -18,16 +18,18 @@ from torch import Tensor, nn
 
 from longreach.layers.norm import RMSNorm
 from longreach.ops.attention import KeyValues
-from longreach.ops.backend import precise
+from longreach.ops.differential import normed_difference
+
+_NORM_EPS = 1e-5  # The paper's, whatever the model's other norms use.
 
 
 class Differential(nn.Module):
-    def __init__(self, head_dim: int, lambda_init: float, eps: float) -> None:
+    def __init__(self, head_dim: int, lambda_init: float) -> None:
         super().__init__()
         self.lambda_init = lambda_init
         self.lambda_q = nn.Parameter(0.1 * torch.randn(2, head_dim))
         self.lambda_k = nn.Parameter(0.1 * torch.randn(2, head_dim))
-        self.norm = RMSNorm(2 * head_dim, eps)
+        self.norm = RMSNorm(2 * head_dim, _NORM_EPS)
 
     def forward(
         self, q: Tensor, source: KeyValues, attend: Callable[[Tensor, KeyValues], Tensor]
@@ -36,8 +38,7 @@ class Differential(nn.Module):
         pairs = source.keys.shape[1] // 2
         by_key_head = q.unflatten(1, (pairs, -1, 2)).transpose(2, 3).flatten(1, 3)
         values = source.values.unflatten(1, (pairs, 2)).flatten(2)
-        maps = attend(by_key_head, replace(source, values=values))
-        first, second = precise(maps).unflatten(1, (pairs, 2, -1)).unbind(2)
-        gains = (precise(self.lambda_q) * self.lambda_k).sum(-1).exp()
-        difference = first - (gains[0] - gains[1] + self.lambda_init) * second
-        return ((1 - self.lambda_init) * self.norm(difference.flatten(1, 2))).to(q.dtype)
+        maps = attend(by_key_head, replace(source, values=values)).unflatten(1, (pairs, 2, -1))
+        return normed_difference(
+            maps, self.lambda_q, self.lambda_k, self.lambda_init, self.norm.weight, self.norm.eps
+        )

@@ -12,13 +12,16 @@ from torch import Tensor, nn
 
 from longreach.layers.base import implements
 from longreach.layers.context import Context
+from longreach.layers.linear import Linear
 from longreach.layers.norm import RMSNorm
 from longreach.layers.recurrence import SelectiveScan
-from longreach.layers.recurrent import RecurrentMixer, ShortConvolution, initial_dt_bias
+from longreach.layers.recurrent import FusedMixer, ShortConvolution, initial_dt_bias
+from longreach.ops import fused
 from longreach.ops.backend import precise
 from longreach.ops.gate import silu_gate
 from longreach.spec.layer import Site
 from longreach.spec.mamba import Mamba
+from longreach.state.step import Step
 
 
 class MambaScan(nn.Module):
@@ -26,11 +29,11 @@ class MambaScan(nn.Module):
         super().__init__()
         self.sizes = [spec.rank, spec.state, spec.state]
         self.conv = ShortConvolution(spec.inner, spec.conv, spec.conv_bias)
-        self.x_proj = nn.Linear(spec.inner, sum(self.sizes), bias=False)
+        self.x_proj = Linear(spec.inner, sum(self.sizes), bias=False)
         self.norms = (
             nn.ModuleList(RMSNorm(n, eps) for n in self.sizes) if spec.inner_norms else None
         )
-        self.dt_proj = nn.Linear(spec.rank, spec.inner, bias=False)
+        self.dt_proj = Linear(spec.rank, spec.inner, bias=False)
         self.dt_bias = nn.Parameter(initial_dt_bias(spec.inner))
         self.A_log = nn.Parameter(torch.arange(1.0, spec.state + 1).log().repeat(spec.inner, 1))
         self.D = nn.Parameter(torch.ones(spec.inner))
@@ -38,17 +41,34 @@ class MambaScan(nn.Module):
     def forward(self, projected: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         u, z = projected.chunk(2, dim=-1)
         u = self.conv(u, context)
+        scan = SelectiveScan(-precise(self.A_log).exp(), self.D, self.dt_bias)
+        memory = context.recur(scan, "ssm", u, *self.select(u))
+        return silu_gate(memory, z), memory
+
+    def select(self, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """W_Δ δ, B and C."""
         delta, B, C = self.x_proj(u).split(self.sizes, dim=-1)
         if self.norms is not None:
             delta, B, C = (norm(t) for norm, t in zip(self.norms, (delta, B, C), strict=True))
-        scan = SelectiveScan(-precise(self.A_log).exp(), self.D, self.dt_bias)
-        memory = context.recur(scan, "ssm", u, self.dt_proj(delta), B, C)
-        return silu_gate(memory, z), memory
+        return self.dt_proj(delta), B, C
 
 
 @implements(Mamba)
-class MambaMixer(RecurrentMixer):
+class MambaMixer(FusedMixer):
     def __init__(self, spec: Mamba, site: Site) -> None:
         super().__init__(
             spec, site, spec.projected_width, lambda: MambaScan(spec, site.norm_eps), spec.bias
         )
+
+    def mix_fused(
+        self,
+        projected: Tensor,
+        scans: list[MambaScan],
+        convolutions: fused.Convolutions,
+        parameters: fused.Scans,
+        step: Step,
+    ) -> tuple[Tensor, Tensor]:
+        u, z = projected.chunk(2, dim=-1)
+        u = fused.convolve(u, convolutions, step)
+        selections = [scan.select(u[:, direction]) for direction, scan in enumerate(scans)]
+        return fused.mamba(u, z, selections, parameters, step)

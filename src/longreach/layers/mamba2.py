@@ -7,6 +7,8 @@ mₜ = Sₜ Cₜ + D xₜ                                the memory
 out = W_out RMSNorm(m ⊙ SiLU(z))
 """
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -15,16 +17,19 @@ from longreach.layers.base import implements
 from longreach.layers.context import Context
 from longreach.layers.norm import RMSNorm
 from longreach.layers.recurrence import SSD
-from longreach.layers.recurrent import RecurrentMixer, ShortConvolution, initial_dt_bias
+from longreach.layers.recurrent import FusedMixer, ShortConvolution, initial_dt_bias
+from longreach.ops import fused
 from longreach.ops.backend import precise
 from longreach.spec.layer import Site
 from longreach.spec.mamba import Mamba2
+from longreach.state.step import Step
 
 
 class Mamba2Scan(nn.Module):
     def __init__(self, spec: Mamba2, eps: float) -> None:
         super().__init__()
-        self.heads, self.groups, self.limits = spec.heads, spec.groups, (spec.dt_min, spec.dt_max)
+        self.heads, self.groups = spec.heads, spec.groups
+        self.limits = (spec.dt_min, spec.dt_max or math.inf)
         self.projected_sizes = [spec.scan_width, spec.conv_width, spec.heads]
         self.conv_sizes = [spec.scan_width, spec.groups * spec.state, spec.groups * spec.state]
         self.conv = ShortConvolution(spec.conv_width, spec.conv, spec.conv_bias)
@@ -45,8 +50,22 @@ class Mamba2Scan(nn.Module):
 
 
 @implements(Mamba2)
-class Mamba2Mixer(RecurrentMixer):
+class Mamba2Mixer(FusedMixer):
     def __init__(self, spec: Mamba2, site: Site) -> None:
         super().__init__(
             spec, site, spec.projected_width, lambda: Mamba2Scan(spec, site.norm_eps), spec.bias
+        )
+
+    def mix_fused(
+        self,
+        projected: Tensor,
+        scans: list[Mamba2Scan],
+        convolutions: fused.Convolutions,
+        parameters: fused.Scans,
+        step: Step,
+    ) -> tuple[Tensor, Tensor]:
+        limits, norm = scans[0].limits, scans[0].norm
+        gains = [scan.norm.weight for scan in scans]
+        return fused.mamba2(
+            projected, convolutions, parameters, limits, gains, norm.groups, norm.eps, step
         )

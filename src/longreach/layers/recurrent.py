@@ -9,13 +9,16 @@ have separate weights, stacked so that each projection is one product.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from longreach.layers.base import Layer
 from longreach.layers.context import Context
+from longreach.layers.linear import Linear
 from longreach.layers.recurrence import Convolution
+from longreach.ops import fused
 from longreach.spec.layer import RecurrentSpec, Site
 from longreach.state.step import Rows, Step
 
@@ -34,9 +37,9 @@ class RecurrentMixer(Layer):
     ) -> None:
         super().__init__()
         self.export_memory = spec.export_memory
-        self.in_proj = nn.Linear(site.width, spec.directions * projected_width, bias)
+        self.in_proj = Linear(site.width, spec.directions * projected_width, bias)
         self.scans = nn.ModuleList(make_scan() for _ in range(spec.directions))
-        self.out_proj = nn.Linear(spec.directions * spec.scan_width, site.width, bias)
+        self.out_proj = Linear(spec.directions * spec.scan_width, site.width, bias)
 
     def prepare(self, step: Step, rows: Rows | None) -> None:
         if len(self.scans) == 2:
@@ -59,6 +62,45 @@ class RecurrentMixer(Layer):
         if self.export_memory:
             memory = memory + _Flip.apply(memory_back, flip)
         return torch.cat([y, _Flip.apply(y_back, flip)], dim=-1), memory
+
+
+class FusedMixer(RecurrentMixer):
+    """A mixer with fused cached steps. Its scans have `conv`, `dt_bias`, `A_log`, `D`."""
+
+    def prepare(self, step: Step, rows: Rows | None) -> None:
+        if not fused.suits(self.in_proj.weight, step):
+            super().prepare(step, rows)
+
+    def mix(self, projected: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        if not fused.suits(self.in_proj.weight, context.step):
+            return super().mix(projected, context)
+        scans: list[Any] = list(self.scans)
+        convolutions = fused.Convolutions(
+            [scan.conv.weight for scan in scans],
+            [scan.conv.bias for scan in scans if scan.conv.bias is not None],
+            context.storage["conv"],
+        )
+        parameters = fused.Scans(
+            [scan.dt_bias for scan in scans],
+            [scan.A_log for scan in scans],
+            [scan.D for scan in scans],
+            context.storage["ssm"],
+        )
+        by_direction = projected.view(len(projected), len(scans), -1)
+        y, memory = self.mix_fused(by_direction, scans, convolutions, parameters, context.step)
+        summed = self.export_memory and len(scans) == 2
+        return y.flatten(1), memory.sum(1) if summed else memory[:, 0]
+
+    def mix_fused(
+        self,
+        projected: Tensor,
+        scans: list[Any],
+        convolutions: fused.Convolutions,
+        parameters: fused.Scans,
+        step: Step,
+    ) -> tuple[Tensor, Tensor]:
+        """Each direction's output and memory. These and `projected` are (T, directions, ...)."""
+        raise NotImplementedError
 
 
 class _Flip(torch.autograd.Function):

@@ -5,6 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from longreach.ops.backend import pick
 from longreach.spec.rope import Rope
 from longreach.state.step import Rows, Step
 
@@ -40,7 +41,13 @@ class Rotary:
     def __call__(self, x: Tensor, step: Step, rows: Rows | None = None) -> Tensor:
         """x is (T, heads, head_dim), or has only `rows` of the step's tokens."""
         table = self.table(step, x.dtype)
-        cos, sin = (table if rows is None else table[rows.index])[:, None].unbind(2)
+        table = table if rows is None else table[rows.index]
+        # A compiler does better with the formula, which it fuses with its neighbours.
+        if pick(x) == "triton" and not torch.compiler.is_compiling():
+            from longreach.ops.rope.kernel import turn
+
+            return turn(x, table, 1.0)
+        cos, sin = table[:, None].unbind(2)
         pairs = cos.shape[-1]
         first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
         turned = [first * cos - second * sin, second * cos + first * sin]

@@ -1,0 +1,21 @@
+"""What differential attention does with its two maps."""
+
+import torch
+from torch import Tensor
+
+from longreach.ops.backend import pick, precise
+from longreach.ops.norm import rms_norm
+
+
+def normed_difference(
+    maps: Tensor, lambda_q: Tensor, lambda_k: Tensor, lambda_init: float, gain: Tensor, eps: float
+) -> Tensor:
+    """(1 − λ₀) RMSNorm(first − λ second), for `maps` (R, G, 2, n, w), as (R, G × n, w)."""
+    if pick(maps) == "triton" and not torch.is_grad_enabled():
+        from longreach.ops.differential.kernel import fused_difference
+
+        return fused_difference(maps.contiguous(), lambda_q, lambda_k, lambda_init, gain, eps)
+    first, second = precise(maps).unbind(2)
+    terms = (precise(lambda_q) * lambda_k).sum(-1).exp()
+    difference = (first - (terms[0] - terms[1] + lambda_init) * second).flatten(1, 2)
+    return ((1 - lambda_init) * rms_norm(difference, gain, eps)).to(maps.dtype)

@@ -1,0 +1,172 @@
+"""Mamba-2 over a short step: a scan with its gate, then the norm.
+
+A scanning program takes some channels of one head, for one sequence and direction. For one token it
+convolves its own inputs. All heads then read the tail of B and C, so none may advance it; that is
+left to spare programs of the norm's kernel. For more tokens, convolving B and C again in every head
+would cost more than a launch, so `convolve_step` runs first.
+"""
+
+import triton
+import triton.language as tl
+
+from longreach.ops.fused.kernel_conv import (
+    LAYOUT,
+    advance_tail,
+    load_float,
+    of_direction,
+    sequence_layout,
+    silu,
+    softplus,
+    tail_taps,
+)
+from longreach.ops.kernel_launch import await_inputs
+
+
+@triton.jit
+def _head_channels(HEAD_DIM: tl.constexpr, CHANNELS: tl.constexpr):
+    """This program's head, its channels among all heads', and which of them exist."""
+    parts = (HEAD_DIM + CHANNELS - 1) // CHANNELS
+    head = tl.program_id(0) // parts
+    p = tl.program_id(0) % parts * CHANNELS + tl.arange(0, CHANNELS)
+    return head, head * HEAD_DIM + p, p < HEAD_DIM
+
+
+@triton.jit
+def _begin_convolution(tail, weight, bias, channels, live, WIDTH: tl.constexpr, TAPS: tl.constexpr):
+    """The convolution at one token is a + b · input. Returns a and b."""
+    known = tail_taps(tail, weight, 0, channels, live, WIDTH, TAPS)
+    if bias is not None:
+        known += load_float(bias + channels, live)
+    return known, load_float(weight + channels * TAPS + TAPS - 1, live)
+
+
+@triton.jit(do_not_specialize=LAYOUT)
+def token_step(
+    projected, gated, memory, weight, bias, tails, dt_bias, A_log, D, states, bounds, slots, keep,
+    stride, dt_min, dt_max,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, GROUPS: tl.constexpr, STATE: tl.constexpr,
+    TAPS: tl.constexpr, CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """The recurrence itself, for one token. All but the token is fetched before the wait."""
+    INNER: tl.constexpr = HEADS * HEAD_DIM
+    WIDTH: tl.constexpr = INNER + 2 * GROUPS * STATE
+    token, count, slot, kept = sequence_layout(bounds, slots, keep, tl.program_id(1))
+    head, channels, live = _head_channels(HEAD_DIM, CHANNELS)
+    n = tl.arange(0, triton.next_power_of_2(STATE))
+    of_B = INNER + head // (HEADS // GROUPS) * STATE + n
+    of_C = of_B + GROUPS * STATE
+    cells = states + slot * INNER * STATE + channels[:, None] * STATE + n[None, :]
+    held = live[:, None] & (n < STATE)[None, :]
+    state = load_float(cells, held)
+    tail = tails + slot * (TAPS - 1) * WIDTH
+    x, x_tap = _begin_convolution(tail, weight, bias, channels, live, WIDTH, TAPS)
+    B, B_tap = _begin_convolution(tail, weight, bias, of_B, n < STATE, WIDTH, TAPS)
+    C, C_tap = _begin_convolution(tail, weight, bias, of_C, n < STATE, WIDTH, TAPS)
+    dt, skip = tl.load(dt_bias + head).to(tl.float32), tl.load(D + head).to(tl.float32)
+    A = -tl.exp(tl.load(A_log + head).to(tl.float32))
+    tl.debug_barrier()  # Threads may hold copies of a cell; all read it before any writes.
+
+    await_inputs(OVERLAP)
+    if count > 0:
+        row = projected + token * stride
+        z = load_float(row + channels, live)
+        x += x_tap * load_float(row + INNER + channels, live)
+        B += B_tap * load_float(row + INNER + of_B, n < STATE)
+        C += C_tap * load_float(row + INNER + of_C, n < STATE)
+        dt += tl.load(row + INNER + WIDTH + head).to(tl.float32)
+        x, B, C, dt = silu(x), silu(B), silu(C), tl.clamp(softplus(dt), dt_min, dt_max)
+        state = tl.exp(dt * A) * state + (dt * x)[:, None] * B[None, :]
+        y = tl.sum(state * C[None, :], 1) + skip * x
+        tl.store(memory + token * INNER + channels, y, live)
+        tl.store(gated + token * INNER + channels, y * silu(z), live)
+        tl.store(cells, state, held & (kept > 0))
+
+
+@triton.jit(do_not_specialize=LAYOUT)
+def chunk_step(
+    projected, convolved, gated, memory, dt_biases, A_logs, Ds, states, bounds, slots, keep,
+    stride, direction_stride, dt_min, dt_max,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, GROUPS: tl.constexpr, STATE: tl.constexpr,
+    BLOCK: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr, STATES: tl.constexpr,
+    OPERAND: tl.constexpr, PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """The dual form, as one chunk. The reverse direction is a mask: later tokens of one block."""
+    INNER: tl.constexpr = HEADS * HEAD_DIM
+    WIDTH: tl.constexpr = INNER + 2 * GROUPS * STATE
+    direction = tl.program_id(2)
+    reverse = direction == 1
+    start, count, slot, kept = sequence_layout(bounds, slots, keep, tl.program_id(1))
+    head, channels, live = _head_channels(HEAD_DIM, CHANNELS)
+    t, n = tl.arange(0, TOKENS), tl.arange(0, STATES)[None, :]
+    fed = (t < count)[:, None]
+    cells = states + slot * INNER * STATE + channels[:, None] * STATE + n
+    held = live[:, None] & (direction == 0)
+    state = load_float(cells, held & (n < STATE))
+    # The projection is two kernels back, so it is complete.
+    projected += (start + t) * stride + direction * direction_stride
+    z = load_float(projected[:, None] + channels[None, :], fed & live[None, :])
+    dt = load_float(projected + INNER + WIDTH + head, t < count)
+    dt += tl.load(of_direction(dt_biases, reverse) + head).to(tl.float32)
+    A = -tl.exp(tl.load(of_direction(A_logs, reverse) + head).to(tl.float32))
+    skip = tl.load(of_direction(Ds, reverse) + head).to(tl.float32)
+    dt = tl.where(t < count, tl.clamp(softplus(dt), dt_min, dt_max), 0.0)
+    # A decay below e⁻⁴⁰ is as good as zero, and would swamp the small ones in a running sum.
+    log_decay = tl.maximum(dt * A, -40.0)
+    reached = tl.cumsum(log_decay, 0)
+    at_keep = tl.sum(tl.where(t + 1 == kept, reached, 0.0))
+    level = tl.where(reverse, log_decay - reached, reached)
+
+    await_inputs(OVERLAP)
+    row = ((start + t) * len(Ds) + direction)[:, None]
+    x = tl.load(convolved + row * WIDTH + channels[None, :], fed & live[None, :], 0.0)
+    of_B = convolved + row * WIDTH + INNER + head // (HEADS // GROUPS) * STATE + n
+    scores = tl.zeros((TOKENS, TOKENS), tl.float32)
+    y = tl.zeros((TOKENS, CHANNELS), tl.float32)
+    for first in tl.static_range(0, STATE, STATES):
+        inside = first + n < STATE
+        B = tl.load(of_B + first, fed & inside, 0.0).to(OPERAND)
+        C = tl.load(of_B + first + GROUPS * STATE, fed & inside, 0.0).to(OPERAND)
+        if first > 0:
+            state = load_float(cells + first, held & inside)
+        scores = tl.dot(C, tl.trans(B), scores, input_precision=PRECISION)
+        y = tl.dot(C, tl.trans(state.to(OPERAND)), y, input_precision=PRECISION)
+        if (direction == 0) & (kept > 0):
+            share = dt * tl.exp(tl.where(t < kept, at_keep - reached, float("-inf")))
+            added = tl.trans((x * share[:, None]).to(OPERAND))
+            moved = tl.dot(added, B, state * tl.exp(at_keep), input_precision=PRECISION)
+            tl.debug_barrier()  # Threads may hold copies of a cell; all have read it by now.
+            tl.store(cells + first, moved, held & inside)
+
+    i, j = t[:, None], t[None, :]
+    seen = tl.where(reverse, (i <= j) & (i // BLOCK == j // BLOCK), j <= i)
+    scores *= tl.exp(tl.where(seen, level[:, None] - level[None, :], float("-inf"))) * dt[None, :]
+    y = y * tl.exp(reached)[:, None] + skip * x
+    y = tl.dot(scores.to(OPERAND), x.to(OPERAND), y, input_precision=PRECISION)
+    tl.store(memory + row * INNER + channels[None, :], y, fed & live[None, :])
+    tl.store(gated + row * INNER + channels[None, :], y * silu(z), fed & live[None, :])
+
+
+@triton.jit(do_not_specialize=[*LAYOUT, "runs"])
+def norm_step(
+    gated, out, gains, inputs, tails, bounds, slots, keep, runs, stride, eps,
+    RUN: tl.constexpr, GROUPS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr,
+    CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """The first programs normalise a run of channels each. Any others advance the tails."""
+    program = tl.program_id(0)
+    if program < runs:
+        run = tl.arange(0, triton.next_power_of_2(RUN))
+        gain = of_direction(gains, program // GROUPS % len(gains) == 1) + program % GROUPS * RUN
+        scale = load_float(gain + run, run < RUN)
+        await_inputs(OVERLAP)
+        x = load_float(gated + program.to(tl.int64) * RUN + run, run < RUN)
+        x *= tl.rsqrt(tl.sum(x * x) / RUN + eps) * scale
+        tl.store(out + program.to(tl.int64) * RUN + run, x, run < RUN)
+    else:
+        parts = (WIDTH + CHANNELS - 1) // CHANNELS
+        start, _, slot, kept = sequence_layout(bounds, slots, keep, (program - runs) // parts)
+        channels = (program - runs) % parts * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+        await_inputs(OVERLAP)
+        if kept > 0:
+            tail = tails + slot * (TAPS - 1) * WIDTH
+            advance_tail(inputs + start * stride, stride, tail, kept, channels, WIDTH, TAPS)

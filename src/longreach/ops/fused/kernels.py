@@ -1,0 +1,119 @@
+"""The fused steps on a GPU: their operators, tiles and launches.
+
+The kernels read the slots and the step's layout before they wait for their inputs, which is safe
+because a layer's projection always runs between them and whatever wrote those.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from longreach.ops.fused.kernel_conv import convolve_step
+from longreach.ops.fused.kernel_mamba import selective_step
+from longreach.ops.fused.kernel_mamba2 import chunk_step, norm_step, token_step
+from longreach.ops.kernel_launch import launch
+
+# For each tile of tokens: the channels of a convolving program, and the channels and warps of one
+# that scans for Mamba-2.
+_CONVOLVED = {1: 128, 16: 64, 32: 32, 64: 32}
+_SCANNED = {1: (16, 4), 16: (32, 2), 32: (32, 4), 64: (32, 4)}
+_SELECTED = 32
+_TAIL_CHANNELS = 512
+
+
+def _tile(longest: int) -> int:
+    return next(tokens for tokens in _CONVOLVED if longest <= tokens)
+
+
+def _convolve(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor], tails: Tensor,
+    bounds: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
+) -> Tensor:  # fmt: skip
+    (width, taps), tokens = weights[0].shape, _tile(longest)
+    out, channels = x.new_empty(x.shape), _CONVOLVED[tokens]
+    launch(
+        convolve_step, (cdiv(width, channels), len(slots), len(weights)),
+        x, out, tuple(weights), tuple(biases) or None, tails, bounds, slots, keep, *x.stride()[:2],
+        WIDTH=width, TAPS=taps, BLOCK=block_size, TOKENS=tokens, CHANNELS=channels,
+    )  # fmt: skip
+    return out
+
+
+convolve = torch.library.custom_op("longreach::convolve_step", _convolve, mutates_args=("tails",))
+
+
+@torch.library.custom_op("longreach::mamba_step", mutates_args=("states",))
+def mamba(
+    u: Tensor, z: Tensor, delta: list[Tensor], B: list[Tensor], C: list[Tensor],
+    dt_bias: list[Tensor], A_log: list[Tensor], D: list[Tensor], states: Tensor,
+    bounds: Tensor, slots: Tensor, keep: Tensor, block_size: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    gated, memory = torch.empty_like(u), torch.empty_like(u)
+    _, width, state = states.shape
+    launch(
+        selective_step, (cdiv(width, _SELECTED), len(slots), len(D)),
+        u, z, tuple(delta), tuple(B), tuple(C), gated, memory,
+        tuple(dt_bias), tuple(A_log), tuple(D), states, bounds, slots, keep,
+        *z.stride()[:2], B[0].stride(0), C[0].stride(0),
+        WIDTH=width, STATE=state, BLOCK=block_size, CHANNELS=_SELECTED,
+    )  # fmt: skip
+    return gated, memory
+
+
+@torch.library.custom_op("longreach::mamba2_step", mutates_args=("tails", "states"))
+def mamba2(
+    projected: Tensor, weights: list[Tensor], biases: list[Tensor], tails: Tensor,
+    dt_bias: list[Tensor], A_log: list[Tensor], D: list[Tensor], states: Tensor,
+    dt_min: float, dt_max: float, gains: list[Tensor], norm_groups: int, eps: float,
+    bounds: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    (count, heads, head_dim, state), (width, taps) = (
+        (len(slots), *states.shape[1:]),
+        weights[0].shape,
+    )
+    inner, directions, layout = heads * head_dim, len(D), (bounds, slots, keep)
+    inputs = projected[..., inner : inner + width]
+    out, memory = _mamba2_outputs(projected, gains)
+    gated = torch.empty_like(out, dtype=torch.float32)
+    tokens = _tile(max(longest, directions))
+    channels, warps = _SCANNED[tokens]
+    channels = min(channels, max(16, next_power_of_2(head_dim)))
+    programs = heads * cdiv(head_dim, channels)
+    sizes = {"HEADS": heads, "HEAD_DIM": head_dim, "STATE": state, "CHANNELS": channels}
+    sizes["GROUPS"] = (width - inner) // (2 * state)
+    if tokens == 1:
+        launch(
+            token_step, (programs, count), projected, gated, memory,
+            weights[0], biases[0] if biases else None, tails, dt_bias[0], A_log[0], D[0], states,
+            *layout, projected.stride(0), dt_min, dt_max, TAPS=taps, **sizes, num_warps=warps,
+        )  # fmt: skip
+    else:
+        convolved = _convolve(inputs, weights, biases, tails, *layout, block_size, tokens)
+        launch(
+            chunk_step, (programs, count, directions), projected, convolved, gated, memory,
+            tuple(dt_bias), tuple(A_log), tuple(D), states, *layout, *projected.stride()[:2],
+            dt_min, dt_max, BLOCK=block_size, TOKENS=tokens, **sizes, num_warps=warps,
+            STATES=min(64, max(16, next_power_of_2(state))),
+            # A state may be too large for fp16.
+            OPERAND=tl.bfloat16 if projected.dtype == torch.bfloat16 else tl.float32,
+            PRECISION="tf32x3" if projected.dtype == torch.float32 else "tf32",
+        )  # fmt: skip
+    runs, run = len(projected) * directions * norm_groups, inner // norm_groups
+    advancing = count * cdiv(width, _TAIL_CHANNELS) if tokens == 1 else 0
+    launch(
+        norm_step, (runs + advancing,), gated, out, tuple(gains), inputs, tails, *layout,
+        runs, projected.stride(0), eps, RUN=run, GROUPS=norm_groups, WIDTH=width, TAPS=taps,
+        CHANNELS=_TAIL_CHANNELS, num_warps=4 if run <= 2048 else 8,
+    )  # fmt: skip
+    return out, memory
+
+
+def _mamba2_outputs(projected: Tensor, gains: list[Tensor]) -> tuple[Tensor, Tensor]:
+    shape = (*projected.shape[:2], len(gains[0]))
+    return projected.new_empty(shape), projected.new_empty(shape)
+
+
+convolve.register_fake(lambda x, *_: x.new_empty(x.shape))
+mamba.register_fake(lambda u, *_: (torch.empty_like(u), torch.empty_like(u)))
+mamba2.register_fake(lambda projected, *rest: _mamba2_outputs(projected, rest[9]))

@@ -1,0 +1,58 @@
+"""The product of a matrix and one vector.
+
+A program loads a few whole rows of the matrix into registers before it waits for the vector. So the
+first wave of programs streams weights while the small kernels before it run.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from longreach.ops.kernel_launch import await_inputs, launch
+
+_ROWS = 4
+_LOADS = 5  # The most 16-byte loads that a thread makes in a row, while there are warps to add.
+
+
+@triton.jit
+def _product(
+    x, weight, bias, out,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    inside = tl.minimum(rows, HEIGHT - 1)
+    columns = tl.arange(0, COLUMNS)[None, :]
+    cells = weight + inside.to(tl.int64)[:, None] * WIDTH + columns
+    tiles = ()
+    for first in tl.static_range(0, WIDTH, COLUMNS):
+        live = first + columns < WIDTH
+        tiles = tiles + (tl.load(cells + first, live, 0.0, eviction_policy="evict_first"),)
+    offset = 0.0
+    if bias is not None:
+        offset = tl.load(bias + inside).to(tl.float32)
+
+    await_inputs(OVERLAP)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for index in tl.static_range(len(tiles)):
+        part = tl.load(x + index * COLUMNS + columns, index * COLUMNS + columns < WIDTH, 0.0)
+        total += tiles[index].to(tl.float32) * part.to(tl.float32)
+    tl.store(out + rows, tl.sum(total, 1) + offset, rows < HEIGHT)
+
+
+@torch.library.custom_op("longreach::row_product", mutates_args=())
+def row_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    height, width = weight.shape
+    per_warp = 32 * 16 // weight.itemsize
+    warps = min(16, triton.next_power_of_2(triton.cdiv(width, _LOADS * per_warp)))
+    rows = _ROWS if warps < 16 else 1
+    out = x.new_empty(*x.shape[:-1], height)
+    launch(
+        _product, (triton.cdiv(height, rows),), x, weight, bias, out,
+        HEIGHT=height, WIDTH=width, ROWS=rows, COLUMNS=warps * per_warp, num_warps=warps,
+    )  # fmt: skip
+    return out
+
+
+row_product.register_fake(lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)))

@@ -1,0 +1,85 @@
+"""A Mamba's fused cached step equals its general path on the float64 references."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+
+from longreach.layers import Context
+from longreach.ops import fused
+from longreach.ops.backend import forced
+from longreach.spec import BlockSpec, ModelSpec
+from longreach.spec.mamba import Mamba, Mamba2
+from longreach.state import Cache, History, Sequences, Step
+from longreach.testing import assert_close, random_model
+
+SMALL2 = {"heads": 2, "head_dim": 6, "state": 5}
+# A mixer, its block size, and each sequence's tokens and keep.
+CASES = {
+    "mamba token": (Mamba(inner=40, rank=3, state=5), 1, (1, 0, 1), (1, 0, 0)),
+    "mamba drafts": (
+        Mamba(inner=12, rank=2, conv=3, conv_bias=False, inner_norms=True), 1, (5, 3), (1, 3),
+    ),
+    "mamba blocks": (Mamba(inner=12, rank=2, bidirectional=True), 4, (8, 3), (4, 0)),
+    "mamba2 token": (Mamba2(heads=2, head_dim=20, state=5, groups=2), 1, (1, 0, 1), (1, 0, 0)),
+    "mamba2 drafts": (
+        Mamba2(**SMALL2 | {"state": 70}, conv=6, conv_bias=False, dt_min=0.02, dt_max=0.1),
+        1, (19, 0, 4), (2, 0, 4),
+    ),
+    "mamba2 blocks": (
+        Mamba2(**SMALL2, groups=2, norm_per_group=False, bidirectional=True), 8, (64, 11), (56, 0),
+    ),
+    "mamba2 block of one token": (Mamba2(**SMALL2, bidirectional=True), 4, (1,), (0,)),
+}  # fmt: skip
+DIFFUSION = Mamba2(heads=80, head_dim=32, state=64, bidirectional=True)
+LARGE = {
+    "mamba token": (Mamba(inner=5120, rank=160), 1, (1,), (1,)),
+    "mamba blocks": (Mamba(inner=1024, rank=32, bidirectional=True), 32, (64, 32), (32, 0)),
+    "mamba2 token": (Mamba2(heads=80), 1, (1,) * 40, (1, 1, 1, 0) * 10),
+    "mamba2 drafts": (Mamba2(heads=80, groups=8), 1, (5, 16, 1) * 4, (2, 16, 1) * 4),
+    "mamba2 denoise": (DIFFUSION, 32, (32,) * 8, (0, 32) * 4),
+    "mamba2 commit": (DIFFUSION, 32, (64, 32, 0), (32, 0, 0)),
+}
+
+
+def check(case, device, dtype=torch.float32, tolerance=1e-5):
+    mixer, block, counts, keep = case
+    spec = ModelSpec(
+        vocab_size=4, width=16, blocks=[BlockSpec(mixer=mixer.replace(export_memory="memory"))],
+        block_size=block, objective="diffusion" if block > 1 else "ar",
+    )  # fmt: skip
+    layer = random_model(spec).network.blocks[0].mixer.to(device, dtype)
+    storage = Cache(spec, len(counts) + 1, 0, dtype, device).storage[0]
+    before = {name: held.normal_().clone() for name, held in storage.items()}
+    exact = {name: held.double() for name, held in before.items()}
+    slots = torch.randperm(len(counts) + 1, device=device).int()[1:]
+    lengths, kept = torch.zeros_like(slots), slots.new_tensor(keep)
+    sequences = Sequences.of_lengths(counts, device)
+    history = History([], slots, lengths[:, None], lengths, kept, "some", 0)
+    step = Step(sequences, sequences.locate(sum(counts))[1], block, None, history)
+    x = torch.randn(sum(counts), 16).to(device, dtype)
+    actual, expected = Context(step, storage), Context(step, exact)
+    with torch.no_grad():
+        assert fused.suits(layer.in_proj.weight, step)
+        y = layer(x, actual)
+        with forced("reference"):
+            assert_close(y, deepcopy(layer).double()(x.double(), expected), "outputs", tolerance)
+    assert_close(actual.shared["memory"], expected.shared["memory"], "the memory", tolerance)
+    idle = [s for s in range(len(counts) + 1) if s not in slots[kept > 0].tolist()]
+    for name, held in storage.items():
+        assert_close(held, exact[name], name, tolerance)
+        assert torch.equal(held[idle], before[name][idle]), f"{name} changed where nothing was kept"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_equal_the_general_path(name, kernel_device):
+    check(CASES[name], kernel_device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)]
+)
+def test_every_tile_and_type_equals_the_general_path(name, dtype, tolerance):
+    check(LARGE[name], torch.device("cuda"), dtype, tolerance)

@@ -1,0 +1,63 @@
+"""The small kernels of a decoding step equal their formulas in float64."""
+
+import pytest
+import torch
+
+from longreach.ops.differential import normed_difference
+from longreach.ops.linear import linear
+from longreach.ops.rope import Rotary
+from longreach.spec.rope import Rope
+from longreach.state import Rows, Sequences, Step
+from longreach.testing import assert_close
+
+
+def check_row_product(height, width, device, dtype, tolerance):
+    x, weight = (
+        torch.randn(1, width).to(device, dtype),
+        torch.randn(height, width).to(device, dtype),
+    )
+    bias, exact = torch.randn(height).to(device, dtype), x.double() @ weight.double().T
+    with torch.no_grad():
+        assert_close(linear(x, weight), exact, "the product", tolerance)
+        assert_close(linear(x, weight, bias), exact + bias, "the product with a bias", tolerance)
+
+
+@pytest.mark.parametrize(("height", "width"), [(1, 3), (7, 700)])
+def test_a_single_row_is_multiplied_exactly(height, width, kernel_device):
+    check_row_product(height, width, kernel_device, torch.float32, 1e-6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("height", "width"), [(10577, 2560), (5120, 160), (300, 28672)])
+def test_a_single_row_is_multiplied_exactly_in_bfloat16(height, width):
+    check_row_product(height, width, "cuda", torch.bfloat16, 3e-3)
+
+
+@pytest.mark.parametrize(("head_dim", "fraction"), [(16, 1.0), (24, 0.5)])
+def test_rotation_and_its_gradient_equal_complex_multiplication(head_dim, fraction, kernel_device):
+    rope = Rope(fraction=fraction)
+    positions = torch.tensor([0, 7, 262_143, 5], device=kernel_device)
+    step = Step(Sequences.equal(1, 4, kernel_device), positions)
+    whole = torch.randn(3, 2, 3, head_dim, device=kernel_device, requires_grad=True)
+    x, pairs = whole[:, 1], rope.channels(head_dim) // 2
+    actual = Rotary(rope, head_dim)(x, step, Rows.last([3], [4], kernel_device))
+
+    first, second, rest = x.double().split([pairs, pairs, head_dim - 2 * pairs], dim=-1)
+    angles = positions[1:, None, None] * first.new_tensor(rope.frequencies(head_dim))
+    turned = torch.complex(first, second) * torch.exp(1j * angles)
+    expected = torch.cat([turned.real, turned.imag, rest], dim=-1)
+    assert_close(actual, expected, "the rotation", 1e-6)
+    direction = torch.randn_like(actual)
+    gradients = (torch.autograd.grad(y, x, direction.to(y.dtype))[0] for y in (actual, expected))
+    assert_close(*gradients, "its gradient", 1e-6)
+
+
+def test_the_difference_of_maps_equals_its_formula(kernel_device):
+    maps = torch.randn(3, 3, 2, 2, 12, device=kernel_device)
+    (q, k), gain = 0.3 * torch.randn(2, 2, 6).to(maps), torch.randn(12).to(maps)
+    with torch.no_grad():
+        actual = normed_difference(maps, q, k, 0.4, gain, 1e-5)
+    factor = (q[0] @ k[0]).exp() - (q[1] @ k[1]).exp() + 0.4
+    x = (maps[:, :, 0].double() - factor * maps[:, :, 1]).flatten(1, 2)
+    expected = 0.6 * gain * x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt()
+    assert_close(actual, expected, "the difference", 1e-6)
