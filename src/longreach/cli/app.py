@@ -16,6 +16,8 @@ from longreach.errors import LongreachError
 
 # Each names a module of this package that has `command`: a function, or a Typer of subcommands.
 COMMANDS = [
+    "train",
+    "prepare",
     "generate",
     "inspect",
     "bench",

@@ -1,0 +1,160 @@
+"""`longreach train`."""
+
+import os
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from longreach.cli.common import JsonOption, print_json, stderr, stdout
+from longreach.errors import LongreachError
+
+if TYPE_CHECKING:
+    from longreach.train import Result, TrainConfig
+    from longreach.train.folder import RunFolder
+    from longreach.train.setup import Initial
+
+_SAMPLE_TOKENS = 200
+_PROMPT_TOKENS = 24
+
+
+def command(
+    config: Annotated[
+        Path | None,
+        typer.Argument(metavar="[CONFIG.yaml]", help="Settings; options override them."),
+    ] = None,
+    arch: Annotated[
+        str | None, typer.Option(help="A preset or an architecture file. [default: sambay]")
+    ] = None,
+    size: Annotated[
+        str | None, typer.Option(help="tiny, small, or a count such as 125m. [default: tiny]")
+    ] = None,
+    depth: Annotated[int | None, typer.Option(help="A depth in SambaY's scaling family.")] = None,
+    objective: Annotated[str | None, typer.Option(help="ar or diffusion.")] = None,
+    data: Annotated[
+        str | None,
+        typer.Option(
+            help="A file, folder, glob, prepared corpus or hf:NAME. [default: Python's help topics]"
+        ),
+    ] = None,
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(help="bytes, bpe:SIZE, or a Hugging Face tokenizer. [default: bytes]"),
+    ] = None,
+    steps: Annotated[int | None, typer.Option(help="Optimiser steps in all.")] = None,
+    seed: Annotated[int | None, typer.Option(help="For weights, data order and noise.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The run folder. [default: a new one in runs/]")
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue the run in --out, or start it if it is new.")
+    ] = False,
+    init: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Start from this model's weights.")
+    ] = None,
+    checkpoint_every: Annotated[
+        int | None, typer.Option(metavar="N", help="Save every N steps.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="cpu or cuda. [default: a GPU if any]")] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Any setting, as in batch.length=256."),
+    ] = None,
+    sample: Annotated[bool, typer.Option(help="End with text from the trained model.")] = True,
+    as_json: JsonOption = False,
+) -> None:
+    """Train a model on text."""
+    from longreach.cli.progress import TrainingProgress
+    from longreach.train import load_config, train
+    from longreach.train.config import parse_overrides
+    from longreach.train.folder import RunFolder
+    from longreach.train.plot import plot_loss
+
+    options = {
+        "arch": arch,
+        "size": size,
+        "depth": depth,
+        "objective": objective,
+        "data.path": data,
+        "tokenizer": tokenizer,
+        "steps": steps,
+        "seed": seed,
+        "init": init,
+        "checkpoint.every": checkpoint_every,
+        "system.device": device,
+    }
+    given = {key: value for key, value in options.items() if value is not None}
+    settings = load_config(config, given | parse_overrides(assignments or []))
+    if out is None and (resume or "WORLD_SIZE" in os.environ):
+        raise LongreachError(f"{'--resume' if resume else 'a run under torchrun'} needs --out")
+    run = RunFolder((out or _new_folder()).expanduser())
+    with TrainingProgress() as progress:
+        result = train(settings, run.path, resume=resume, load=_load, observer=progress)
+    if int(os.environ.get("RANK", 0)):
+        return
+
+    plot_loss(run, run.path.resolve().name)
+    if not as_json:
+        _print_result(result, run)
+    text = _sample(run) if sample else None
+    if as_json:
+        bits = result.held_out and result.held_out.bits_per_byte
+        extras = {"bits_per_byte": bits, "out": str(run.path), "plot": str(run.plot)}
+        print_json(result.model_dump() | extras | {"sample": text})
+    elif text is not None:
+        stdout.print("\nSample", style="bold")
+        stdout.print(text, soft_wrap=True)
+
+
+def _new_folder() -> Path:
+    return next(path for n in count(1) if not (path := Path("runs", f"run-{n}")).exists())
+
+
+def _load(config: "TrainConfig") -> "Initial":
+    from longreach.api import load
+
+    model = load(str(config.init), dtype="float32", tokenizer=config.tokenizer)
+    return model.network, model.tokenizer
+
+
+def _print_result(result: "Result", run: "RunFolder") -> None:
+    lines = [
+        f"Trained {result.steps:,} steps, {result.tokens:,} tokens, in {result.seconds:,.0f} s "
+        f"(median {result.tokens_per_second:,.0f} tokens/s)"
+    ]
+    if held := result.held_out:
+        bound = "at most " * held.upper_bound
+        error = f" ± {held.bits_per_byte_error:.3f}" if held.bits_per_byte_error else ""
+        share = "all" if held.tokens == held.available_tokens else f"{held.tokens:,} of"
+        lines.append(
+            f"Held out: {bound}{held.bits_per_byte:.3f}{error} bits per byte, perplexity "
+            f"{bound}{held.perplexity:,.2f}, on {share} {held.available_tokens:,} tokens"
+            + (" (diffusion gives an upper bound)" if held.upper_bound else "")
+        )
+    lines += [f"Loss plot: {run.plot}", f"Next: longreach generate {run.path} --prompt 'The '"]
+    stdout.print("\n".join(lines), soft_wrap=True)
+
+
+def _sample(run: "RunFolder") -> str | None:
+    """The model's continuation of a few held-out tokens, after those."""
+    import torch
+
+    from longreach.api import load
+    from longreach.train import load_config
+    from longreach.train.setup import opened
+
+    config = load_config(run.config)
+    text = opened(run, config, with_data=True).text
+    assert text is not None
+    part = text.held_out if text.held_out.tokens else text.training
+    ids = part.corpus.read(*next(part.pieces(0, _PROMPT_TOKENS))).tolist()
+    try:
+        model = load(run.model, device=config.system.device, dtype="auto")
+        prompt = model.tokenizer.decode(ids).strip("\ufffd")
+        rest = model.generate(prompt, max_tokens=_SAMPLE_TOKENS, temperature=0.8, seed=config.seed)
+    except torch.OutOfMemoryError:
+        stderr.print("no sample: the whole model does not fit on one GPU")
+        return None
+    # A barely trained model writes control characters, which would garble a terminal.
+    return "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in prompt + rest)

@@ -1,0 +1,153 @@
+"""Finds data files, and opens them whatever their compression and encoding."""
+
+import bz2
+import codecs
+import glob
+import gzip
+import io
+import lzma
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from longreach.errors import LongreachError
+
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+# A folder with one of these is a run or a prepared corpus, and so no part of the text around it.
+_OWN_FOLDERS = ("run.json", "corpus.json")
+_SNIFFED_BYTES = 4096
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+# Bytes that do not decode become a lone surrogate, so that the reader can name their line.
+codecs.register_error("longreach.mark", lambda error: ("\udcff", getattr(error, "end", 0)))
+
+
+def find_files(source: str | Path) -> list[Path]:
+    """A file, the files below a folder, or those that a glob matches, in the order of their paths.
+
+    Folders are searched without their hidden entries.
+    """
+    path = Path(source).expanduser()
+    if not str(source):
+        raise LongreachError("the data path is empty")
+    if path.exists():
+        matches = [path]
+    elif re.search(r"[*?\[]", str(path)):
+        matches = [Path(match) for match in glob.glob(str(path), recursive=True)]
+    else:
+        raise LongreachError(f"{source} does not exist")
+    files = {file for match in matches for file in (_below(match) if match.is_dir() else [match])}
+    if not files:
+        raise LongreachError(f"{source} {'holds' if path.exists() else 'matches'} no files")
+    return sorted(files)
+
+
+def _below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if folder.resolve() in above:  # A link to a folder that is already being read.
+        return
+    for entry in os.scandir(folder):
+        path = Path(entry)
+        if entry.name.startswith("."):
+            continue
+        if not entry.is_dir():
+            yield path
+        elif not any((path / marker).exists() for marker in _OWN_FOLDERS):
+            yield from _below(path, (*above, folder.resolve()))
+
+
+def optional_module(name: str, purpose: str) -> ModuleType:
+    """A module of the `data` extra."""
+    try:
+        return import_module(name)
+    except ImportError:
+        raise LongreachError(
+            f"{purpose} needs {name.partition('.')[0]}; run `pip install 'longreach[data]'`"
+        ) from None
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+    """The file's content, decompressed if its first bytes say that it is compressed."""
+    try:
+        with ExitStack() as stack:
+            stream = stack.enter_context(path.open("rb"))
+            unpacked = _decompressor(stream, path)
+            yield stream if unpacked is None else stack.enter_context(io.BufferedReader(unpacked))
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise LongreachError(f"cannot read {path}: {cause}") from None
+
+
+def _decompressor(stream: io.BufferedReader, path: Path) -> Any:
+    head = stream.peek(10)
+    if head.startswith(b"\x1f\x8b"):
+        return gzip.open(stream)
+    if head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
+        return bz2.open(stream)
+    if head.startswith(b"\xfd7zXZ\x00"):
+        return lzma.open(stream)
+    if head.startswith(b"\x28\xb5\x2f\xfd"):
+        return optional_module("pyarrow", f"reading {path}").CompressedInputStream(stream, "zstd")
+    return None
+
+
+class TextFile:
+    """Decoded text with every line ending as LF, which knows the line that it has reached."""
+
+    def __init__(self, path: Path, stream: io.BufferedReader, encoding: str | None) -> None:
+        self.path, self.line = path, 1
+        self._encoding = _choose_encoding(path, stream.peek(_SNIFFED_BYTES), encoding)
+        self._text = io.TextIOWrapper(stream, self._encoding, errors="longreach.mark")
+
+    def read(self, characters: int = -1) -> str:
+        return self._checked(self._text.read(characters))
+
+    def readline(self) -> str:
+        return self._checked(self._text.readline())
+
+    def _checked(self, text: str) -> str:
+        if (bad := first_surrogate(text)) is not None:
+            line = self.line + text.count("\n", 0, bad)
+            raise LongreachError(
+                f"{self.path}, line {line}: not valid {self._encoding.removesuffix('-sig')}; "
+                "save the file as UTF-8, or name its encoding (such as cp1252)"
+            )
+        self.line += text.count("\n")
+        return text
+
+
+def first_surrogate(text: str) -> int | None:
+    """Where `text` holds half of a character, which no tokenizer can take."""
+    found = None if text.isascii() else _SURROGATE.search(text)
+    return found.start() if found else None
+
+
+def _choose_encoding(path: Path, head: bytes, named: str | None) -> str:
+    head = head[:_SNIFFED_BYTES]
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    if named or b"\0" not in head:
+        return named or "utf-8"
+    # UTF-16 without a mark shows in the zero half of each Latin letter.
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 100:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    raise LongreachError(
+        f"{path} is not text, JSON Lines or Parquet; unpack it, or choose the text files with a "
+        "glob such as 'folder/**/*.txt'"
+    )

@@ -1,0 +1,134 @@
+"""Checkpoints, which appear whole or not at all, and load on any number of ranks.
+
+A checkpoint is a folder `step-N` in torch's distributed format, plus `progress.json`.
+"""
+
+import os
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch.distributed import checkpoint as dcp
+
+from longreach.checkpoint import write_model
+from longreach.data.stored import read_record
+from longreach.errors import LongreachError
+from longreach.spec.schema import Record
+from longreach.text import Tokenizer
+from longreach.train import sharding
+from longreach.train.folder import RunFolder, commit, write_record
+from longreach.train.learner import Learner
+
+_PROGRESS = "progress.json"
+
+
+class Progress(Record):
+    """The position in a run. The schedule, the data and all randomness follow from it."""
+
+    format: Literal["longreach-checkpoint"] = "longreach-checkpoint"
+    version: Literal[1] = 1
+    step: int = 0
+    seconds: float = 0.0
+    metrics_bytes: int = 0
+    files: dict[str, int] = {}  # noqa: RUF012 (pydantic copies defaults)
+
+
+def saved(run: RunFolder) -> list[Path]:
+    """The run's checkpoints, oldest first."""
+    found = [path for path in run.checkpoints.glob("step-*") if path.name[5:].isdecimal()]
+    return sorted(found, key=lambda path: int(path.name[5:]))
+
+
+def save(run: RunFolder, learner: Learner, progress: Progress, keep: int) -> None:
+    world, partial = learner.world, run.checkpoints / ".partial"
+    path = run.checkpoints / f"step-{progress.step:08}"
+    weights = map(sharding.local, learner.network.parameters())
+    finite = torch.stack([weight.isfinite().all() for weight in weights]).all()
+    if world.most([not finite])[0]:
+        raise LongreachError(f"step {progress.step} left weights that are not finite; {kept(run)}")
+
+    def finish() -> None:
+        files = {file.name: file.stat().st_size for file in partial.iterdir()}
+        write_record(partial / _PROGRESS, progress.replace(files=files))
+        commit(partial, path)
+        for old in saved(run)[:-keep]:
+            shutil.rmtree(old.replace(partial))
+
+    try:
+        world.first(lambda: shutil.rmtree(partial, ignore_errors=True))
+        with _quietly():
+            dcp.save(learner.tensors(), checkpoint_id=partial, process_group=world.host)
+        world.first(finish)
+    except (dcp.CheckpointException, OSError, LongreachError) as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise LongreachError(f"cannot write {path}: {_cause(error)}; {kept(run)}") from None
+
+
+def read_progress(path: Path) -> Progress:
+    """A checkpoint's position, once its files are seen to be complete."""
+    progress = read_record(Progress, path / _PROGRESS)
+    for name, expected in progress.files.items():
+        found = (path / name).stat().st_size if (path / name).exists() else 0
+        if found != expected:
+            raise _damaged(path, f"{name} has {found:,} of its {expected:,} bytes")
+    return progress
+
+
+def load(path: Path, learner: Learner) -> None:
+    try:
+        with _quietly():
+            dcp.load(learner.tensors(), checkpoint_id=path, process_group=learner.world.host)
+    except dcp.CheckpointException as error:
+        raise _damaged(path, _cause(error)) from None
+
+
+def export(run: RunFolder, learner: Learner, tokenizer: Tokenizer) -> None:
+    """Bring the run's saved model up to date."""
+    weights = {}
+    for name, tensor in learner.network.state_dict().items():
+        tensor = sharding.whole(tensor)
+        if learner.world.rank == 0:
+            weights[name] = tensor.cpu()
+    try:
+        learner.world.first(
+            lambda: write_model(run.model, learner.network.spec, weights, tokenizer)
+        )
+    except LongreachError as error:
+        raise LongreachError(f"{error}; {kept(run)}") from None
+
+
+def kept(run: RunFolder) -> str:
+    """What survives a failure, as the end of its message."""
+    checkpoints = saved(run)
+    if not checkpoints:
+        return "the run has no checkpoint yet"
+    return f"{checkpoints[-1]} is whole, and --resume continues from it"
+
+
+def _damaged(path: Path, cause: str) -> LongreachError:
+    return LongreachError(
+        f"the checkpoint {path} is damaged: {cause}; delete it to resume from the one before"
+    )
+
+
+def _cause(error: BaseException) -> str:
+    """The system's words for a failure, which torch wraps in errors of its own."""
+    if isinstance(error, dcp.CheckpointException):
+        error = next(iter(error.failures.values()))[0]
+    inner: BaseException | None = error
+    while inner is not None:
+        if isinstance(inner, OSError) and inner.errno:
+            return os.strerror(inner.errno)
+        inner = inner.__context__
+    return str(error).partition("\n")[0]
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is .*unavailable")
+        yield

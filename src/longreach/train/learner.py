@@ -1,0 +1,176 @@
+"""One optimiser step.
+
+    loss = Σ_ranks Σ_micro-batches Σ_targets −log p  /  (all targets of the step)
+
+The divisor is the step's, never a micro-batch's, so any split of a batch gives the same gradient.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from longreach.network import Network, parameter_groups
+from longreach.objectives import Batch, Objective, Problem, Score, score
+from longreach.state.step import Sequences
+from longreach.train import sharding
+from longreach.train.config import Optimizer, System
+from longreach.train.world import World
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class _Scorer(nn.Module):
+    """The network with its loss, so that DDP and FSDP see the head's weight used in a forward."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, problem: Problem) -> Score:
+        return score(self.network, problem)
+
+
+class Learner:
+    """Takes over a network with fp32 weights. One on the meta device must then be `fill`ed."""
+
+    def __init__(
+        self,
+        network: Network,
+        objective: Objective,
+        optimizer: Optimizer,
+        system: System,
+        world: World | None = None,
+    ) -> None:
+        self.network, self.objective = network, objective
+        self.world = world = world or World(network.device)
+        self._system, self._clip = system, optimizer.clip or float("inf")
+        for block in network.blocks:
+            block.forward = _training_forward(block.forward, system)  # type: ignore[method-assign]
+        self._scorer = self._synchronised = _Scorer(network)
+        if world.distributed and system.parallel == "fsdp":
+            sharding.shard(self._scorer, network.blocks, world)
+        if network.device.type == "meta":
+            network.to_empty(device=world.device)
+        if world.distributed and system.parallel == "ddp":
+            self._synchronised = DistributedDataParallel(  # type: ignore[assignment]
+                self._scorer, gradient_as_bucket_view=True, find_unused_parameters=True
+            )
+        groups = parameter_groups(network, optimizer.learning_rate or 0.0, optimizer.weight_decay)
+        self._peak_rates = [group["lr"] for group in groups]
+        self._adam = torch.optim.AdamW(groups, betas=optimizer.betas, eps=optimizer.eps, fused=True)
+        # AdamW would make these at its first step; made now, a checkpoint can load into them.
+        for weight in (weight for group in groups for weight in group["params"]):
+            self._adam.state[weight] = {name: torch.zeros_like(weight) for name in _MOMENTS}
+            self._adam.state[weight]["step"] = torch.zeros((), device=world.device)
+
+    def fill(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Take this rank's share of each whole tensor."""
+        held = self.network.state_dict()
+        for name, whole in weights:
+            sharding.assign(held.pop(name), whole)
+        if held:
+            raise KeyError(f"no values for {', '.join(held)}")
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The weights and AdamW's state by name: the live tensors, not copies."""
+        named = {f"weights/{name}": t for name, t in self.network.state_dict().items()}
+        for name, weight in self.network.named_parameters():
+            named |= {f"{key}/{name}": t for key, t in self._adam.state.get(weight, {}).items()}
+        return named
+
+    def step(self, batches: Sequence[Batch | None], rate_factor: float = 1.0) -> dict[str, Tensor]:
+        """Learn from this rank's micro-batches, at a share of the peak learning rate.
+
+        Returns the step's loss, gradient norm and reports as device scalars, without waiting for
+        them. `None` stands for a micro-batch in which only other ranks have rows.
+        """
+        figures = self.accumulate(batches)
+        norm = nn.utils.clip_grad_norm_(self.network.parameters(), self._clip)
+        for group, peak in zip(self._adam.param_groups, self._peak_rates, strict=True):
+            group["lr"] = peak * rate_factor
+        self._adam.step()
+        return figures | {"gradient_norm": sharding.whole(norm)}
+
+    def accumulate(self, batches: Sequence[Batch | None]) -> dict[str, Tensor]:
+        """Set every gradient to that of the mean loss over all ranks' targets."""
+        world = self.world
+        self._adam.zero_grad()
+        counts = [self.objective.target_count(batch) if batch else 0 for batch in batches]
+        # Copies to the device may wait for it, so all come before the first micro-batch runs.
+        problems = [self._pose(self.objective, batch) for batch in batches]
+        targets = world.sum(torch.full((), sum(counts), device=world.device)).clamp(min=1)
+        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=world.device))
+        for index, (problem, count) in enumerate(zip(problems, counts, strict=True)):
+            with self._reducing(last=index == len(problems) - 1):
+                with self._autocast():
+                    total, _, reports = self._synchronised(problem)
+                parts = {"loss": total} | {name: count * value for name, value in reports.items()}
+                extras = (value for name, value in parts.items() if name.endswith("_loss"))
+                # DDP and FSDP divide the sum of the ranks' gradients by their number.
+                (sum(extras, total) * world.size / targets).backward()
+            for name, value in parts.items():
+                sums[name] += value.detach()
+        means = world.sum(torch.stack(list(sums.values()))) / targets
+        return dict(zip(sums, means, strict=True))
+
+    @torch.no_grad()
+    def losses(self, objective: Objective, batch: Batch | None) -> Tensor:
+        """Each document's loss in nats. All ranks must call this together."""
+        problem = self._pose(objective, batch)
+        with self._autocast():
+            terms = self._scorer(problem).terms
+        sharding.release(self._scorer)
+        return problem.by_document(terms)[: len(batch.documents) if batch else 0]
+
+    def _pose(self, objective: Objective, batch: Batch | None) -> Problem:
+        if batch is None:  # Weightless work, which keeps this rank in step with the others.
+            ids = torch.zeros(self.network.spec.block_size + objective.overlap, dtype=torch.int64)
+            problem = objective.pose(Batch([ids], [0]), self.world.device)
+            return replace(problem, weights=torch.zeros_like(problem.weights))
+        problem = objective.pose(batch, self.world.device)
+        return _steadied(problem) if self._system.compile else problem
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        enabled = self._system.precision == "bf16"
+        return torch.autocast(self.world.device.type, torch.bfloat16, enabled=enabled)
+
+    def _reducing(self, last: bool) -> AbstractContextManager[Any]:
+        """DDP reduces once a step. FSDP reduces each time, which keeps gradients sharded."""
+        if isinstance(self._synchronised, DistributedDataParallel) and not last:
+            return self._synchronised.no_sync()
+        return nullcontext()
+
+
+def _training_forward(forward: Callable[..., Any], system: System) -> Callable[..., Any]:
+    """A block's forward, compiled and recomputed as asked whenever it records gradients."""
+    training = forward
+    if system.compile:
+        # All blocks share one function, which has a variant for each kind of block.
+        settings = torch._dynamo.config.patch(recompile_limit=128, optimize_ddp=False)
+        training = settings(torch.compile(training))
+    if system.recompute:
+        training = partial(checkpoint, training, use_reentrant=False)
+    if training is forward:
+        return forward
+    return lambda *arguments: (training if torch.is_grad_enabled() else forward)(*arguments)
+
+
+def _steadied(problem: Problem) -> Problem:
+    """The same problem, in a form that compiles once for any number and lengths of documents."""
+    step, sequences = problem.step, problem.step.sequences
+    if sequences.uniform:
+        return problem
+    torch._dynamo.maybe_mark_dynamic(sequences.bounds, 0)
+    steady = Sequences(sequences.bounds, 1 << (sequences.longest - 1).bit_length())
+    wanted = step.wanted
+    if wanted is not None and wanted.sequences is sequences:
+        wanted = replace(wanted, sequences=steady)
+    return replace(problem, step=replace(step, sequences=steady, wanted=wanted))

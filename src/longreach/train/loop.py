@@ -1,0 +1,161 @@
+"""The steps of a run, and what happens between them: metrics, validation, saving, stopping."""
+
+import math
+import signal
+import time
+from typing import Any, cast
+
+import torch
+
+from longreach.data.order import mix
+from longreach.errors import LongreachError
+from longreach.objectives import AllBlocks, Batch
+from longreach.train import checkpoints
+from longreach.train.batches import Batches
+from longreach.train.checkpoints import Progress
+from longreach.train.learner import Learner
+from longreach.train.metrics import MetricsLog, peak_flops, peak_memory, training_flops
+from longreach.train.process import StopRequest, obey, reseed
+from longreach.train.results import Observer
+from longreach.train.setup import Run
+from longreach.train.validation import validate
+
+
+class Loop:
+    def __init__(
+        self, run: Run, learner: Learner, batches: Batches, observer: Observer, stop: StopRequest
+    ) -> None:
+        self._run, self._learner, self._world = run, learner, learner.world
+        self._batches, self._observer, self._stop = batches, observer, stop
+        config, spec = run.config, run.identity.spec
+        # A resolved config has all of these.
+        self._steps, self._rows, self._length, self._micro_rows = cast(
+            list[int],
+            [config.steps, config.batch.rows, config.batch.length, config.batch.micro_rows],
+        )
+        streams = 2 if isinstance(learner.objective, AllBlocks) else 1
+        dtype = torch.bfloat16 if config.system.precision == "bf16" else torch.float32
+        peak = self._world.size * peak_flops(self._world.device, dtype)
+        self._peak_tokens_per_second = peak / training_flops(spec, self._length, streams)
+        self._log: MetricsLog | None = None
+
+    def go(self, progress: Progress) -> None:
+        """Take the steps that follow `progress`."""
+        run = self._run
+        self._describe()
+        self._observer.started(run.config, run.identity.spec, progress.step)
+        if progress.step:  # The run may have been killed between a checkpoint and its model.
+            checkpoints.export(run.folder, self._learner, run.tokenizer)
+        if self._world.rank == 0:
+            board = run.config.tensorboard
+            self._log = MetricsLog(run.folder, progress.step, progress.metrics_bytes, board)
+        try:
+            self._take_steps(progress.step, progress.seconds)
+        finally:
+            if self._log:
+                self._log.close()
+
+    def _take_steps(self, done: int, seconds: float) -> None:
+        config, world, learner = self._run.config, self._world, self._learner
+        saved_at = time.monotonic()
+        upcoming = self._micro_batches(done)
+        for step in range(done + 1, self._steps + 1):
+            began, last = time.perf_counter(), step == self._steps
+            # Random state is a function of the step, for any layer that draws numbers.
+            reseed(world.device, mix(config.seed, "layers", step, world.rank))
+            factor = config.schedule.factor(step - 1, self._steps)
+            figures = learner.step(upcoming, factor)
+            # The host reads the next rows while a GPU is still at work on these.
+            upcoming = [] if last else self._micro_batches(step)
+            values = dict(zip(figures, torch.stack([*figures.values()]).tolist(), strict=True))
+            took = time.perf_counter() - began
+            seconds += took
+
+            self._require_finite(step, values)
+            metrics = {"step": step} | values | self._rates(step, factor, took, seconds)
+            if last or step % cast(int, config.validation.every) == 0:
+                metrics |= self._held_out(step, last)
+            failure = self._record(metrics)
+
+            overdue = time.monotonic() - saved_at > 60 * config.checkpoint.minutes
+            stop, overdue, failed = world.most([self._stop.number, overdue, bool(failure)])
+            if failed:
+                raise LongreachError(
+                    f"cannot write {self._run.folder.metrics}: {world.first(lambda f=failure: f)}; "
+                    f"{checkpoints.kept(self._run.folder)}"
+                )
+            if last or stop or overdue or step % (config.checkpoint.every or math.inf) == 0:
+                self._save(step, seconds)
+                saved_at = time.monotonic()
+            if stop:
+                name = signal.Signals(stop).name
+                self._observer.note(f"{name}: saved step {step:,}; continue with --resume")
+                obey(stop)
+
+    def _micro_batches(self, done: int) -> list[Batch | None]:
+        rows = range(done * self._rows, (done + 1) * self._rows)
+        shares = self._world.shares(rows, self._micro_rows)
+        return [self._batches(share) if share else None for share in shares]
+
+    def _rates(self, step: int, factor: float, took: float, seconds: float) -> dict[str, Any]:
+        tokens = self._rows * self._length
+        return {
+            "learning_rate": factor * cast(float, self._run.config.optimizer.learning_rate),
+            "tokens": step * tokens,
+            "seconds": seconds,
+            "tokens_per_second": round(tokens / took, 1),
+            "mfu": round(tokens / took / self._peak_tokens_per_second, 5),
+            "memory_bytes": peak_memory(self._world.device),
+        }
+
+    def _held_out(self, step: int, last: bool) -> dict[str, Any]:
+        run = self._run
+        if run.text is None or not run.text.held_out.tokens:
+            return {}
+        limits, part = run.config.validation, run.text.held_out
+        tokens = cast(int, limits.final_tokens if last else limits.tokens)
+        found = validate(self._learner, part, run.tokenizer, self._length, self._micro_rows, tokens)
+        self._require_finite(step, {"held-out loss": found.loss})
+        return {"held_out": found.model_dump()}
+
+    def _require_finite(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            if not math.isfinite(value):
+                raise LongreachError(
+                    f"the {name.replace('_', ' ')} is {value} at step {step}, so training stopped; "
+                    f"try a lower optimizer.learning_rate; {checkpoints.kept(self._run.folder)}"
+                )
+
+    def _record(self, metrics: dict[str, Any]) -> str | None:
+        """Returns why the line could not be written, for all ranks to stop over."""
+        try:
+            if self._log:
+                self._log.write(metrics)
+        except OSError as error:
+            return error.strerror
+        self._observer.stepped(metrics)
+        return None
+
+    def _save(self, step: int, seconds: float) -> None:
+        run = self._run
+        size = self._world.first(lambda: self._log.settle() if self._log else 0)
+        progress = Progress(step=step, seconds=seconds, metrics_bytes=size)
+        checkpoints.save(run.folder, self._learner, progress, run.config.checkpoint.keep)
+        checkpoints.export(run.folder, self._learner, run.tokenizer)
+
+    def _describe(self) -> None:
+        run, world = self._run, self._world
+        spec, system, tokens = run.identity.spec, run.config.system, self._steps * self._rows
+        ranks = f", {world.size} ranks under {system.parallel}" if world.distributed else ""
+        self._observer.note(
+            f"{spec.name}, {spec.parameter_count():,} parameters, on {world.device} in "
+            f"{system.precision}{', compiled' if system.compile else ''}{ranks}"
+        )
+        plan = f"{self._steps:,} steps of {self._rows:,} × {self._length:,} tokens"
+        if run.text is not None:
+            training, held_out, description = run.text
+            plan += (
+                f", {tokens * self._length / training.tokens:,.3g} epochs of {training.tokens:,}"
+            )
+            plan += f"; {held_out.tokens:,} held out ({description})" * bool(held_out.tokens)
+        self._observer.note(plan)
