@@ -2,10 +2,14 @@
 
 from longreach.layers import (  # noqa: F401 (they register themselves)
     attention,
+    dynamic_mask,
     gated_memory,
     mamba,
     mamba2,
     mlp,
+    product_keys,
+    rotary_ssd,
+    routed,
 )
 from longreach.layers.base import Layer, build_layer, implements
 from longreach.layers.context import Context

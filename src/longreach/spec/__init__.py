@@ -1,6 +1,8 @@
 """Architectures as data. Nothing here imports torch."""
 
 from longreach.spec.attention import Attention, CrossAttention
+from longreach.spec.dynamic_mask import DynamicMaskAttention
+from longreach.spec.experts import PEER, CrossDomainExperts, RoutedExperts
 from longreach.spec.layer import FeedForwardSpec, MixerSpec, Page, Site, Slot
 from longreach.spec.learning_rate import default_learning_rate
 from longreach.spec.mamba import Mamba, Mamba2
@@ -10,13 +12,17 @@ from longreach.spec.model import BlockSpec, ModelSpec
 from longreach.spec.parameterization import Parameterization
 from longreach.spec.presets import preset, preset_names
 from longreach.spec.rope import Rope
+from longreach.spec.rotary_ssd import RotarySSD
 from longreach.spec.source import architecture
 
 __all__ = [
     "MLP",
+    "PEER",
     "Attention",
     "BlockSpec",
     "CrossAttention",
+    "CrossDomainExperts",
+    "DynamicMaskAttention",
     "FeedForwardSpec",
     "GatedMemory",
     "Mamba",
@@ -26,6 +32,8 @@ __all__ = [
     "Page",
     "Parameterization",
     "Rope",
+    "RotarySSD",
+    "RoutedExperts",
     "Site",
     "Slot",
     "architecture",

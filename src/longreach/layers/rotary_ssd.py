@@ -1,0 +1,63 @@
+"""Cheems's SSD, which takes its positions from RoPE where Mamba-2 has a convolution.
+
+    (x, B, C, δ) = W_in u                       x: (T, H, P); B, C: (T, H, N)
+    Δ = softplus(δ + b);  A = −exp(A_log)       Δ: (T, H); A: (H,)
+    Sₜ = exp(Δₜ A) Sₜ₋₁ + Δₜ xₜ (Rₜ Bₜ)ᵀ         Rₜ: the rotation of position t
+    out = W_out Sₜ (Rₜ Cₜ)
+
+Token j reaches token i through Cᵢᵀ Rⱼ₋ᵢ Bⱼ, so only distances matter. A is negative by
+construction: with the positive A of the authors' model, the state overflows within 128 tokens.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from longreach.layers.base import implements
+from longreach.layers.context import Context
+from longreach.layers.recurrence import SSD
+from longreach.layers.recurrent import RecurrentMixer, ShortConvolution, initial_dt_bias
+from longreach.ops.backend import precise
+from longreach.ops.rope import Rotary
+from longreach.spec.layer import Site
+from longreach.spec.rotary_ssd import RotarySSD
+from longreach.state.step import Rows, Step
+
+
+class RotaryScan(nn.Module):
+    def __init__(self, spec: RotarySSD, rotary: Rotary | None) -> None:
+        super().__init__()
+        self.heads, self.scan_width, self.rotary = spec.heads, spec.scan_width, rotary
+        self.conv = ShortConvolution(spec.conv_width, spec.conv, bias=True) if spec.conv else None
+        self.dt_bias = nn.Parameter(initial_dt_bias(spec.heads))
+        self.A_log = nn.Parameter(torch.arange(1.0, spec.heads + 1).log())
+        self.D = nn.Parameter(torch.ones(spec.heads)) if spec.skip else None
+
+    def forward(self, projected: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        heads = self.heads
+        r, delta = projected.split([projected.shape[1] - heads, heads], dim=-1)
+        if self.conv:
+            r = self.conv(r, context)
+        x, BC = r.split([self.scan_width, r.shape[1] - self.scan_width], dim=-1)
+        x, BC = x.unflatten(-1, (heads, -1)), BC.unflatten(-1, (2 * heads, -1))
+        if self.rotary:
+            BC = self.rotary(BC, context.step)
+        dt = F.softplus(precise(delta) + self.dt_bias)
+        scan = SSD(-precise(self.A_log).exp(), self.D)
+        y = context.recur(scan, "ssm", x, dt, *BC.chunk(2, dim=1)).flatten(1)
+        return y, y
+
+
+@implements(RotarySSD)
+class RotarySSDMixer(RecurrentMixer):
+    def __init__(self, spec: RotarySSD, site: Site) -> None:
+        rotary = Rotary(spec.rope, spec.state) if spec.rope else None
+        super().__init__(spec, site, spec.projected_width, lambda: RotaryScan(spec, rotary))
+        self.rotary = rotary
+
+    def prepare(self, step: Step, rows: Rows | None) -> None:
+        super().prepare(step, rows)
+        if self.rotary:
+            self.rotary.table(step, self.in_proj.weight.dtype)
+            if len(self.scans) == 2:
+                self.rotary.table(step.reversed_blocks()[0], self.in_proj.weight.dtype)

@@ -1,0 +1,58 @@
+"""Routed experts, as in Jamba, optionally beside a shared one.
+
+    p = softmax(W_router x)                                     p: (T, E)
+    out = Σ_{e among the k largest p} pₑ SwiGLUₑ(x)  [+ σ(w · x) SwiGLU_shared(x)]
+
+The picks are sorted by expert, so that each projection is one grouped matrix product.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from longreach.layers.base import Layer, build_layer, implements
+from longreach.layers.context import Context
+from longreach.layers.expert_load import report_load
+from longreach.layers.linear import Linear
+from longreach.ops.backend import precise
+from longreach.ops.gate import swiglu
+from longreach.ops.grouped import group, grouped_linear
+from longreach.spec.experts import RoutedExperts
+from longreach.spec.layer import Site
+from longreach.spec.mlp import MLP
+
+
+@implements(RoutedExperts)
+class Routed(Layer):
+    """`in_proj` and `out_proj` hold the experts' matrices one below the other."""
+
+    def __init__(self, spec: RoutedExperts, site: Site) -> None:
+        super().__init__()
+        self.spec = spec
+        self.router = Linear(site.width, spec.experts, False)
+        self.in_proj = nn.Linear(site.width, spec.experts * 2 * spec.hidden, False)
+        self.out_proj = nn.Linear(spec.hidden, spec.experts * site.width, False)
+        self.shared = build_layer(MLP(hidden=spec.shared), site) if spec.shared else None
+        if self.shared:
+            self.shared_gate = nn.Linear(site.width, 1, False)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        experts, top_k = self.spec.experts, self.spec.top_k
+        logits = self.router(x)
+        probabilities = precise(logits).softmax(-1)
+        weights, picks = probabilities.topk(top_k)
+        report_load(context, self.spec, picks, lambda: probabilities.mean(0))
+
+        order, bounds = group(picks, experts)
+        back = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=x.device))
+        first, second = (
+            p.weight.unflatten(0, (experts, -1)) for p in (self.in_proj, self.out_proj)
+        )
+        # Only permutations move rows, so no gradient is summed in an order that could vary.
+        rows = x.to(logits.dtype).repeat_interleave(top_k, dim=0).index_select(0, order)
+        hidden = swiglu(grouped_linear(rows, first, bounds))
+        hidden = hidden * weights.flatten()[order, None].to(hidden.dtype)
+        rows = grouped_linear(hidden, second, bounds).index_select(0, back)
+        out = rows.unflatten(0, (-1, top_k)).sum(1, dtype=rows.dtype)
+        if self.shared:
+            out = out + self.shared_gate(x).sigmoid() * self.shared(x, context)
+        return out

@@ -1,0 +1,88 @@
+"""Attention in which every key has a gate, and Doge's keep-window.
+
+q is (R, H, h), k and v are (T, Hkv, h), and the gates are positive, (T, Hg) in at least fp32, with
+Hg equal to Hkv or to H.
+
+A keep-window of W shows a query the W keys with the largest gates so far; of equal gates the later
+wins. A key thus starts with W lives and loses one to every key that outranks it. Its *expiry* is
+the index of the key that takes its last life (or its own, if it arrives with none), and query i
+sees key j exactly when j ≤ i < expiry[j]. One integer a key replaces the L × L mask.
+
+Lives only fall, so a cache of W keys with their gates and lives is exact. A new key takes the place
+of the one that it pushes out, which makes the cache the same however the tokens were chunked.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from longreach.ops import attention
+from longreach.ops.attention import KeyValues
+from longreach.ops.backend import pick
+from longreach.ops.gated_attention import portable
+from longreach.ops.gated_attention.masking import Masking
+from longreach.ops.gated_attention.reference import reference_attention
+from longreach.spec.dynamic_mask import GATE_CHANNELS
+from longreach.state.step import Rows, Step
+
+__all__ = ["Masking", "attend", "prepare"]
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gates: Tensor,
+    masking: Masking,
+    storage: Mapping[str, Tensor],
+    step: Step,
+    rows: Rows | None,
+    scale: float,
+) -> Tensor:
+    """The heads' outputs (R, H, h). With a history, the kept keys are also written to `storage`."""
+    if gates.shape[1] != k.shape[1]:
+        k, v = (t.repeat_interleave(gates.shape[1] // t.shape[1], dim=1) for t in (k, v))
+
+    def ordinary(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        source = KeyValues(k, v, masking.window, storage.get("keys"), storage.get("values"))
+        out = attention.attend(q, source, step, rows, scale)
+        attention.commit(source, step)
+        return out
+
+    if masking.gate == "multiplicative":
+        return ordinary(q, k, v * gates.to(v.dtype)[..., None])
+    if step.history is not None:
+        if masking.keep_window is None:
+            return ordinary(*_carrying(q, k, gates / scale), v)
+        return portable.continue_window(
+            q, k, v, gates.T, storage, step, rows, masking.keep_own, scale
+        )
+    if q.shape[0] == 0:
+        return torch.empty_like(q)
+    seen = masking.visibility(step, rows)
+    if pick(q) == "reference":
+        return reference_attention(q, k, v, gates, seen, masking.keep_window, scale)
+    if masking.keep_window and masking.drops_keys(step):
+        expiry = portable.expiries(gates.T, step.sequences, masking.keep_window)
+        return portable.tiled_attention(q, k, v, gates.T, expiry, seen, scale)
+    # Torch's fused kernels need values as wide as the keys.
+    wide = ordinary(*_carrying(q, k, gates / scale), F.pad(v, (0, GATE_CHANNELS)))
+    return wide[..., :-GATE_CHANNELS]
+
+
+def prepare(like: Tensor, step: Step, rows: Rows | None, masking: Masking) -> None:
+    """Derive the masks that `attend` will need, so that compiled layers only read them."""
+    attention.prepare(like, step, rows, masking.window)
+
+
+def _carrying(q: Tensor, k: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Wider queries and keys whose product is q · k + bias.
+
+    The bias takes two channels, the second for what rounding to the keys' type leaves over.
+    """
+    rounded = bias.to(k.dtype)
+    parts = torch.stack([rounded, (bias - rounded).to(k.dtype)], dim=-1)
+    k = torch.cat([k, F.pad(parts, (0, GATE_CHANNELS - 2))], dim=-1)
+    return F.pad(q, (0, GATE_CHANNELS), value=1.0), k

@@ -1,0 +1,18 @@
+"""Matrix products in which each run of rows has a matrix of its own."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def group(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The order that sorts the flattened `keys`, which are below `count`, and each key's bounds."""
+    ordered, order = keys.flatten().int().sort(stable=True)
+    edges = torch.arange(count + 1, dtype=torch.int32, device=keys.device)
+    return order, torch.searchsorted(ordered, edges)
+
+
+def grouped_linear(x: Tensor, weights: Tensor, bounds: Tensor) -> Tensor:
+    """Rows `bounds[e]:bounds[e + 1]` of x (R, in), each through `weights[e]` (out, in)."""
+    runs = x.split(bounds.diff().tolist())
+    return torch.cat([F.linear(run, weight) for run, weight in zip(runs, weights, strict=True)])
