@@ -116,8 +116,8 @@ class Engine:
                 self._remove(found, reusable=True)
         return found is not None
 
-    def step(self) -> list[Event]:
-        """Admit what fits, prefill one chunk, and advance every other request by one pass."""
+    def step(self, *, decode: bool = True) -> list[Event]:
+        """Admit what fits, prefill one chunk and, if `decode`, advance the rest by one pass."""
         with self._computing():
             for request in self._scheduler.admit():
                 self._runner.attach(request.sequence)
@@ -127,8 +127,9 @@ class Engine:
             if chunks := self._scheduler.chunks():
                 with self._failing([request for request, _ in chunks]):
                     self._prefill(chunks)
-            with self._failing([decoder.request for decoder in self._decoders.values()]):
-                self._decode()
+            if decode:
+                with self._failing([decoder.request for decoder in self._decoders.values()]):
+                    self._decode()
         events, self._events = self._events, []
         return events
 

@@ -3,8 +3,9 @@
     autoregression   Σᵢ log p(xᵢ | x_<i)     exact
     diffusion        −Σ_b E[ℓ_b]             a lower bound, over the continuation's tokens alone
 
-Text goes through the cache in chunks, so it may have any length. The noised copies of a block all
-read one cached prefix, so a sample costs a block and not a context.
+Text goes through the cache in chunks, so it may have any length. Options that share a context fork
+one prefill of it, and the noised copies of a block all read one cached prefix, so a sample costs a
+block and not a context.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +21,7 @@ from longreach.errors import LongreachError
 from longreach.network import Network
 from longreach.objectives.noise import as_seeds, mask_weights
 from longreach.ops.backend import precise
-from longreach.state.cache import PAGE_SIZE, Cache, CachedSequence
+from longreach.state.cache import Cache, CachedSequence, pages_for
 
 Pair = tuple[Sequence[int], Sequence[int]]
 
@@ -94,30 +95,37 @@ def likelihoods(
         _check(context, continuation, spec.mask_token_id, spec.vocab_size)
     seeds = [seed] * len(pairs) if isinstance(seed, int) else seed
     chunk = max(1, step_tokens // spec.block_size) * spec.block_size
-
-    def stages(pair: int) -> Iterator[_Stage]:
-        context, continuation = pairs[pair]
-        tokens = np.array([*context, *continuation], dtype=np.int64)
-        if spec.mask_token_id is None:
-            return _next_token_stages(pair, tokens, len(context), chunk)
-        blocks = _Noiser(spec.block_size, spec.mask_token_id, samples, int(seeds[pair]))
-        return blocks.stages(pair, tokens, len(context), chunk)
-
-    lengths = {pair: len(a) + len(b) for pair, (a, b) in enumerate(pairs) if len(b)}
-    order = sorted(lengths, key=lambda pair: -lengths[pair])
     results = [Likelihood(np.zeros(len(b)), np.zeros(len(b), dtype=bool)) for _, b in pairs]
+
+    def prefix(pair: int) -> tuple[int, ...]:
+        """The part of the context that predicts nothing."""
+        context = pairs[pair][0]
+        held_back = 1 if spec.mask_token_id is None else len(context) % spec.block_size
+        return tuple(context[: len(context) - held_back])
+
+    def stages(pair: int, cached: int) -> Iterator[_Stage]:
+        context, continuation = pairs[pair]
+        tokens = np.array([*context[cached:], *continuation], dtype=np.int64)
+        if spec.mask_token_id is None:
+            return _next_token_stages(pair, tokens, chunk)
+        noiser = _Noiser(spec.block_size, spec.mask_token_id, samples, int(seeds[pair]))
+        return noiser.stages(pair, tokens, len(context) - cached)
+
+    prefixes = {pair: prefix(pair) for pair in range(len(pairs)) if len(pairs[pair][1])}
+    order = sorted(prefixes, key=lambda pair: (-len(prefixes[pair]), prefixes[pair]))
     for first in range(0, len(order), batch_size):
         group = order[first : first + batch_size]
-        pages = sum(-(-lengths[pair] // PAGE_SIZE) for pair in group)
+        pages = sum(pages_for(sum(map(len, pairs[pair]))) for pair in group)
         cache = Cache(spec, len(group), pages, network.dtype, network.device)
-        sequences = {pair: cache.open() for pair in group}
-        for together in zip_longest(*map(stages, group), fillvalue=_Stage([], [])):
-            reads = (feed for stage in together for feed in stage.read)
-            commits = (feed for stage in together for feed in stage.commit)
-            for feeds, keep in ((reads, False), (commits, True)):
-                for packed in _packs(feeds, chunk):
-                    fed = [sequences[feed.pair] for feed in packed]
-                    _record(results, packed, *_run(network, cache, fed, packed, keep))
+        leaders = {prefixes[pair]: pair for pair in group}
+        sequences = {pair: cache.open() for pair in leaders.values()}
+        prefills = [_prefill_stages(pair, ids, chunk) for ids, pair in leaders.items()]
+        _advance(network, cache, sequences, prefills, chunk, results)
+        for pair in group:
+            if pair not in sequences:
+                sequences[pair] = cache.fork(sequences[leaders[prefixes[pair]]])
+        scorings = [stages(pair, len(prefixes[pair])) for pair in group]
+        _advance(network, cache, sequences, scorings, chunk, results)
     return results
 
 
@@ -132,12 +140,21 @@ def _check(
             raise LongreachError(f"token id {token} is outside the model's ids, 0 to {limit - 1}")
 
 
-def _next_token_stages(pair: int, tokens: ndarray, given: int, chunk: int) -> Iterator[_Stage]:
-    scored = np.arange(1, len(tokens)) >= given
-    columns = (tokens[:-1], tokens[1:], scored.astype(float), scored)
-    for start in range(0, len(scored), chunk):
-        parts = (column[start : start + chunk] for column in columns)
-        yield _Stage([], [_Feed(pair, start + 1 - given, *parts)])
+def _unscored(pair: int, ids: ndarray) -> _Feed:
+    return _Feed(pair, 0, ids, ids, np.zeros(len(ids)), np.zeros(len(ids), dtype=bool))
+
+
+def _prefill_stages(pair: int, ids: Sequence[int], chunk: int) -> Iterator[_Stage]:
+    for start in range(0, len(ids), chunk):
+        yield _Stage([], [_unscored(pair, np.array(ids[start : start + chunk], dtype=np.int64))])
+
+
+def _next_token_stages(pair: int, tokens: ndarray, chunk: int) -> Iterator[_Stage]:
+    """`tokens` are the context's last and the continuation."""
+    for start in range(0, len(tokens) - 1, chunk):
+        ids, targets = tokens[:-1][start : start + chunk], tokens[1:][start : start + chunk]
+        ones = np.ones(len(ids))
+        yield _Stage([], [_Feed(pair, start, ids, targets, ones, ones > 0)])
 
 
 class _Noiser(NamedTuple):
@@ -146,23 +163,18 @@ class _Noiser(NamedTuple):
     samples: int
     seed: int
 
-    def stages(self, pair: int, tokens: ndarray, given: int, chunk: int) -> Iterator[_Stage]:
-        def clean(ids: ndarray) -> list[_Feed]:
-            return [_Feed(pair, 0, ids, ids, np.zeros(len(ids)), np.zeros(len(ids), dtype=bool))]
-
+    def stages(self, pair: int, tokens: ndarray, given: int) -> Iterator[_Stage]:
+        """`tokens` start a block, and the first `given` are context."""
         size, end = self.size, len(tokens)
-        prefix = tokens[: given - given % size]
-        for start in range(0, len(prefix), chunk):
-            yield _Stage([], clean(prefix[start : start + chunk]))
         tokens = np.pad(tokens, (0, -end % size), constant_values=self.mask_id)
-        for index, start in enumerate(range(len(prefix), end, size)):
+        for index, start in enumerate(range(0, end, size)):
             block, places = tokens[start : start + size], np.arange(start, start + size)
             copies = zip(*self._masks((given <= places) & (places < end), index), strict=True)
             noised = [
                 _Feed(pair, start - given, np.where(masked, self.mask_id, block), block, *scoring)
                 for masked, *scoring in copies
             ]
-            yield _Stage(noised, clean(block) if start + size < end else [])
+            yield _Stage(noised, [_unscored(pair, block)] if start + size < end else [])
 
     def _masks(self, scored: ndarray, index: int) -> tuple[ndarray, ndarray, ndarray]:
         """The distinct masks of one block, with their weights and the places to check.
@@ -185,6 +197,24 @@ class _Noiser(NamedTuple):
         np.add.at(weights, copy[:draws], drawn / draws)
         checked[copy[draws:], places] = True
         return masks, weights, checked
+
+
+def _advance(
+    network: Network,
+    cache: Cache,
+    sequences: dict[int, CachedSequence],
+    plans: list[Iterator[_Stage]],
+    step_tokens: int,
+    results: list[Likelihood],
+) -> None:
+    """Run several pairs' stages side by side, and add what they score to `results`."""
+    for together in zip_longest(*plans, fillvalue=_Stage([], [])):
+        reads = (feed for stage in together for feed in stage.read)
+        commits = (feed for stage in together for feed in stage.commit)
+        for feeds, keep in ((reads, False), (commits, True)):
+            for pack in _packs(feeds, step_tokens):
+                fed = [sequences[feed.pair] for feed in pack]
+                _record(results, pack, *_run(network, cache, fed, pack, keep))
 
 
 def _packs(feeds: Iterable[_Feed], limit: int) -> Iterator[list[_Feed]]:
@@ -211,14 +241,13 @@ def _run(
 
     counts, rows = [len(feed.ids) for feed in feeds], [feed.rows for feed in feeds]
     kept = counts if keep else [0] * len(feeds)
-    # A step gives rows only for the tail of each sequence.
-    wanted = [count - int(r.min(initial=count)) for count, r in zip(counts, rows, strict=True)]
-    step = cache.step(sequences, counts, kept, wanted if keep else None)
+    wanted = [count if len(r) else 0 for count, r in zip(counts, rows, strict=True)]
+    step = cache.step(sequences, counts, kept, None if wanted == counts else wanted)
     hidden = network(on_device(feed.ids for feed in feeds), step).hidden
     for sequence, count in zip(sequences, kept, strict=True):
         sequence.length += count
 
-    starts = np.cumsum(wanted if keep else counts) - counts
+    starts = np.cumsum(wanted) - wanted
     chosen = on_device(start + r for start, r in zip(starts, rows, strict=True))
     targets = on_device(feed.targets[r] for feed, r in zip(feeds, rows, strict=True))
     log_probs, likeliest = [], []

@@ -1,0 +1,241 @@
+"""Times the engine at a context and a batch size, as a user's requests would run.
+
+A point prefills distinct random prompts, and then times whole steps on the host's clock, with
+scheduling, sampling and diffusion's commit included.
+"""
+
+import gc
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from longreach.bench.decoding_report import Point, Setting, Sweep
+from longreach.bench.timing import hardware, seconds
+from longreach.engine import Engine, Event, Sampling
+from longreach.engine.budget import Budget
+from longreach.engine.settings import Options
+from longreach.errors import LongreachError
+from longreach.network import Network
+from longreach.network.network import Output
+from longreach.spec.attention import CrossAttention
+from longreach.spec.layer import Page
+from longreach.spec.model import ModelSpec
+from longreach.state import Step
+from longreach.state.cache import pages_for
+
+LARGEST_BATCH = 1024
+_SETTLING_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Method:
+    """At least `steps` steps are timed, in whole blocks. Without `prefill`, the cache is noise."""
+
+    steps: int = 64
+    steps_per_block: int | None = None
+    prefill: bool = True
+    graphs: bool = True
+
+
+def random_network(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Network:
+    """Freshly initialised weights, made on the device."""
+    torch.manual_seed(0)
+    with device:
+        return Network(spec).to(dtype).eval()
+
+
+def read_bytes(spec: ModelSpec, context: int, batch: int, itemsize: int) -> int:
+    """The least that one step must read: the weights that it uses, and each layer's cache."""
+    weights, cached = spec.vocab_size * spec.width, spec.state_bytes(context, itemsize)
+    for block, site in spec.sites():
+        for layer in block.layers().values():
+            # Of sparse experts, a token touches only the weights that it multiplies by.
+            used = batch * spec.block_size * layer.flops_per_token(site, 0) // 2
+            weights += min(used, layer.parameter_count(site))
+        if isinstance(block.mixer, CrossAttention):
+            shared = site.key_values(block.mixer.kv)
+            cached += 2 * shared.heads * shared.head_dim * context * itemsize
+    return weights * itemsize + batch * cached
+
+
+class DecodingBench:
+    """Measures one network. `bandwidth` is the device's, in bytes a second."""
+
+    def __init__(self, network: Network, method: Method, bandwidth: float) -> None:
+        self._network, self._method, self._bandwidth = network, method, bandwidth
+        spec = network.spec
+        self._diffusion = spec.objective == "diffusion"
+        wished = method.steps_per_block or spec.block_size // 2
+        self._per_block = min(max(1, wished), spec.block_size)
+        self._timed = method.steps + -method.steps % self._per_block
+        # The first commit comes a block in, and has a graph of its own to capture.
+        self._untimed = self._per_block + _SETTLING_STEPS
+        self._new_tokens = ((self._untimed + self._timed) // self._per_block + 2) * spec.block_size
+
+    def sweep(
+        self,
+        name: str,
+        random_weights: bool,
+        contexts: Sequence[int],
+        batches: Sequence[int | Literal["max"]],
+    ) -> Iterator[Sweep]:
+        """The sweep so far, after each of its settings."""
+        network = self._network
+        sweep = Sweep(
+            model=name,
+            parameters=network.spec.parameter_count(),
+            random_weights=random_weights,
+            dtype=str(network.dtype).removeprefix("torch."),
+            weight_bytes=sum(weight.nbytes for weight in network.parameters()),
+            block_size=network.spec.block_size,
+            steps_per_block=self._per_block,
+            hardware=hardware(network.device),
+            copy_bytes_per_second=self._bandwidth,
+        )
+        for wished in batches:
+            for context in contexts:
+                release_memory()
+                batch = self._largest_batch(context) if wished == "max" else wished
+                try:
+                    sweep = sweep.replace(points=(*sweep.points, self._point(context, batch)))
+                except torch.OutOfMemoryError:
+                    setting = Setting(context=context, batch=batch)
+                    sweep = sweep.replace(out_of_memory=(*sweep.out_of_memory, setting))
+                yield sweep
+
+    def _options(self, context: int, batch: int, memory: int | None = None) -> Options:
+        return Options(
+            max_batch=batch,
+            max_context=context + self._new_tokens,
+            memory=memory,
+            snapshots=0,
+            graphs=self._method.graphs,
+        )
+
+    def _holds(self, options: Options) -> bool:
+        """Whether an engine with these options would run its whole batch at once."""
+        try:
+            budget = Budget.plan([self._network], options)
+        except LongreachError:
+            return False
+        spec, tokens = self._network.spec, options.max_context or 0
+        pages = options.max_batch * pages_for(tokens + -tokens % spec.block_size)
+        return budget.max_batch == options.max_batch and (
+            budget.pages > pages or not spec.token_bytes()
+        )
+
+    def _largest_batch(self, context: int) -> int:
+        """The most requests that the engine's own budget admits together."""
+        sizes = range(1, LARGEST_BATCH + 1)
+        held = bisect_left(sizes, True, key=lambda b: not self._holds(self._options(context, b)))
+        return max(1, held)
+
+    def _point(self, context: int, batch: int) -> Point:
+        network, device = self._network, self._network.device
+        # A batch that was asked for by number may use all the memory, without the usual margin.
+        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+        options = self._options(context, batch, free)
+        if not self._holds(options):
+            raise torch.OutOfMemoryError
+        real = self._method.prefill
+        engine = Engine(network if real else _skipping_prefill(network), **dict(options))
+        if real:  # Compile every kernel that the prefill will use.
+            self._submit(engine, min(context, 2 * engine.budget.chunk_tokens), min(batch, 2), 0)
+            _advance_until_idle(engine)
+        else:
+            for pages in engine.cache.tensors(Page):
+                pages.normal_() if pages.is_floating_point() else pages.zero_()
+
+        self._submit(engine, context, batch, self._new_tokens)
+        _peak_since_last(device)
+        prefill_seconds = seconds(lambda: _prefill(engine), device)
+        prefill_peak = _peak_since_last(device)
+        seconds(lambda: _decode(engine, self._untimed), device)
+        before = engine.statistics()
+        elapsed = seconds(lambda: _decode(engine, self._timed), device)
+        after = engine.statistics()
+        if after.running != batch:
+            raise RuntimeError(f"only {after.running} of {batch} requests ran to the end")
+
+        step = elapsed / (after.passes - before.passes)
+        needed = read_bytes(network.spec, context, batch, network.dtype.itemsize)
+        return Point(
+            context=context,
+            batch=batch,
+            step_ms=1e3 * step,
+            tokens_per_second=(after.generated_tokens - before.generated_tokens) / elapsed,
+            read_bytes=needed,
+            bandwidth_share=needed / step / self._bandwidth,
+            state_bytes=batch * network.spec.state_bytes(context, network.dtype.itemsize),
+            peak_bytes=_peak_since_last(device),
+            prefill_seconds=prefill_seconds if real else None,
+            prefill_peak_bytes=prefill_peak if real else None,
+            graphs=after.graphs > 0,
+        )
+
+    def _submit(self, engine: Engine, context: int, batch: int, new_tokens: int) -> None:
+        spec = engine.spec
+        steps = self._per_block if self._diffusion else None
+        generator = torch.Generator().manual_seed(context)
+        for row in range(batch):
+            prompt = torch.randint(spec.vocab_size - 1, (context,), generator=generator).tolist()
+            sampling = Sampling(max_tokens=new_tokens, seed=row, ignore_eos=True, steps=steps)
+            engine.submit(prompt, sampling)
+
+
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _skipping_prefill(network: Network) -> Network:
+    """The same weights, but a step that wants no logits costs nothing and writes nothing."""
+
+    def forward(ids: Tensor, step: Step) -> Output:
+        if step.wanted is not None and len(step.wanted.index) == 0:
+            return Output(network.head_weight.new_empty(0, network.spec.width), {})
+        return network(ids, step)
+
+    skipping = copy(network)
+    skipping.forward = forward  # type: ignore[method-assign]
+    return skipping
+
+
+def _prefill(engine: Engine) -> None:
+    """Prefill every request before any decodes, so that the batch starts in phase."""
+    before = None
+    while (done := engine.statistics().prefilled_tokens) != before:
+        _raise_errors(engine.step(decode=False))
+        before = done
+
+
+def _decode(engine: Engine, steps: int) -> None:
+    for _ in range(steps):
+        _raise_errors(engine.step())
+
+
+def _advance_until_idle(engine: Engine) -> None:
+    while engine.busy:
+        _raise_errors(engine.step())
+
+
+def _raise_errors(events: Sequence[Event]) -> None:
+    for event in events:
+        if event.error and event.error.startswith(torch.OutOfMemoryError.__name__):
+            raise torch.OutOfMemoryError(event.error)
+        if event.error:
+            raise LongreachError(event.error)
+
+
+def _peak_since_last(device: torch.device) -> int | None:
+    """The most bytes that a GPU's tensors have held since the last call."""
+    if device.type != "cuda":
+        return None
+    peak = torch.cuda.max_memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak

@@ -1,0 +1,159 @@
+"""`longreach bench decode`: latency, throughput and memory against context and batch size."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from longreach.cli.common import DeviceOption, DtypeOption, JsonOption, print_json, stderr, stdout
+from longreach.errors import LongreachError
+
+if TYPE_CHECKING:
+    from longreach.bench.decoding_report import Point, Sweep
+    from longreach.spec import ModelSpec
+
+_COLUMNS = ["context", "batch", "ms/step", "tok/s", "bandwidth", "memory GB", "prefill s"]
+
+
+def command(
+    models: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="MODEL...",
+            help="Presets or YAML files, which get random weights; saved models; or the "
+            "decode.json of earlier runs, to plot beside them.",
+        ),
+    ],
+    size: Annotated[str | None, typer.Option(help="For presets: tiny, small, 125m, 3b...")] = None,
+    vocab_size: Annotated[int | None, typer.Option(help="For presets.")] = None,
+    objective: Annotated[str | None, typer.Option(help="For presets: ar or diffusion.")] = None,
+    block_size: Annotated[int | None, typer.Option(help="For presets under diffusion.")] = None,
+    context: Annotated[
+        str | None,
+        typer.Option(help="Prompt lengths.  [default: 1k,4k,16k,64k,256k; on a CPU 1k,4k]"),
+    ] = None,
+    batch: Annotated[str, typer.Option(help="Batch sizes; max is the largest that fits.")] = "1,8",
+    steps: Annotated[int, typer.Option(min=1, help="Steps to time at each point.")] = 64,
+    steps_per_block: Annotated[
+        int | None, typer.Option(min=1, help="Under diffusion.  [default: half the block]")
+    ] = None,
+    prefill: Annotated[
+        bool, typer.Option(help="Really prefill, or save the time and fill the cache with noise.")
+    ] = True,
+    graphs: Annotated[bool, typer.Option(help="Use CUDA graphs.")] = True,
+    out: Annotated[Path, typer.Option(help="The folder for JSON and plots.")] = Path("runs/decode"),
+    device: DeviceOption = "auto",
+    dtype: DtypeOption = "auto",
+    as_json: JsonOption = False,
+) -> None:
+    """Sweep the engine over context and batch size, and write JSON and plots."""
+    from longreach.bench.decoding_report import Report, plot
+
+    contexts = None if context is None else [_count("context", c) for c in _items(context)]
+    batches: list[int | Literal["max"]] = [
+        "max" if item == "max" else _count("batch", item) for item in _items(batch)
+    ]
+    settings = {"vocab_size": vocab_size, "objective": objective, "block_size": block_size}
+    earlier = [Path(name) for name in models if name.endswith(".json")]
+    sweeps = [sweep for path in earlier for sweep in Report.read(path).sweeps]
+    specs = {name: _spec(name, size, settings) for name in models if not name.endswith(".json")}
+    out.mkdir(parents=True, exist_ok=True)
+
+    if specs:
+        from longreach import load
+        from longreach.bench.decoding import DecodingBench, Method, random_network, release_memory
+        from longreach.bench.timing import copy_bandwidth
+        from longreach.ops.placement import resolve_device, resolve_dtype
+
+        where = resolve_device(device)
+        precision = resolve_dtype(dtype, where)
+        contexts = contexts or [1024 * 4**power for power in range(2 if where.type == "cpu" else 5)]
+        method, bandwidth = Method(steps, steps_per_block, prefill, graphs), copy_bandwidth(where)
+        for name, spec in specs.items():
+            release_memory()
+            network = (
+                random_network(spec, where, precision)
+                if spec
+                else load(name, where, precision).network
+            )
+            bench = DecodingBench(network, method, bandwidth)
+            for sweep in bench.sweep(name, spec is not None, contexts, batches):
+                Report(sweeps=(*sweeps, sweep)).write(out / "decode.json")
+                stderr.print(f"{name}: {_progress(sweep, len(contexts) * len(batches))}")
+            sweeps.append(sweep)
+            del network, bench
+
+    report = Report(sweeps=tuple(sweeps))
+    report.write(out / "decode.json")
+    if as_json:
+        print_json(report.model_dump())
+    else:
+        for sweep in sweeps:
+            _print(sweep)
+    if any(sweep.points for sweep in sweeps):
+        plot(report, out)
+    stderr.print(f"results are in {out}")
+
+
+def _items(text: str) -> list[str]:
+    return list(dict.fromkeys(item.strip().lower() for item in text.split(",")))
+
+
+def _count(option: str, text: str) -> int:
+    match = re.fullmatch(r"([1-9][0-9]{0,8})([km]?)", text)
+    if not match:
+        raise LongreachError(f"--{option} takes positive counts such as 8 or 32k, not {text!r}")
+    return int(match[1]) * {"": 1, "k": 2**10, "m": 2**20}[match[2]]
+
+
+def _spec(name: str, size: str | None, settings: dict[str, Any]) -> "ModelSpec | None":
+    """The architecture to give random weights, or None for a saved model that can be opened."""
+    from longreach.interop import read_spec
+    from longreach.spec import architecture
+    from longreach.spec.source import is_architecture_file
+
+    if is_architecture_file(name) or not ("/" in name or Path(name).is_dir()):
+        return architecture(name, size, **{k: v for k, v in settings.items() if v is not None})
+    read_spec(name)
+    return None
+
+
+def _progress(sweep: "Sweep", settings: int) -> str:
+    latest = [
+        f"; context {point.context:,} at batch {point.batch} took {point.step_ms:.2f} ms a step"
+        for point in sweep.points[-1:]
+    ]
+    return f"{len(sweep.points) + len(sweep.out_of_memory)} of {settings}{''.join(latest)}"
+
+
+def _print(sweep: "Sweep") -> None:
+    from rich.table import Column, Table
+
+    from longreach.bench.decoding_report import tokens_label
+
+    notes = [
+        f"{sweep.parameters:,} parameters",
+        "random weights" if sweep.random_weights else "saved weights",
+        sweep.dtype,
+        *[f"{sweep.steps_per_block} steps a block of {sweep.block_size}"] * (sweep.block_size > 1),
+        "CUDA graphs" if any(point.graphs for point in sweep.points) else "no CUDA graphs",
+    ]
+    stdout.print(f"{sweep.model}: {', '.join(notes)}", soft_wrap=True)
+    stdout.print(f"{sweep.hardware}, copying {sweep.copy_bytes_per_second / 1e9:,.0f} GB/s")
+    table = Table(*(Column(name, justify="right") for name in _COLUMNS), box=None)
+    for point in sweep.points:
+        table.add_row(tokens_label(point.context), str(point.batch), *_figures(sweep, point))
+    for setting in sweep.out_of_memory:
+        table.add_row(tokens_label(setting.context), str(setting.batch), "no room")
+    stdout.print(table, "")
+
+
+def _figures(sweep: "Sweep", point: "Point") -> list[str]:
+    return [
+        f"{point.step_ms:.2f}",
+        f"{point.tokens_per_second:,.0f}",
+        f"{point.bandwidth_share:.0%}",
+        f"{sweep.memory(point) / 1e9:.3g}",
+        f"{point.prefill_seconds:.3f}" if point.prefill_seconds else "skipped",
+    ]

@@ -1,0 +1,105 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from longreach.bench import timing
+from longreach.bench.decoding import DecodingBench, Method, read_bytes
+from longreach.engine import budget
+from longreach.spec import preset
+from tests.models import micro_model, micro_spec
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "decode-v1.json"
+
+
+def last_sweep(network, contexts, batches, **method):
+    bench = DecodingBench(network, Method(steps=4, **method), bandwidth=1e9)
+    *_, sweep = bench.sweep("model", True, contexts, batches)
+    return sweep
+
+
+def test_a_sweep_of_saved_and_random_models_writes_json_and_plots(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "copy_bandwidth", lambda device: 1e10)
+    saved = tmp_path / "saved"
+    micro_model("diffusion-mamba").save(saved)
+    result = cli(
+        *("bench", "decode", saved, "transformer", "--size", "100k", "--context", "16,70"),
+        *("--batch", "2", "--steps", "2", "--out", tmp_path, "--device", "cpu", "--json"),
+    )
+    report = json.loads(result.out)
+    assert report == json.loads((tmp_path / "decode.json").read_text())
+    assert [sweep["random_weights"] for sweep in report["sweeps"]] == [False, True]
+    constant, growing = ([p["state_bytes"] for p in s["points"]] for s in report["sweeps"])
+    assert constant[0] == constant[1]
+    assert growing[1] / growing[0] == 70 / 16
+    for name in ("decode.png", "latency-memory.png"):
+        assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("name", "tokens_a_step"), [("transformer", 3), ("diffusion-hybrid", 6)])
+def test_every_request_of_the_batch_advances_in_every_timed_step(name, tokens_a_step):
+    [point] = last_sweep(micro_model(name).network, [601], [3]).points
+    assert point.tokens_per_second * point.step_ms / 1e3 == pytest.approx(tokens_a_step)
+    assert point.bandwidth_share == pytest.approx(point.read_bytes / point.step_ms / 1e6)
+    assert point.prefill_seconds > 0
+
+
+def test_a_skipped_prefill_is_not_reported():
+    [point] = last_sweep(micro_model("sambay").network, [2000], [1], prefill=False).points
+    assert point.prefill_seconds is None
+
+
+def test_the_largest_batch_fits_and_the_next_does_not(monkeypatch):
+    monkeypatch.setattr(budget, "_CPU_MEMORY", 2**20)
+    network = micro_model("transformer").network
+    [point] = last_sweep(network, [500], ["max"], prefill=False).points
+    assert 0.7 * 2**20 < point.state_bytes < 2**20
+    larger = last_sweep(network, [500], [point.batch + 1])
+    assert not larger.points
+    assert [setting.batch for setting in larger.out_of_memory] == [point.batch + 1]
+
+
+def test_a_step_reads_the_weights_and_a_shared_cache_once_for_each_reader():
+    spec = preset("diffusion-attention", "3b")
+    weights = spec.parameter_count() - spec.vocab_size * spec.width
+    assert read_bytes(spec, 2**18, 1, 2) == pytest.approx(2 * weights + 75.16e9, rel=1e-4)
+    spec = micro_spec("samba-yoco")
+    assert read_bytes(spec, 101, 1, 2) - read_bytes(spec, 100, 1, 2) == 3 * spec.token_bytes()
+
+
+def test_a_stored_report_is_shown_again(cli, tmp_path):
+    result = cli("bench", "decode", SAMPLE, "--out", tmp_path)
+    assert result.code == 0
+    assert "random weights" in result.out
+    assert (tmp_path / "latency-memory.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [('{"version": 2}', "version 2"), ("{", "not JSON"), ("{}", "sweeps")]
+)
+def test_a_bad_report_is_refused(cli, tmp_path, content, cause):
+    (tmp_path / "old.json").write_text(content)
+    result = cli("bench", "decode", tmp_path / "old.json", "--out", tmp_path)
+    assert (result.code, cause in result.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["mamba", "--context", "1k,x"], "'x'"),
+        (["mamba", "--batch", "0"], "'0'"),
+        (["mmba"], "mamba"),
+    ],
+)
+def test_bad_arguments_are_named(cli, tmp_path, arguments, cause):
+    result = cli("bench", "decode", *arguments, "--out", tmp_path)
+    assert (result.code, cause in result.err) == (2, True)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_steps_replay_graphs_and_peaks_are_measured():
+    network = micro_model("diffusion-hybrid").to("cuda", torch.bfloat16).network
+    [point] = last_sweep(network, [256], [2]).points
+    assert point.graphs
+    assert point.peak_bytes > point.state_bytes
