@@ -59,6 +59,20 @@ def test_all_blocks_equals_the_sum_of_single_frontier_passes(name):
         assert torch.allclose(actual, wanted[weight], rtol=1e-8, atol=1e-10), weight
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("name", ["diffusion-hybrid", "sambay"])
+def test_the_kernels_give_float64s_loss_and_gradients(name, form):
+    batch, results = batch_of(200, 1, 64, 77, ended=[1, 3]), []
+    for device, dtype in ((CPU, torch.float64), (torch.device("cuda"), torch.float32)):
+        model = micro_model(name, objective="diffusion", block_size=32).to(device, dtype)
+        problem = objective_for(model.spec, EOS, form).pose(batch, device)
+        total = score(model.network, problem).total
+        results.append({"the loss": total} | gradient(model, total))
+    for what, expected in results[0].items():
+        assert_close(results[1][what], expected, what, 1e-3)
+
+
 def test_single_frontier_is_one_term_of_all_blocks_times_their_number():
     model = micro_model("diffusion-hybrid").double()
     batch = Batch([torch.randint(EOS, (11,))] * 60, range(60))
