@@ -1,7 +1,9 @@
 """Opens a saved model, ours or another library's."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -25,16 +27,18 @@ def load(
     dtype: str | torch.dtype | None = None,
     revision: str | None = None,
     tokenizer: str | Path | Tokenizer | None = None,
+    config: Mapping[str, Any] | None = None,
 ) -> Model:
     """The model in a run folder, a saved model's folder or a hub repository.
 
     `dtype` defaults to the stored type, and on a CPU to at least float32. `revision` is a branch,
-    tag or commit, and may also be written `name@revision`. `tokenizer` replaces the model's own.
+    tag or commit, and may also be written `name@revision`. `tokenizer` replaces the model's own,
+    and `config` some keys of its config.json.
     """
     device = resolve_device(device)
     dtype = None if dtype is None else resolve_dtype(dtype, device)
     files = open_source(source, revision)
-    spec, layout = identify(files)
+    spec, layout_of = identify(files, config)
     if isinstance(tokenizer, str | Path):
         tokenizer = byte_tokenizer(spec) if tokenizer == "bytes" else load_tokenizer(tokenizer)
     tokenizer = tokenizer or _own_tokenizer(files, spec)
@@ -46,7 +50,7 @@ def load(
                 f"the tokenizer has {ordinary:,} tokens, but {files.label} has a vocabulary of "
                 f"only {spec.vocab_size:,}"
             )
-    return Model(read_network(files, spec, layout, device, dtype), tokenizer).eval()
+    return Model(read_network(files, spec, layout_of, device, dtype), tokenizer).eval()
 
 
 def _own_tokenizer(files: Source, spec: ModelSpec) -> Tokenizer:

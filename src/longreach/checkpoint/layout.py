@@ -4,7 +4,7 @@ Each of our tensors is some of theirs laid end to end. That one rule covers rena
 and v, stacking experts and dropping an axis of size one, and it runs backward for an export.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
@@ -28,47 +28,56 @@ class Piece(NamedTuple):
         return slice(self.start, self.start + prod(self.shape))
 
 
+Parts = dict[str, Shape | None]
+"""Their tensors in order, each with its shape; None stands for the shape of ours."""
+
+
 @dataclass
 class Layout:
-    """`parts` names, for each of our tensors, theirs in order; a shape of None is ours.
+    """`spellings` has, for each of our tensors, the ways in which checkpoints store it; an export
+    takes the first. `derived` tensors follow from the config, and are skipped."""
 
-    A checkpoint may also hold `copies`, each equal to the tensor that it names, as with a tied
-    head, and `derived` tensors, which follow from its config.
-    """
-
-    parts: dict[str, dict[str, Shape | None]] = field(default_factory=dict)
-    copies: dict[str, str] = field(default_factory=dict)
+    spellings: dict[str, list[Parts]] = field(default_factory=dict)
     derived: set[str] = field(default_factory=set)
 
-    def pieces(self, shapes: Mapping[str, Shape]) -> Iterator[tuple[str, Piece]]:
-        """Their tensors by name, for a network whose tensors have `shapes`."""
+    def add(self, target: str, parts: str | Parts) -> None:
+        self.spellings.setdefault(target, []).append(
+            {parts: None} if isinstance(parts, str) else parts
+        )
+
+    def pieces(self, shapes: Mapping[str, Shape], stored: Collection[str] = ()) -> dict[str, Piece]:
+        """Their tensors by name, for a network with `shapes`, in the spelling of `stored`."""
+        pieces = {}
         for target, whole in shapes.items():
+            spellings = self.spellings[target]
+            found = (parts for parts in spellings if any(name in stored for name in parts))
             start = 0
-            for name, shape in self.parts[target].items():
-                piece = Piece(target, start, shape or whole)
-                start = piece.span.stop
-                yield name, piece
+            for name, shape in next(found, spellings[0]).items():
+                pieces[name] = Piece(target, start, shape or whole)
+                start = pieces[name].span.stop
             assert start == prod(whole), f"the layout does not fill {target}"
+        return pieces
 
     def match(
         self, shapes: Mapping[str, Shape], stored: Mapping[str, Stored], label: str
-    ) -> dict[str, Piece]:
-        """`pieces`, once it is certain that the checkpoint holds those and nothing else."""
-        pieces = dict(self.pieces(shapes))
-        wanted = pieces | {copy: pieces[of] for copy, of in self.copies.items() if copy in stored}
-        # Of two tied tensors, a checkpoint may keep either.
-        for copy, original in self.copies.items():
-            if copy in stored and original not in stored:
-                pieces[copy] = pieces.pop(original)
-                del wanted[original]
+    ) -> tuple[dict[str, Piece], dict[str, Piece]]:
+        """The pieces, once it is certain that the checkpoint holds those and nothing else, and
+        the tensors that it holds under a second name too, as with a tied head."""
+        pieces = self.pieces(shapes, stored)
+        copies = {
+            name: Piece(target, 0, whole)
+            for target, whole in shapes.items()
+            for parts in self.spellings[target]
+            for name, shape in parts.items()
+            if shape is None and name in stored and name not in pieces
+        }
+        wanted = pieces | copies
         missing = [name for name in wanted if name not in stored]
         extra = [name for name in stored if name not in wanted and name not in self.derived]
-        faults = [f"lacks {_some(missing)}"] if missing else []
-        faults += [f"has no use for {_some(extra)}"] if extra else []
+        faults = [f"{_some(missing)} missing"] if missing else []
+        faults += [f"{_some(extra)} unexpected"] if extra else []
         if faults:
-            raise LongreachError(
-                f"{label} does not match its config.json: the model {' and '.join(faults)}"
-            )
+            raise LongreachError(f"{label} does not match its config.json: {'; '.join(faults)}")
         for name, piece in wanted.items():
             if stored[name].shape != piece.shape:
                 raise LongreachError(
@@ -79,9 +88,9 @@ class Layout:
                 raise LongreachError(
                     f"{label}: {name} is {stored[name].dtype}; quantised weights are not supported"
                 )
-        return pieces
+        return pieces, copies
 
 
-def _some(names: Collection[str]) -> str:
-    first, *rest = names
-    return f"the tensor {first}" + (f" (and {len(rest)} more)" if rest else "")
+def _some(names: list[str]) -> str:
+    more = len(names) - 1
+    return f"the tensor {names[0]} " + (f"and {more} more are" if more else "is")

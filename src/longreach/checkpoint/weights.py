@@ -1,7 +1,7 @@
 """Fills a network from safetensors shards, after every check that needs no memory."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from math import prod
 
@@ -30,19 +30,19 @@ def tensor_shapes(network: Network) -> dict[str, Shape]:
 def read_network(
     source: Source,
     spec: ModelSpec,
-    layout: Layout | None,
+    layout_of: Callable[[ModelSpec], Layout] | None,
     device: torch.device,
     dtype: torch.dtype | None,
 ) -> Network:
-    """Without a `layout` the names are our own. Without a `dtype` the stored one is kept, but a
+    """Without `layout_of` the names are our own. Without a `dtype` the stored one is kept, but a
     CPU gets at least float32."""
     check_fits(source.label, spec.parameter_count(), dtype or _widened(torch.half, device), device)
     network = empty_network(spec)
     shapes = tensor_shapes(network)
-    layout = layout or _own_layout(source, shapes)
-    pieces = layout.match(shapes, source.tensors, source.label)
+    layout = layout_of(spec) if layout_of else _own_layout(shapes)
+    pieces, copies = layout.match(shapes, source.tensors, source.label)
     if dtype is None:
-        dtype = _widened(_stored_dtype(source), device)
+        dtype = _widened(stored_dtype(source), device)
         check_fits(source.label, spec.parameter_count(), dtype, device)
 
     # Weights made in inference mode could never be trained.
@@ -50,22 +50,19 @@ def read_network(
         weights = {n: torch.empty(shape, dtype=dtype, device=device) for n, shape in shapes.items()}
         for name, tensor in _read(source, pieces):
             weights[pieces[name].target].view(-1)[pieces[name].span].copy_(tensor.view(-1))
-        copies = [name for name in layout.copies if name in source.tensors and name not in pieces]
         for name, tensor in _read(source, copies):
-            original = layout.copies[name]
-            if not torch.equal(tensor.to(device, dtype), weights[pieces[original].target]):
+            if not torch.equal(tensor.to(device, dtype), weights[copies[name].target]):
+                first = next(n for n, p in pieces.items() if p.target == copies[name].target)
                 raise LongreachError(
-                    f"{source.label}: config.json ties {name} to {original}, but they differ; "
-                    "set tie_word_embeddings to false"
+                    f"{source.label}: config.json ties {name} to {first}, but they differ"
                 )
         network.load_state_dict(weights, assign=True)
     return network
 
 
-def _own_layout(source: Source, shapes: Iterable[str]) -> Layout:
+def _own_layout(names: Iterable[str]) -> Layout:
     """The transformers wrapper saves our names under `network.`."""
-    prefix = "network." if "network.embedding.weight" in source.tensors else ""
-    return Layout({name: {prefix + name: None} for name in shapes})
+    return Layout({name: [{name: None}, {f"network.{name}": None}] for name in names})
 
 
 def _read(source: Source, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
@@ -82,12 +79,13 @@ def _read(source: Source, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
             raise LongreachError(f"{source.label}/{shard} is damaged: {error}") from None
 
 
-def _stored_dtype(source: Source) -> torch.dtype:
+def stored_dtype(source: Source) -> torch.dtype:
     """The type of most of the weights."""
     counts: Counter[str] = Counter()
     for stored in source.tensors.values():
-        counts[stored.dtype] += prod(stored.shape)
-    return getattr(torch, FLOAT_TYPES[counts.most_common(1)[0][0]])
+        if stored.dtype in FLOAT_TYPES:
+            counts[FLOAT_TYPES[stored.dtype]] += prod(stored.shape)
+    return getattr(torch, max(counts, key=counts.__getitem__, default="float32"))
 
 
 def _widened(dtype: torch.dtype, device: torch.device) -> torch.dtype:

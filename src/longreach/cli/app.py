@@ -20,6 +20,7 @@ COMMANDS = [
     "prepare",
     "generate",
     "inspect",
+    "export",
     "bench",
 ]
 

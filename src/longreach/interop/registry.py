@@ -1,12 +1,26 @@
 """The checkpoint families, and which of them a folder holds."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from longreach.checkpoint.config import MODEL_TYPE, native_spec
 from longreach.checkpoint.layout import Layout
-from longreach.errors import unknown
+from longreach.errors import LongreachError
+from longreach.interop.bamba import Bamba
+from longreach.interop.doge import Doge
+from longreach.interop.family import Family
+from longreach.interop.jamba import Jamba
+from longreach.interop.llama import Llama
+from longreach.interop.mamba import Mamba1Family, Mamba2Family
+from longreach.interop.phi4flash import Phi4Flash
 from longreach.source import Source, open_source
 from longreach.spec.model import ModelSpec
+
+FAMILIES: dict[str, type[Family]] = {
+    family.model_type: family
+    for family in (Llama, Mamba1Family, Mamba2Family, Jamba, Bamba, Doge, Phi4Flash)
+}
 
 
 def read_spec(source: str | Path, revision: str | None = None) -> ModelSpec:
@@ -14,8 +28,21 @@ def read_spec(source: str | Path, revision: str | None = None) -> ModelSpec:
     return identify(open_source(source, revision))[0]
 
 
-def identify(source: Source) -> tuple[ModelSpec, Layout | None]:
-    config = source.json("config.json")
-    if config.get("model_type") != MODEL_TYPE:
-        raise unknown("model_type", config.get("model_type"), [MODEL_TYPE])
-    return native_spec(config, f"{source.label}/config.json"), None
+def identify(
+    source: Source, changes: Mapping[str, Any] | None = None
+) -> tuple[ModelSpec, Callable[[ModelSpec], Layout] | None]:
+    """The spec, and for another library's checkpoint the way to its tensors' names."""
+    config, where = source.json("config.json") | dict(changes or {}), f"{source.label}/config.json"
+    model_type = config.get("model_type")
+    if model_type == MODEL_TYPE:
+        return native_spec(config, where), None
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        found = "no model_type" if model_type is None else f"the unknown model_type {model_type!r}"
+        raise LongreachError(
+            f"{where} has {found}; Longreach reads its own models, and {', '.join(FAMILIES)}"
+        )
+    try:
+        family = FAMILIES[model_type].read(config, source)
+        return family.spec(), family.layout
+    except LongreachError as error:
+        raise LongreachError(f"{where}: {error}") from None

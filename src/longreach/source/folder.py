@@ -56,6 +56,10 @@ class Source(ABC):
             raise LongreachError(f"{self.label}/{name} must hold a JSON object")
         return data
 
+    @property
+    def has_weights(self) -> bool:
+        return WEIGHTS in self.names or INDEX in self.names
+
     @cached_property
     def tensors(self) -> dict[str, Stored]:
         """Every tensor by name, from the shards' headers alone."""
@@ -72,7 +76,7 @@ class Source(ABC):
     def _shards(self) -> list[str]:
         if WEIGHTS in self.names:
             return [WEIGHTS]
-        if INDEX not in self.names:
+        if not self.has_weights:
             pickles = sorted(name for name in self.names if name.endswith(_PICKLES))
             why = f"; {pickles[0]} is a pickle, which is never loaded" if pickles else ""
             raise LongreachError(f"{self.label} has no {WEIGHTS} and no {INDEX}{why}")

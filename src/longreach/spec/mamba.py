@@ -106,7 +106,7 @@ class Mamba2(MambaBase):
 
     def flops_per_token(self, site: Site, context: int) -> int:
         products = site.width * (self.projected_width + self.scan_width)
-        scan = 2 * self.conv * self.conv_width + 4 * self.scan_width * self.state
+        scan = 2 * self.conv * self.conv_width + 2 * self.scan_width * self.state
         return self.directions * (2 * products + scan)
 
     def storage(self, site: Site) -> dict[str, Storage]:

@@ -52,10 +52,11 @@ def read_tokenizer(source: Source, name: str = TOKENIZER) -> Tokenizer:
     if settings.get("add_bos_token") and "bos_token" in named:
         _begin_with(backend, named["bos_token"])
     eos_id = backend.token_to_id(named["eos_token"]) if "eos_token" in named else None
-    tokenizer = _simplest(SubwordTokenizer(backend, eos_id, named))
+    subword = SubwordTokenizer(backend, eos_id, named)
+    subword.template = _template(source, settings)
+    tokenizer = _simplest(subword)
     tokenizer.stop_ids |= set(generation.end_ids)
     tokenizer.defaults = generation.defaults
-    tokenizer.template = _template(source, settings)
     return tokenizer
 
 
@@ -63,9 +64,10 @@ class MissingTokenizer(Tokenizer):
     """For a checkpoint that has no tokenizer: ids work, and text gets an error that says why."""
 
     def __init__(self, source: Source, size: int) -> None:
-        ends = _generation(source).end_ids
-        super().__init__(ends[0] if ends else None)
-        self.size, self.stop_ids, self._label = size, frozenset(ends), source.label
+        generation = _generation(source)
+        super().__init__(next(iter(generation.end_ids), None))
+        self.size, self._label = size, source.label
+        self.stop_ids, self.defaults = frozenset(generation.end_ids), generation.defaults
 
     def _refuse(self, *_: object) -> NoReturn:
         raise LongreachError(
@@ -73,11 +75,11 @@ class MissingTokenizer(Tokenizer):
             "own there, as written by transformers' `AutoTokenizer.save_pretrained`"
         )
 
-    encode = decode = _settings = _refuse
+    encode = decode = _refuse
     fingerprint = property(_refuse)  # type: ignore[assignment]
 
-    def save(self, folder: str | Path) -> None:
-        """There is nothing to write."""
+    def _files(self) -> dict[str, str]:
+        return {}
 
 
 def _generation(source: Source) -> GenerationConfig:
@@ -138,7 +140,8 @@ def _begin_with(backend: tokenizers.Tokenizer, token: str) -> None:
 
 def _simplest(tokenizer: SubwordTokenizer) -> Tokenizer:
     """A saved byte tokenizer comes back as one, which is many times faster."""
-    if tokenizer.size in (256, 257):
+    # A template may spell the end-of-text token, which only a subword tokenizer reads.
+    if tokenizer.size in (256, 257) and tokenizer.template is None:
         plain = ByteTokenizer(end_of_text=tokenizer.size == 257)
         if plain.fingerprint == tokenizer.fingerprint:
             return plain

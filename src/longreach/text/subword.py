@@ -13,8 +13,6 @@ from longreach.text.tokenizer import Tokenizer, utf8
 
 
 class SubwordTokenizer(Tokenizer):
-    """`named` spells other special tokens by role, as in {"bos_token": "<s>"}."""
-
     def __init__(
         self, backend: tokenizers.Tokenizer, eos_id: int | None, named: Mapping[str, str] = {}
     ) -> None:
@@ -56,9 +54,6 @@ class SubwordTokenizer(Tokenizer):
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.backend.decode([int(i) for i in ids if 0 <= i < self.size])
-
-    def _settings(self) -> dict[str, Any]:
-        return self.named | ({"chat_template": self.template.source} if self.template else {})
 
     def _encode_marked_up(self, text: str) -> list[int]:
         utf8(text)

@@ -21,6 +21,7 @@ class Tokenizer(ABC):
 
     A document begins with `prefix_ids` and ends with `eos_id`. Any of `stop_ids` ends a
     generation, and `defaults` has the sampling settings that the checkpoint recommends.
+    `named` spells special tokens by role, as in {"bos_token": "<s>"}.
     """
 
     size: int
@@ -29,6 +30,7 @@ class Tokenizer(ABC):
     def __init__(self, eos_id: int | None) -> None:
         self.eos_id = eos_id
         self.bos_id: int | None = None
+        self.named: dict[str, str] = {}
         self.prefix_ids: tuple[int, ...] = ()
         self.stop_ids = frozenset(() if eos_id is None else [eos_id])
         self.defaults: dict[str, Any] = {}
@@ -91,25 +93,23 @@ class Tokenizer(ABC):
         """Write the files that `load_tokenizer` and transformers read."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
+        generation = generation_config(self.defaults, self.bos_id, self.stop_ids)
+        files = self._files() | {"generation_config.json": json.dumps(generation, indent=1)}
+        for name, text in files.items():
+            (folder / name).write_text(text + "\n", encoding="utf-8")
+
+    def _files(self) -> dict[str, str]:
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
-            **self._settings(),
+            **self.named,
+            **({"chat_template": self.template.source} if self.template else {}),
         }
-        files = {
+        return {
             "tokenizer.json": self.backend.to_str(),
             "tokenizer_config.json": json.dumps(settings, indent=1),
-            "generation_config.json": json.dumps(
-                generation_config(self.defaults, self.bos_id, self.stop_ids), indent=1
-            ),
         }
-        for name, text in files.items():
-            (folder / name).write_text(text + "\n", encoding="utf-8")
-
-    @abstractmethod
-    def _settings(self) -> dict[str, Any]:
-        """The tokenizer's own entries of tokenizer_config.json."""
 
     def _encode_marked_up(self, text: str) -> list[int]:
         return self.encode(text)
@@ -128,6 +128,8 @@ class ByteTokenizer(Tokenizer):
     def __init__(self, end_of_text: bool = True) -> None:
         super().__init__(256 if end_of_text else None)
         self.size = 256 + end_of_text
+        if end_of_text:
+            self.named = {"eos_token": self.END, "pad_token": self.END}
 
     def encode(self, text: str) -> list[int]:
         return list(utf8(text))
@@ -150,10 +152,6 @@ class ByteTokenizer(Tokenizer):
         if self.eos_id is not None:
             backend.add_special_tokens([self.END])
         return backend
-
-    def _settings(self) -> dict[str, Any]:
-        ends = {} if self.eos_id is None else {"eos_token": self.END, "pad_token": self.END}
-        return ends | ({"chat_template": self.template.source} if self.template else {})
 
 
 def byte_tokenizer(spec: ModelSpec) -> ByteTokenizer:

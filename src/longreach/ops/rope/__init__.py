@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from longreach.ops.backend import pick
-from longreach.spec.rope import Rope
+from longreach.spec.rope import DynamicScaling, Rope
 from longreach.state.step import Rows, Step
 
 
@@ -32,8 +32,17 @@ class Rotary:
 
         def compute() -> Tensor:
             frequencies = _frequencies(self.rope, self.head_dim, step.positions.device)
+            if isinstance(scaling := self.rope.scaling, DynamicScaling):
+                beyond = (step.positions.double() + 1) / scaling.context - 1
+                growth = 1 + scaling.factor * beyond.clamp(min=0)
+                powers = torch.linspace(
+                    0, -1, len(frequencies), dtype=torch.float64, device=growth.device
+                )
+                frequencies = frequencies * growth[:, None] ** powers
             angles = step.positions[:, None] * frequencies
             table = torch.stack([angles.cos(), angles.sin()], dim=1)
+            if self.rope.amplitude != 1:
+                table = table * self.rope.amplitude
             return table if double else table.float()
 
         return step.derive((self._key, double), compute)

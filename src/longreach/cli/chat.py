@@ -1,0 +1,133 @@
+"""`longreach generate --chat`: a conversation in the terminal, or one message a line from stdin."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from longreach.cli.common import print_json, stderr
+from longreach.errors import LongreachError
+
+if TYPE_CHECKING:
+    from longreach.api import Model
+    from longreach.engine import Completion, Sampling
+
+_REPLY_TOKENS = 512
+_HELP = "/clear forgets the conversation, and /exit or Ctrl-D ends it. Ctrl-C stops a reply."
+
+
+class Conversation:
+    """The messages so far, and an engine whose snapshots hold their state between turns."""
+
+    def __init__(
+        self, model: "Model", sampling: "Sampling", system: str | None, **options: Any
+    ) -> None:
+        self._tokenizer = model.tokenizer
+        self._engine = model.engine(max_batch=1, snapshots=4, **options)
+        longer = {} if "max_tokens" in sampling.model_fields_set else {"max_tokens": _REPLY_TOKENS}
+        self._sampling = sampling.replace(
+            stop=(*sampling.stop, *self._tokenizer.chat_stops), **longer
+        )
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self.clear()
+
+    def clear(self) -> None:
+        self.messages = list(self._opening)
+
+    def reply(self, text: str, show: Callable[[str], None]) -> "Completion":
+        """Answer `text`. A turn that fails or is interrupted leaves no trace."""
+        from longreach.engine import Completion
+
+        messages = [*self.messages, {"role": "user", "content": text}]
+        request = self._engine.submit(self._tokenizer.encode_chat(messages), self._sampling)
+        events, begun = [], False
+        try:
+            for event in self._engine.drain():
+                events.append(event)
+                show(event.text if begun else event.text.removeprefix(" "))
+                begun = begun or bool(event.text)
+        finally:
+            self._engine.cancel(request)
+        completion = Completion.of(events)
+        # The space that opens a SentencePiece reply is the template's to write.
+        opens = self._tokenizer.decode(completion.token_ids).startswith(" ")
+        content = completion.text if opens else completion.text.removeprefix(" ")
+        self.messages = [*messages, {"role": "assistant", "content": content}]
+        return completion
+
+
+def converse(
+    model: "Model",
+    sampling: "Sampling",
+    first: str | None,
+    system: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Answer `first`, then each line of stdin. With `as_json`, print the whole at the end."""
+    conversation = Conversation(model, sampling, system, **options)
+    interactive = sys.stdin is not None and sys.stdin.isatty() and not as_json
+    if model.tokenizer.template is None:
+        stderr.print("This model has no chat template; it continues a plain transcript.")
+    if interactive:
+        stderr.print(_HELP, style="dim")
+    show = (lambda piece: None) if as_json else _show
+    turns = []
+    for text in _messages(first, interactive, conversation.clear):
+        try:
+            reply = conversation.reply(text, show)
+        except (KeyboardInterrupt, LongreachError) as error:
+            if not interactive:
+                raise
+            stderr.print(f"\n{str(error) or 'Stopped.'} (This turn is forgotten.)", style="dim")
+            continue
+        show("\n")
+        if reply.finish == "length" and not as_json:
+            stderr.print("(The reply was cut off; raise --max-tokens.)", style="dim")
+        turns.append({
+            "text": conversation.messages[-1]["content"],
+            "token_ids": reply.token_ids,
+            "finish_reason": reply.finish,
+            "cached_tokens": reply.cached_tokens,
+        })  # fmt: skip
+    if not turns and not interactive:
+        raise LongreachError("there is no message: give --prompt, or lines on stdin")
+    if as_json:
+        print_json(turns[-1] | {"turns": turns, "messages": conversation.messages})
+
+
+def _messages(first: str | None, interactive: bool, clear: Callable[[], None]) -> Iterator[str]:
+    if first is not None:
+        yield first
+    for line in _typed() if interactive else _piped():
+        if line.strip() == "/exit":
+            return
+        if line.strip() == "/clear":
+            clear()
+        elif line.strip():
+            yield line
+
+
+def _typed() -> Iterator[str]:
+    with suppress(ImportError):
+        import_module("readline")  # Gives `input` line editing and history.
+    with suppress(EOFError, KeyboardInterrupt):
+        while True:
+            yield input("> ")
+    print()
+
+
+def _piped() -> Iterator[str]:
+    if sys.stdin is None or sys.stdin.isatty() or not sys.stdin.readable():
+        return
+    try:
+        for line in sys.stdin:
+            yield line.rstrip("\r\n").removeprefix("\ufeff")
+    except UnicodeDecodeError:
+        raise LongreachError(f"stdin is not {sys.stdin.encoding} text") from None
+
+
+def _show(piece: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(piece.encode(encoding, "replace").decode(encoding), end="", flush=True)

@@ -1,0 +1,66 @@
+"""transformers' `generate` for block diffusion, whose loop is Longreach's engine."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from longreach.api.generation import collect
+from longreach.engine import Engine, Sampling
+from longreach.errors import LongreachError
+from longreach.network import Network
+
+# Each with the value at which it does nothing.
+_UNSUPPORTED = {
+    "num_beams": 1,
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "bad_words_ids": None,
+    "stop_strings": None,
+    "return_dict_in_generate": False,
+}
+
+
+def generate_by_blocks(
+    network: Network,
+    defaults: GenerationConfig,
+    inputs: Tensor | None = None,
+    generation_config: GenerationConfig | None = None,
+    input_ids: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    """The prompts followed by their continuations. `kwargs` are those of a `GenerationConfig`,
+    and `steps`, `unmasking` and `threshold`."""
+    ids = input_ids if inputs is None else inputs
+    if ids is None:
+        raise LongreachError("generate needs input_ids")
+    config = deepcopy(generation_config or defaults)
+    own = config.update(**kwargs)
+    for name, neutral in _UNSUPPORTED.items():
+        if getattr(config, name) not in (None, neutral):
+            raise LongreachError(f"a diffusion model cannot generate with {name}")
+    end = config.eos_token_id if config.eos_token_id is not None else defaults.eos_token_id
+    ends = [end] if isinstance(end, int) else end or []
+    room = config.max_length - ids.shape[1] if config.max_length else 20
+    settings = {"max_tokens": config.max_new_tokens or room, "temperature": 0}
+    if config.do_sample:
+        settings |= {n: getattr(config, n) for n in ("temperature", "top_k", "top_p", "min_p")}
+    sampling = Sampling.parse({k: v for k, v in (settings | own).items() if v is not None})
+    # The engine leaves a stop token out, so the first of them stands for whichever came.
+    sampling = sampling.replace(stop_token_ids=ends)
+
+    mask = torch.ones_like(ids) if attention_mask is None else attention_mask
+    ids, mask = (t.repeat_interleave(config.num_return_sequences or 1, 0) for t in (ids, mask))
+    longest = ids.shape[1] + sampling.max_tokens
+    engine = Engine(network, max_batch=len(ids), max_context=longest, snapshots=0)
+    for row, present in zip(ids, mask.bool(), strict=True):
+        engine.submit(row[present].tolist(), sampling)
+    rows = [
+        ids.new_tensor(done.token_ids + ends[:1] * (done.finish == "stop"))
+        for done in collect(engine.drain(), len(ids))
+    ]
+    padding = next(i for i in (config.pad_token_id, *ends, 0) if i is not None)
+    return torch.cat([ids, torch.nn.utils.rnn.pad_sequence(rows, True, padding)], dim=1)

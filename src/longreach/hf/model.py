@@ -1,0 +1,189 @@
+"""Any Longreach network as one of transformers' causal language models."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from transformers import GenerationMixin, PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from longreach.api import Model
+from longreach.errors import LongreachError
+from longreach.hf.config import LongreachConfig
+from longreach.hf.denoising import generate_by_blocks
+from longreach.network import Network
+from longreach.objectives import Batch, objective_for, score
+from longreach.state import Sequences, State, Step
+
+IGNORED = -100
+
+
+@dataclass
+class Past:
+    """`past_key_values`: a state, and the columns, padding included, that it has seen."""
+
+    state: State
+    columns: int = 0
+    is_compileable = is_croppable = False
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.columns
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.state = self.state.select(beam_idx.tolist())
+
+
+class LongreachForCausalLM(PreTrainedModel, GenerationMixin):
+    config_class = LongreachConfig
+    base_model_prefix = "network"
+    supports_gradient_checkpointing = True
+    accepts_loss_kwargs = True
+    # The state cannot be rolled back, which assisted generation needs.
+    _is_stateful = True
+    _no_split_modules = ["Network"]  # noqa: RUF012
+
+    def __init__(self, config: LongreachConfig) -> None:
+        super().__init__(config)
+        self.network = Network(config.model_spec())
+        self.post_init()
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+        model, info = super().from_pretrained(*args, output_loading_info=True, **kwargs)
+        if info["missing_keys"]:
+            raise LongreachError(f"the checkpoint lacks the tensor {min(info['missing_keys'])}")
+        return (model, info) if output_loading_info else model
+
+    def as_longreach(self) -> Model:
+        """A `longreach.Model` on the same weights. Its tokenizer reads bytes until it is set."""
+        # Kept out of the module tree, where it would list every weight twice.
+        model = vars(self).get("_model")
+        if model is None or model.network is not self.network:
+            model = vars(self)["_model"] = Model(self.network)
+        return model
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Past | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int = 0,
+        num_items_in_batch: Tensor | int | None = None,
+        return_dict: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """A `position_ids` of 0 starts a new document. A diffusion model given `labels` returns
+        its own loss, on the tokens whose label is not −100, and no logits."""
+        for name in ("inputs_embeds", "output_attentions", "output_hidden_states"):
+            if kwargs.get(name) is not None and kwargs[name] is not False:
+                raise LongreachError(f"Longreach's models do not support {name}")
+        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        if mask.ndim != 2:
+            raise LongreachError("attention_mask must be (batch, length)")
+        mask = mask[:, -input_ids.shape[1] :].bool()
+        # A state records no gradients, so training never gets one unasked.
+        caching = use_cache and labels is None and not (self.training and torch.is_grad_enabled())
+        if past_key_values is not None or caching:
+            if labels is not None:
+                raise LongreachError("labels cannot be scored from past_key_values")
+            output = self._continue(input_ids, mask, past_key_values, logits_to_keep)
+        else:
+            starts = mask & (mask.cumsum(1) == 1)
+            if position_ids is not None:
+                starts |= mask & (position_ids == 0)
+            if labels is not None and self.network.spec.objective == "diffusion":
+                output = self._denoise(input_ids, mask, starts, labels, num_items_in_batch)
+            else:
+                output = self._whole(input_ids, mask, starts, labels, num_items_in_batch)
+                output.logits = output.logits[:, -logits_to_keep:]
+        return output.to_tuple() if return_dict is False else output
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        if self.network.spec.objective == "diffusion":
+            return generate_by_blocks(self.network, self.generation_config, *args, **kwargs)
+        return super().generate(*args, **kwargs)
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.network.embedding
+
+    def get_output_embeddings(self) -> nn.Module | None:
+        return self.network.head
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> None:
+        raise LongreachError("a Longreach model's vocabulary is fixed by its spec")
+
+    def _continue(self, ids: Tensor, mask: Tensor, past: Past | None, last: int) -> Any:
+        model = self.as_longreach()
+        past = past or Past(model.new_state(len(ids)))
+        unpadded_end = last and bool(mask[:, -last:].all())
+        wanted = min(last, ids.shape[1]) if unpadded_end else None
+        logits = model(ids, past.state, mask=None if mask.all() else mask, last=wanted)
+        past.columns += ids.shape[1]
+        return CausalLMOutputWithPast(logits=logits[:, -last:], past_key_values=past)
+
+    def _whole(
+        self, ids: Tensor, mask: Tensor, starts: Tensor, labels: Tensor | None, items: Any
+    ) -> Any:
+        network, tokens = self.network, ids[mask]
+        sequences = Sequences.of_lengths(_lengths(starts[mask]), ids.device)
+        step = Step.whole(sequences, len(tokens), network.spec.block_size)
+        hidden, reports = network(tokens, step)
+        logits = network.logits(
+            hidden.new_zeros(*ids.shape, hidden.shape[-1]).index_put((mask,), hidden)
+        )
+        if labels is None:
+            return CausalLMOutputWithPast(logits=logits)
+        # No token predicts the first of a document.
+        following = labels.masked_fill(starts, IGNORED)[mask].roll(-1)
+        targets = torch.full_like(labels, IGNORED).index_put((mask,), following).flatten()
+        total = F.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="sum")
+        loss = _mean_loss(total, int((targets != IGNORED).sum()), reports, items)
+        return CausalLMOutputWithPast(loss=loss, logits=logits)
+
+    def _denoise(
+        self, ids: Tensor, mask: Tensor, starts: Tensor, labels: Tensor, items: Any
+    ) -> Any:
+        lengths = _lengths(starts[mask])
+        documents, scored = (t[mask].cpu().split(lengths) for t in (ids, labels != IGNORED))
+        batch = Batch(documents, torch.randint(2**62, (len(lengths),)).tolist(), scored)
+        end = getattr(self.config, "eos_token_id", None)
+        objective = objective_for(self.network.spec, end[0] if isinstance(end, list) else end)
+        total, _, reports = score(self.network, objective.pose(batch, ids.device))
+        loss = _mean_loss(total, objective.target_count(batch), reports, items)
+        return CausalLMOutputWithPast(loss=loss)
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """The network initialises itself."""
+
+    def _set_gradient_checkpointing(self, enable: bool = True, *args: Any, **kwargs: Any) -> None:
+        self.gradient_checkpointing = enable
+        for block in self.network.blocks:
+            vars(block).pop("forward", None)
+            if enable:
+                vars(block)["forward"] = partial(checkpoint, block.forward, use_reentrant=False)
+
+    @classmethod
+    def _supports_default_dynamic_cache(cls) -> bool:
+        return False
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: str = "") -> None:
+        """See `LongreachConfig.register_for_auto_class`."""
+
+
+def _lengths(starts: Tensor) -> list[int]:
+    """The documents' lengths, from a flag at each one's first token."""
+    return F.pad(starts, (0, 1), value=True).nonzero().flatten().diff().tolist()
+
+
+def _mean_loss(total: Tensor, count: int, reports: dict[str, Tensor], items: Any) -> Tensor:
+    """`items` counts the targets of all the micro-batches of a step, and `count` this one's."""
+    penalty = sum(value for name, value in reports.items() if name.endswith("_loss"))
+    return (total + count * penalty) / (max(count, 1) if items is None else items)

@@ -1,0 +1,132 @@
+"""A checkpoint family: its config.json as a record, and the way from that to a spec and back."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from longreach.checkpoint.layout import Layout
+from longreach.errors import LongreachError
+from longreach.interop.names import Names, layout_for
+from longreach.source import Source
+from longreach.spec.layer import LayerSpec
+from longreach.spec.model import BlockSpec, ModelSpec
+from longreach.spec.schema import Record
+
+Depth = Annotated[int, Field(ge=1, le=10_000)]
+Rank = PositiveInt | Literal["auto"]
+
+# Keys of any family that change no logit: bookkeeping, initialisation, dropout, and generation
+# settings, which `text` reads.
+_INERT = """
+    architectures auto_map model_type dtype torch_dtype transformers_version transformers.js_config
+    id2label label2id problem_type return_dict output_attentions output_hidden_states use_cache
+    attn_implementation chunk_size_feed_forward is_encoder_decoder gradient_checkpointing
+    num_logits_to_keep initializer_range attention_dropout bos_token_id eos_token_id pad_token_id
+    max_position_embeddings max_sequence_length unsloth_fixed unsloth_version
+"""
+
+
+class Family(Record):
+    """Fields are config keys, with the defaults of the family's own code. A `Literal` field is a
+    key of which we can honour only some values. `inert` lists keys that change no logit."""
+
+    model_type: ClassVar[str]
+    architecture: ClassVar[str]
+    names: ClassVar[Names] = Names()
+    inert: ClassVar[str] = ""
+
+    vocab_size: int
+    hidden_size: PositiveInt
+    num_hidden_layers: Depth = 32
+    tie_word_embeddings: bool = False
+    hidden_act: Literal["silu", "swish"] = "silu"
+
+    @classmethod
+    def read(cls, config: Mapping[str, Any], source: Source) -> Self:
+        for key in ("quantization_config", "quantization"):
+            if config.get(key):
+                raise LongreachError(f"{key}: quantised weights are not supported")
+        known = {*cls.model_fields, *_INERT.split(), *cls.inert.split()}
+        strange = [
+            k for k, v in config.items() if k not in known and k[:1] != "_" and v is not None
+        ]
+        if strange:
+            logging.getLogger("longreach").warning(
+                "%s: ignoring the config keys %s, which %s models do not have",
+                *(source.label, ", ".join(strange), cls.model_type),
+            )
+        return cls.parse({key: value for key, value in config.items() if key in cls.model_fields})
+
+    def spec(self) -> ModelSpec:
+        raise NotImplementedError
+
+    def layout(self, spec: ModelSpec) -> Layout:
+        return layout_for(spec, self.names)
+
+    @classmethod
+    def keys_for(cls, spec: ModelSpec) -> dict[str, Any]:
+        """The family's own keys, from the first layers of `spec` that have a value for them."""
+        raise NotImplementedError
+
+    @classmethod
+    def describe(cls, spec: ModelSpec) -> Self:
+        """The config that stands for exactly `spec`; a `LongreachError` says why there is none."""
+        common = {
+            "vocab_size": spec.vocab_size,
+            "hidden_size": spec.width,
+            "num_hidden_layers": spec.depth,
+            "tie_word_embeddings": spec.tie_embeddings,
+        }
+        config = cls.parse(common | cls.keys_for(spec))
+        ours, theirs = (s.model_dump(exclude={"name"}) for s in (spec, config.spec()))
+        if ours != theirs:
+            raise LongreachError(f"it cannot express {_difference(ours, theirs).lstrip('.')}")
+        return config
+
+    def caveat(self) -> str | None:
+        """Why transformers would not give this config's logits, if it would not."""
+        return None
+
+    def written(self) -> dict[str, Any]:
+        """The contents of config.json."""
+        keys = self.model_dump(exclude_none=True)
+        return {"model_type": self.model_type, "architectures": [self.architecture], **keys}
+
+    def model(self, blocks: Sequence[BlockSpec], eps: PositiveFloat, **fields: Any) -> ModelSpec:
+        shared = {
+            "name": self.model_type,
+            "vocab_size": self.vocab_size,
+            "width": self.hidden_size,
+            "tie_embeddings": self.tie_word_embeddings,
+        }
+        return ModelSpec.parse(shared | {"blocks": blocks, "norm_eps": eps} | fields)
+
+    def rank(self, given: Rank) -> int:
+        """The rank of Mamba-1's step-size projection."""
+        return -(-self.hidden_size // 16) if given == "auto" else given
+
+
+def first(spec: ModelSpec, kind: type[LayerSpec]) -> Any:
+    """The first layer of that kind, or None."""
+    layers = (layer for block in spec.blocks for layer in block.layers().values())
+    return next((layer for layer in layers if type(layer) is kind), None)
+
+
+def needed(spec: ModelSpec, kind: type[LayerSpec]) -> Any:
+    layer = first(spec, kind)
+    if layer is None:
+        raise LongreachError(f"the model has no {kind.model_fields['kind'].default} layer")
+    return layer
+
+
+def _difference(ours: Any, theirs: Any) -> str:
+    """The first place at which two dumped specs differ, and our value there."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        key = next(key for key in ours if ours[key] != theirs.get(key))
+        return f".{key}{_difference(ours[key], theirs.get(key))}"
+    if isinstance(ours, tuple):
+        index = next(index for index, block in enumerate(ours) if block != theirs[index])
+        return f"[{index}]{_difference(ours[index], theirs[index])}"
+    return f" = {ours}"
