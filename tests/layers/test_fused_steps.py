@@ -31,6 +31,10 @@ CASES = {
     ),
     "mamba2 block of one token": (Mamba2(**SMALL2, bidirectional=True), 4, (1,), (0,)),
 }  # fmt: skip
+LONG = {
+    "mamba prefill": (Mamba(inner=300, rank=4), 1, (70, 2), (69, 2)),
+    "mamba2 prefill": (Mamba2(heads=20, head_dim=16, state=9, groups=4), 1, (70, 2), (69, 2)),
+}
 DIFFUSION = Mamba2(heads=80, head_dim=32, state=64, bidirectional=True)
 LARGE = {
     "mamba token": (Mamba(inner=5120, rank=160), 1, (1,), (1,)),
@@ -74,6 +78,11 @@ def check(case, device, dtype=torch.float32, tolerance=1e-5):
 @pytest.mark.parametrize("name", CASES)
 def test_kernels_equal_the_general_path(name, kernel_device):
     check(CASES[name], kernel_device)
+
+
+@pytest.mark.parametrize("name", CASES | LONG)
+def test_cpu_loops_equal_the_general_path(name):
+    check((CASES | LONG)[name], torch.device("cpu"))
 
 
 @pytest.mark.gpu

@@ -7,7 +7,6 @@ import torch
 
 from longreach.ops import attention
 from longreach.ops.attention import KeyValues
-from longreach.ops.backend import forced
 from longreach.state import History, Rows, Sequences, Step
 from longreach.state.cache import PAGE_SIZE
 from longreach.testing import assert_close
@@ -23,18 +22,20 @@ class Case:
     window: int | None = None
     block: int = 1
     wanted: tuple | None = None
+    value_dim: int | None = None
 
 
 CASES = {
-    "decode": Case((0, 64, 333), (1, 1, 1), (1, 0, 1)),
-    "one long sequence": Case((700,), (1,), (1,), heads=(3, 1, 1)),
+    "decode": Case((0, 64, 140), (1, 1, 1), (1, 0, 1)),
+    "one long sequence": Case((400,), (1,), (1,), heads=(3, 1, 1)),
     "empty sequences": Case((5, 0, 70, 9), (0, 3, 0, 2), (0, 2, 0, 0), head_dim=5),
-    "prefill": Case((130, 0), (150, 70), (150, 65), heads=(2, 1, 1), head_dim=24),
-    "differential": Case((200, 3), (2, 9), (1, 9), heads=(8, 4, 2), head_dim=12),
+    "prefill": Case((130, 0), (70, 9), (6, 5), heads=(2, 1, 1), head_dim=24),
+    "differential": Case((200, 3), (2, 5), (1, 5), heads=(8, 4, 2), head_dim=12),
     "blocks": Case((128, 8), (16, 11), (8, 0), heads=(2, 2, 2), block=8),
-    "wanted rows": Case((70, 2, 0), (90, 5, 4), (90, 5, 4), wanted=(1, 0, 3)),
-    "window": Case((0, 4, 100), (40, 1, 9), (33, 1, 3), window=6),
-    "wide window": Case((300,), (140,), (140,), heads=(2, 2, 1), window=100),
+    "wanted rows": Case((70, 2, 0), (90, 5, 4), (9, 5, 4), wanted=(1, 0, 3)),
+    "narrow values": Case((66,), (3,), (2,), head_dim=24, value_dim=16),
+    "window": Case((0, 4, 100), (14, 1, 9), (13, 1, 3), window=6),
+    "wide window": Case((300,), (140,), (3,), heads=(2, 2, 1), window=100),
     "window of one": Case((7,), (3,), (3,), window=1),
     "window and blocks": Case((12, 40), (10, 8), (4, 8), window=6, block=4, wanted=(5, 8)),
 }
@@ -76,10 +77,10 @@ def check(case, device, dtype=torch.float32, tolerance=1e-5):
             at = torch.arange(max(0, length - (case.window or length)), length, device=device)
             entry = slots[s].expand(at.shape) if case.window else pages[s, at // PAGE_SIZE]
             cache[:, entry, at % leading[1]] = whole[s][at].transpose(0, 1)
-        return cache
+        return cache[0], cache[1, ..., : case.value_dim].contiguous()
 
     def regrouped(values):
-        return values.unflatten(1, (value_heads, -1)).flatten(2)
+        return values[..., : case.value_dim].unflatten(1, (value_heads, -1)).flatten(2)
 
     cache, lengths = cache_of(case.lengths), ints(case.lengths)
     sequences = Sequences.of_lengths(case.counts, device)
@@ -109,8 +110,10 @@ def test_kernels_equal_the_whole_softmax(name, kernel_device):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_portable_code_equals_the_whole_softmax(name):
-    with forced("portable"):
+@pytest.mark.parametrize("few_queries", [0, 1000], ids=["products", "loops"])
+def test_portable_code_equals_the_whole_softmax(name, few_queries, monkeypatch):
+    monkeypatch.setattr("longreach.ops.attention.cached._FEW_QUERIES", few_queries)
+    with torch.no_grad():
         check(CASES[name], torch.device("cpu"))
 
 

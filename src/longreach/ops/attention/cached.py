@@ -11,9 +11,11 @@ from torch import Tensor
 
 from longreach.ops.attention.sdpa import fused_attention
 from longreach.ops.backend import pick
+from longreach.ops.compiled import loops_suit, run
 from longreach.state.step import History, Rows, Sequences, Step
 
 _QUERY_TILE = 256
+_FEW_QUERIES = 4  # With more, matrix products repay a copy of the cache.
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class KeyValues:
 
     def table(self, history: History) -> Tensor:
         """Each sequence's entries of the cache: its slot, or its pages."""
-        return history.slots if self.window else history.pages
+        return history.slots[:, None] if self.window else history.pages
 
 
 def cached_attention(
@@ -59,6 +61,8 @@ def cached_attention(
         lambda: (step.positions if rows is None else step.positions[rows.index]).long(),
     )
     queries = step.sequences if rows is None else rows.sequences
+    if queries.longest <= _FEW_QUERIES and loops_suit(q):
+        return _in_place(q, source, step, history, positions, queries, scale)
     if pick(q) != "triton":
         return _by_sequence(q, source, step, history, positions, queries, scale)
     from longreach.ops.attention.kernel_paged import paged_attention
@@ -71,6 +75,28 @@ def cached_attention(
         positions, queries.bounds, step.sequences.bounds, history.lengths, source.table(history),
         bool(source.window), step.block_size, queries.longest, most_keys, scale,
     )  # fmt: skip
+
+
+@torch.compiler.disable
+def _in_place(
+    q: Tensor,
+    source: KeyValues,
+    step: Step,
+    history: History,
+    positions: Tensor,
+    asking: Sequences,
+    scale: float,
+) -> Tensor:
+    from longreach.ops.attention import loops
+
+    (k, held_k), (v, held_v) = source.pairs()
+    out = q.new_zeros(*q.shape[:2], v.shape[-1])
+    owners = step.derive(("query owners", len(q)), lambda: asking.locate(len(q))[0])
+    run(
+        loops.attend, q, k, v, held_k, held_v, out, positions, owners, step.sequences.bounds,
+        history.lengths, source.table(history), source.window or 0, step.block_size, scale,
+    )  # fmt: skip
+    return out
 
 
 def _by_sequence(
@@ -122,9 +148,13 @@ def commit(source: KeyValues, step: Step) -> None:
             step.sequences.bounds, history.lengths, source.table(history), bool(source.window),
         )  # fmt: skip
         return
-    owner, offset = step.sequences.locate(step.tokens)
-    to_go = history.keep[owner] - offset
-    kept = (to_go > 0) & (to_go <= (source.window or step.tokens))
-    address = source.address(history, owner[kept], step.positions[kept])
+
+    def destinations() -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        owner, offset = step.sequences.locate(step.tokens)
+        to_go = history.keep[owner] - offset
+        kept = ((to_go > 0) & (to_go <= (source.window or step.tokens))).nonzero()[:, 0]
+        return kept, source.address(history, owner[kept], step.positions[kept])
+
+    kept, address = step.derive(("destinations", source.window), destinations)
     for new, held in source.pairs():
         held[address] = new[kept].to(held.dtype)

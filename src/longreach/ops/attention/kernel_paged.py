@@ -182,8 +182,8 @@ def _merge(
 @triton.jit(do_not_specialize=[*_LENGTHS, "keep"])
 def _commit(
     k, v, held_k, held_v, keep, bounds, lengths, table, table_stride, count, k_stride, v_stride,
-    WIDTH: tl.constexpr, SPAN: tl.constexpr, RING: tl.constexpr, CHANNELS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, SPAN: tl.constexpr, RING: tl.constexpr,
+    CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
@@ -196,11 +196,10 @@ def _commit(
         entries = table + sequence.to(tl.int64) * table_stride
         at = _cache_rows(entries, tl.load(lengths + sequence) + offset, 0, SPAN, RING)
         channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
-        live = channels < WIDTH
-        key = tl.load(k + token * k_stride + channels, live)
-        value = tl.load(v + token * v_stride + channels, live)
-        tl.store(held_k + at * WIDTH + channels, key, live)
-        tl.store(held_v + at * WIDTH + channels, value, live)
+        key = tl.load(k + token * k_stride + channels, channels < K_WIDTH)
+        value = tl.load(v + token * v_stride + channels, channels < V_WIDTH)
+        tl.store(held_k + at * K_WIDTH + channels, key, channels < K_WIDTH)
+        tl.store(held_v + at * V_WIDTH + channels, value, channels < V_WIDTH)
 
 
 def _heads_adjacent(x: Tensor) -> Tensor:
@@ -259,12 +258,13 @@ def paged_commit(
     keep: Tensor, bounds: Tensor, lengths: Tensor, table: Tensor, ring: bool,
 ) -> None:  # fmt: skip
     k, v = map(_heads_adjacent, (k, v))
-    width = k[0].numel()
+    k_width, v_width = k[0].numel(), v[0].numel()
+    width = max(k_width, v_width)
     channels = min(1024, triton.next_power_of_2(width))
     launch(
         _commit, (len(k), triton.cdiv(width, channels)), k, v, held_k, held_v,
         keep, bounds, lengths, table, table.stride(0), len(lengths), k.stride(0), v.stride(0),
-        WIDTH=width, SPAN=held_k.shape[1], RING=ring, CHANNELS=channels,
+        K_WIDTH=k_width, V_WIDTH=v_width, SPAN=held_k.shape[1], RING=ring, CHANNELS=channels,
     )  # fmt: skip
 
 

@@ -16,10 +16,11 @@ import torch
 from torch import Tensor
 
 from longreach.ops.backend import pick
+from longreach.ops.compiled import loops_suit
 from longreach.state.step import Step
 
 LONGEST = 64
-"""A kernel holds a sequence's new tokens in one tile. Longer steps go to the chunked scans."""
+"""A GPU kernel holds a sequence's new tokens in one tile. Longer steps go to the chunked scans."""
 
 
 class Convolutions(NamedTuple):
@@ -43,7 +44,7 @@ def suits(weight: Tensor, step: Step) -> bool:
     """Whether a layer that owns `weight` can take this step fused."""
     if step.history is None or torch.is_grad_enabled():
         return False
-    return pick(weight) == "triton" and step.sequences.longest <= LONGEST
+    return step.sequences.longest <= LONGEST if pick(weight) == "triton" else loops_suit(weight)
 
 
 def convolve(x: Tensor, convolutions: Convolutions, step: Step) -> Tensor:
@@ -85,6 +86,10 @@ def _layout(step: Step) -> tuple[Tensor, Tensor, Tensor, int]:
 
 
 def _backend(x: Tensor) -> ModuleType:
-    from longreach.ops.fused import kernels
+    if pick(x) == "triton":
+        from longreach.ops.fused import kernels
 
-    return kernels
+        return kernels
+    from longreach.ops.fused import cpu
+
+    return cpu

@@ -1,0 +1,92 @@
+"""Prefill, decoding and training on a CPU, each beside the ceiling that bounds it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import median
+
+import torch
+from torch import Tensor
+
+from longreach.api import Model
+from longreach.bench.timing import matrix_rate, milliseconds, seconds
+from longreach.objectives import Batch, objective_for, score
+from longreach.spec import BlockSpec, ModelSpec
+from longreach.spec.mamba import Mamba, Mamba2
+
+PREFILL_TOKENS = 512
+TRAINED_TOKENS = 256
+_DECODED_TOKENS = 32
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Result:
+    """A speed and its ceiling, in tokens a second."""
+
+    model: str
+    work: str
+    tokens_per_second: float
+    ceiling: float
+
+    @property
+    def share(self) -> float:
+        return self.tokens_per_second / self.ceiling
+
+
+def mamba_specs(width: int = 768, depth: int = 24, vocab_size: int = 50_288) -> list[ModelSpec]:
+    """Mamba-1 and Mamba-2; by default, in the shapes of their 130M checkpoints."""
+    mixers = (Mamba(inner=2 * width, rank=width // 16), Mamba2(heads=width // 32))
+    shape = {"width": width, "vocab_size": vocab_size, "tie_embeddings": True}
+    return [
+        ModelSpec.parse(shape | {"name": mixer.kind, "blocks": [BlockSpec(mixer=mixer)] * depth})
+        for mixer in mixers
+    ]
+
+
+def measure(spec: ModelSpec) -> Iterator[Result]:
+    """One sequence in fp32, with random weights. A ceiling counts only the weights' products."""
+    model = Model(spec)
+    ids = torch.randint(spec.vocab_size, (1, PREFILL_TOKENS))
+    matrices = [m.weight for m in model.network.blocks.modules() if isinstance(m, torch.nn.Linear)]
+    head = model.network.head_weight
+    body_flops, head_flops = 2 * sum(matrix.numel() for matrix in matrices), 2 * head.numel()
+    rate = max(matrix_rate(_CPU, torch.float32) for _ in range(3))
+
+    prefill = milliseconds(lambda: model(ids, model.new_state(), last=1), _CPU)
+    yield Result(spec.name, "prefill", 1e3 * PREFILL_TOKENS / prefill, rate / body_flops)
+    yield Result(spec.name, "decode", *_decoding(model, ids, [*matrices, head]))
+    training = _training(model, ids[0, : TRAINED_TOKENS + 1])
+    yield Result(spec.name, "train", training, rate / (3 * (body_flops + head_flops)))
+
+
+@torch.no_grad()
+def _decoding(model: Model, ids: Tensor, matrices: list[Tensor]) -> tuple[float, float]:
+    """Tokens a second, and passes a second over the matrices alone.
+
+    A pass is the faster of summing each matrix and multiplying it by a vector. They take turns with
+    the tokens, so that all see the same load.
+    """
+    state = model.new_state()
+    token = model(ids[:, :64], state, last=1).argmax(-1)
+    vectors = [torch.randn(1, matrix.shape[1]) for matrix in matrices]
+    works = (
+        lambda: token.copy_(model(token, state).argmax(-1)),
+        lambda: [matrix.sum() for matrix in matrices],
+        lambda: list(map(torch.nn.functional.linear, vectors, matrices)),
+    )
+    rounds = [[seconds(work, _CPU) for work in works] for _ in range(_DECODED_TOKENS)]
+    decoded, summed, multiplied = map(median, zip(*rounds, strict=True))
+    return 1 / decoded, 1 / min(summed, multiplied)
+
+
+def _training(model: Model, document: Tensor) -> float:
+    """Tokens a second over whole steps: forward, backward and AdamW."""
+    problem = objective_for(model.spec).pose(Batch([document], [0]), _CPU)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+
+    def step() -> None:
+        score(model.network, problem).total.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return 1e3 * TRAINED_TOKENS / milliseconds(step, _CPU)
