@@ -19,6 +19,8 @@ COMMANDS = [
     "train",
     "prepare",
     "generate",
+    "eval",
+    "examples",
     "inspect",
     "export",
     "bench",

@@ -1,0 +1,88 @@
+"""`longreach eval`: perplexity, generated tasks and lm-evaluation-harness tasks."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from longreach.cli.common import DeviceOption, DtypeOption, JsonOption, ModelArgument, print_json
+
+_TASK_HELP = (
+    "ppl; gen-ppl; a generated task: mqar, phonebook, passkey, needle, multi-key, multi-value, "
+    "multi-query, variable-tracking; a suite: short, longbench; or harness, with --tasks."
+)
+
+
+def command(
+    model: ModelArgument,
+    task: Annotated[str, typer.Option(help=_TASK_HELP)] = "ppl",
+    data: Annotated[
+        str | None, typer.Option(help="The text to score, or a generated task's haystack.")
+    ] = None,
+    field: Annotated[str | None, typer.Option(help="The field of --data with the text.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="The encoding of --data.")] = None,
+    context: Annotated[
+        str | None,
+        typer.Option(help="Tokens a window (by default the training length), or a prompt's limit."),
+    ] = None,
+    max_tokens: Annotated[
+        str | None, typer.Option(help="Score only this many tokens, from the start.")
+    ] = None,
+    lengths: Annotated[
+        str | None, typer.Option(help="A generated task's lengths in tokens, such as 512,1k,4k.")
+    ] = None,
+    depths: Annotated[
+        str | None, typer.Option(help="Where the fact lies, from 0 to 1, such as 0,0.5,1.")
+    ] = None,
+    samples: Annotated[
+        int | None, typer.Option(min=1, help="Examples a cell, texts to judge, or items a task.")
+    ] = None,
+    judge: Annotated[str | None, typer.Option(help="The model that scores gen-ppl.")] = None,
+    tasks: Annotated[
+        str | None, typer.Option(help="lm-eval's task names, or task files, between commas.")
+    ] = None,
+    shots: Annotated[int | None, typer.Option(min=0, help="Few-shot examples.")] = None,
+    truncation: Annotated[
+        str | None, typer.Option(help="What a prompt over --context loses: left or middle.")
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="A setting of the task, or of sampling."),
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Write a plot: .png, .svg or .pdf.")] = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="Sequences at once.")] = 8,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    device: DeviceOption = "auto",
+    dtype: DtypeOption = "auto",
+    as_json: JsonOption = False,
+) -> None:
+    """Measure a model, with standard errors."""
+    from longreach.cli.evaluations import Request, evaluate
+
+    request = Request(
+        model=model,
+        task=task,
+        data=data,
+        field=field,
+        encoding=encoding,
+        context=context,
+        max_tokens=max_tokens,
+        lengths=lengths,
+        depths=depths,
+        samples=samples,
+        judge=judge,
+        tasks=tasks,
+        shots=shots,
+        truncation=truncation,
+        set=settings or None,
+        plot=plot,
+        batch_size=batch_size,
+        seed=seed,
+        device=device,
+        dtype=dtype,
+    )
+    outcome = evaluate(request)
+    if as_json:
+        print_json({"model": model, "task": task} | outcome.figures)
+    else:
+        outcome.show()

@@ -1,0 +1,260 @@
+"""The kinds of evaluation behind `longreach eval`: their options, and how they print."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain, groupby, islice
+from pathlib import Path
+from typing import Any, cast
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from longreach.api import Model, load
+from longreach.cli import values
+from longreach.cli.common import stderr, stdout
+from longreach.data import Reading, read_documents
+from longreach.engine import Sampling
+from longreach.errors import LongreachError, unknown
+from longreach.evals.accuracy import STANDARD_DEPTHS, accuracy_json, measure_accuracy, pooled
+from longreach.evals.figures import plot_accuracy, plot_by_position
+from longreach.evals.judged import judge_samples
+from longreach.evals.perplexity import measure_perplexity
+from longreach.evals.solver import ModelSolver
+from longreach.evals.statistics import Estimate
+from longreach.evals.suites import SUITES, Suite, run_suite
+from longreach.evals.tasks import TASKS, Haystack, Materials, task_named
+from longreach.spec.document import read_document
+from longreach.train.config import parse_overrides
+
+_DEFAULT_LENGTH = 1024
+
+
+@dataclass(frozen=True)
+class Request:
+    """The command's options. Those that were not given are None."""
+
+    model: str
+    task: str
+    data: str | None
+    field: str | None
+    encoding: str | None
+    context: str | None
+    max_tokens: str | None
+    lengths: str | None
+    depths: str | None
+    samples: int | None
+    judge: str | None
+    tasks: str | None
+    shots: int | None
+    truncation: str | None
+    set: list[str] | None
+    plot: Path | None
+    batch_size: int
+    seed: int
+    device: str
+    dtype: str
+
+    def allow(self, *options: str) -> None:
+        """Refuse any option that would have no effect on this task."""
+        shared = ("model", "task", "batch_size", "seed", "device", "dtype")
+        for name, value in vars(self).items():
+            if value is not None and name not in (*shared, *options):
+                raise LongreachError(f"--{name.replace('_', '-')} does not apply to {self.task}")
+
+    def count(self, option: str) -> int | None:
+        text = getattr(self, option)
+        return None if text is None else values.token_count(text, f"--{option.replace('_', '-')}")
+
+    def documents(self) -> Iterator[str]:
+        """The documents of --data. The first is read at once, ahead of any slow loading."""
+        if self.data is None:
+            raise LongreachError(f"{self.task} needs --data: a text file, a folder or a glob")
+        reading = Reading.parse({"field": self.field, "encoding": self.encoding})
+        documents = read_documents(self.data, reading)
+        return chain(list(islice(documents, 1)), documents)
+
+    def load(self, source: str | None = None) -> Model:
+        return load(source or self.model, self.device, self.dtype)
+
+    def trained_length(self) -> int | None:
+        """Known only of a run folder."""
+        config = Path(self.model).expanduser() / "config.yaml"
+        return read_document(config).get("batch", {}).get("length") if config.is_file() else None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The figures for --json, and the same for people."""
+
+    figures: dict[str, Any]
+    headline: str
+    columns: Sequence[str] = ()
+    rows: Sequence[Sequence[str]] = ()
+
+    def show(self) -> None:
+        if self.rows:
+            table = Table(box=None, pad_edge=False)
+            for index, name in enumerate(self.columns):
+                table.add_column(name, justify="right" if index else "left", overflow="fold")
+            for row in self.rows:
+                table.add_row(*row)
+            stdout.print(table, "")
+        stdout.print(self.headline, soft_wrap=True)
+
+
+def evaluate(request: Request) -> Outcome:
+    kinds = {
+        "ppl": _perplexity,
+        "gen-ppl": _judged,
+        **dict.fromkeys(TASKS, _generated),
+        **dict.fromkeys(["harness", *SUITES], _harness),
+    }
+    if request.task not in kinds:
+        raise unknown("task", request.task, kinds)
+    if (plot := request.plot) is not None:
+        if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise LongreachError(f"--plot must end in .png, .svg or .pdf, got {plot.name!r}")
+        if not plot.parent.is_dir():
+            raise LongreachError(f"--plot: there is no folder {plot.parent}")
+    return kinds[request.task](request)
+
+
+def _perplexity(request: Request) -> Outcome:
+    request.allow("data", "field", "encoding", "context", "max_tokens", "plot")
+    context, limit = request.count("context"), request.count("max_tokens")
+    documents, model, trained = request.documents(), request.load(), request.trained_length()
+    usual = trained or _DEFAULT_LENGTH
+    with _progress("tokens", limit) as advance:
+        result = measure_perplexity(
+            model,
+            documents,
+            context or usual + -usual % model.spec.block_size,
+            max_tokens=limit,
+            batch_size=request.batch_size,
+            seed=request.seed,
+            progress=advance,
+        )
+    if request.plot:
+        plot_by_position(result, trained, request.plot)
+    bits = result.in_bits_per_byte
+    return Outcome(
+        result.as_json(),
+        f"{'at most ' * result.upper_bound}{_shown(bits(result.loss))} bits per byte, "
+        f"perplexity {_shown(result.perplexity)} (± standard error; {result.tokens:,} tokens "
+        f"in windows of {result.context:,})",
+        ["positions", "tokens", "bits per byte"],
+        [
+            [f"{part.first:,}–{part.last:,}", f"{part.tokens:,}", _shown(bits(part.loss))]
+            for part in result.by_position
+        ],
+    )
+
+
+def _judged(request: Request) -> Outcome:
+    request.allow("judge", "samples", "context", "set")
+    if request.judge is None:
+        raise LongreachError("gen-ppl needs --judge, a model that scores the samples")
+    sampling = Sampling.parse({"max_tokens": 256} | parse_overrides(request.set or []))
+    result = judge_samples(
+        request.load(),
+        request.load(request.judge),
+        sampling,
+        samples=request.samples or 32,
+        context=request.count("context") or _DEFAULT_LENGTH,
+        batch_size=request.batch_size,
+        seed=request.seed,
+    )
+    return Outcome(
+        result.as_json() | {"judge": request.judge},
+        f"generative perplexity {_shown(result.judged.perplexity)} under {request.judge}, token "
+        f"entropy {_shown(result.entropy)} nats (± standard error; {len(result.texts)} samples)",
+    )
+
+
+def _generated(request: Request) -> Outcome:
+    task = task_named(request.task, parse_overrides(request.set or []))
+    hay = ("data", "field", "encoding") if task.has_haystack else ()
+    request.allow("lengths", "depths", "samples", "set", "plot", *hay)
+    lengths = [request.trained_length() or _DEFAULT_LENGTH]
+    if request.lengths is not None:
+        lengths = values.token_counts(request.lengths, "--lengths")
+    depths: Sequence[float] = STANDARD_DEPTHS if task.maps_depths else ()
+    if request.depths is not None:
+        depths = values.numbers(request.depths, "--depths")
+    haystack = Haystack() if request.data is None else Haystack.of_text(request.documents())
+    model, samples = request.load(), request.samples or (20 if depths else 100)
+    with _progress("examples", samples * len(set(lengths)) * (len(set(depths)) or 1)) as advance:
+        cells = measure_accuracy(
+            ModelSolver(model, request.batch_size),
+            task,
+            Materials(model.tokenizer, haystack),
+            lengths,
+            depths,
+            samples=samples,
+            seed=request.seed,
+            progress=advance,
+        )
+    if request.plot:
+        plot_accuracy(cells, task.name, request.plot)
+    by_length = {length: list(row) for length, row in groupby(cells, lambda cell: cell.length)}
+    figures = accuracy_json(cells) | {
+        "settings": task.model_dump(exclude={"name"}),
+        "by_length": [{"length": n} | accuracy_json(row) for n, row in by_length.items()],
+        "cells": [cell.as_json() for cell in cells],
+    }
+    return Outcome(
+        figures,
+        f"{task.name}: {_percent(pooled(cells))}% right (± standard error; {samples} a cell)",
+        ["length", "accuracy, %", *(f"depth {depth:g}" for depth in sorted(set(depths)))],
+        [
+            [f"{n:,}", _percent(pooled(row)), *(_percent(c.accuracy) for c in row if depths)]
+            for n, row in by_length.items()
+        ],
+    )
+
+
+def _harness(request: Request) -> Outcome:
+    named = request.task in SUITES
+    request.allow("samples", "shots", "context", "truncation", *(() if named else ["tasks"]))
+    if not named and request.tasks is None:
+        raise LongreachError("harness needs --tasks: names of lm-eval's tasks, or task files")
+    suite = SUITES.get(request.task) or Suite(values.items(request.tasks or "", "--tasks"))
+    suite = replace(
+        suite,
+        max_length=request.count("context") or suite.max_length,
+        truncation=cast(Any, request.truncation or suite.truncation),
+    )
+    figures = run_suite(
+        request.load(),
+        suite,
+        limit=request.samples,
+        shots=request.shots,
+        batch_size=request.batch_size,
+        seed=request.seed,
+    )
+    rows = [
+        [name, metric, "none" if score["mean"] is None else _shown(Estimate(**score))]
+        for name, metrics in figures["tasks"].items()
+        for metric, score in metrics.items()
+    ]
+    average = f"average {_shown(Estimate(**figures['average']))}; " if figures["average"] else ""
+    headline = f"{average}{figures['truncated']} prompts were cut (± standard error)"
+    return Outcome(figures, headline, ["task", "metric", "value"], rows)
+
+
+def _shown(estimate: Estimate, places: int = 3) -> str:
+    error = "" if estimate.stderr is None else f" ± {estimate.stderr:,.{places}f}"
+    return f"{estimate.mean:,.{places}f}{error}"
+
+
+def _percent(estimate: Estimate) -> str:
+    return _shown(estimate.scaled(100), 1)
+
+
+@contextmanager
+def _progress(unit: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn(unit), TimeElapsedColumn()
+    with Progress(*columns, console=stderr, transient=True, disable=not stderr.is_terminal) as bar:
+        job = bar.add_task(unit, total=total)
+        yield lambda amount: bar.advance(job, amount)

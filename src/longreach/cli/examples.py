@@ -1,0 +1,52 @@
+"""`longreach examples`: a generated task as a training set."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from longreach.cli import values
+from longreach.cli.common import stderr
+from longreach.errors import LongreachError
+
+
+def command(
+    task: Annotated[str, typer.Argument(help="A generated task, as `eval --task` names it.")],
+    out: Annotated[Path, typer.Option(help="The JSON Lines file to write.")],
+    lengths: Annotated[str, typer.Option(help="Lengths in tokens, taken in turn.")] = "1k",
+    samples: Annotated[int, typer.Option(min=1, help="Examples in all.")] = 1000,
+    data: Annotated[str | None, typer.Option(help="Text for the haystack.")] = None,
+    tokenizer: Annotated[str, typer.Option(help="The tokenizer that counts tokens.")] = "bytes",
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting of the task.")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+) -> None:
+    """Write examples of a generated task to train on. `eval` never draws the same ones."""
+    from longreach.data import read_documents
+    from longreach.evals.tasks import Haystack, Materials, task_named
+    from longreach.text import load_tokenizer
+    from longreach.train.config import parse_overrides
+
+    chosen = task_named(task, parse_overrides(settings or []))
+    counts = values.token_counts(lengths, "--lengths")
+    if out.exists():
+        raise LongreachError(f"{out} already exists; choose another file")
+    if data is not None and not chosen.has_haystack:
+        raise LongreachError(f"--data does not apply to {task}")
+    haystack = Haystack() if data is None else Haystack.of_text(read_documents(data))
+    materials = Materials(load_tokenizer(tokenizer), haystack)
+
+    unfinished = out.with_name(f".{out.name}.part")
+    try:
+        with unfinished.open("w", encoding="utf-8") as file:
+            for index in range(samples):
+                example = chosen.example(
+                    materials, counts[index % len(counts)], f"train/{seed}/{index}"
+                )
+                file.write(json.dumps(chosen.record(example, materials)) + "\n")
+        unfinished.replace(out)
+    finally:
+        unfinished.unlink(missing_ok=True)
+    stderr.print(f"wrote {samples:,} examples to {out}", soft_wrap=True)

@@ -1,0 +1,1 @@
+"""Measures models, and compares architectures, with error bars."""

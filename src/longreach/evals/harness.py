@@ -1,0 +1,170 @@
+"""A model for EleutherAI's lm-evaluation-harness, under either objective.
+
+Importing this module registers it with the harness as `longreach`.
+"""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+from zlib import crc32
+
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from longreach.api import Model, load
+from longreach.engine import Sampling
+from longreach.errors import LongreachError, unknown
+from longreach.objectives import likelihoods
+
+Truncation = Literal["left", "middle"]
+
+_ROLLING_WINDOW = 2048
+_GENERATED_TOKENS = 256
+_SAMPLING_KEYS = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
+
+_log = logging.getLogger("longreach")
+
+
+@register_model("longreach")
+class HarnessModel(TemplateLM):
+    """`pretrained` is a model or whatever `longreach.load` opens.
+
+    Without `max_length` no prompt is cut. With it, a prompt loses its start or its middle, and
+    `truncated` counts those that did. Diffusion draws `samples` masks for each block it scores.
+    """
+
+    def __init__(
+        self,
+        pretrained: Model | str | Path,
+        *,
+        batch_size: int | str = 16,
+        max_length: int | None = None,
+        truncation: Truncation = "left",
+        samples: int = 32,
+        seed: int = 0,
+        device: str = "auto",
+        dtype: str = "auto",
+    ) -> None:
+        super().__init__()
+        if truncation not in ("left", "middle"):
+            raise unknown("truncation", truncation, ["left", "middle"])
+        if not str(batch_size).isdecimal() or int(batch_size) < 1:
+            raise LongreachError(f"batch_size must be a positive number, got {batch_size!r}")
+        self.model = (
+            pretrained if isinstance(pretrained, Model) else load(pretrained, device, dtype)
+        )
+        self.batch_size, self.samples, self.seed = int(batch_size), samples, seed
+        self.max_length, self.truncation, self.truncated = max_length, truncation, 0
+        self._device = self.model.device
+
+    @property
+    def eot_token_id(self) -> int:
+        end = self.model.tokenizer.eos_id
+        return self.tok_encode("\n")[-1] if end is None else end
+
+    @property
+    def prefix_token_id(self) -> int:
+        start = self.model.tokenizer.bos_id
+        return self.eot_token_id if start is None else start
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.model.tokenizer.fingerprint
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        tokenizer = self.model.tokenizer
+        if not add_generation_prompt:
+            *earlier, begun = chat_history
+            return self.apply_chat_template(earlier) + begun["content"]
+        return tokenizer.backend.decode(tokenizer.encode_chat(chat_history), False)
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        tokenizer = self.model.tokenizer
+        ids = tokenizer.encode_prompt(string) if string else list(tokenizer.prefix_ids)
+        return ids[len(tokenizer.prefix_ids) :] if add_special_tokens is False else ids
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        size = self.max_length or _ROLLING_WINDOW
+        owners, windows = [], []
+        for index, request in enumerate(requests):
+            ids = self.tok_encode(request.args[0])
+            for window in get_rolling_token_windows(ids, self.prefix_token_id, size, 1):
+                owners.append(index)
+                windows.append(make_disjoint_window(window))
+        totals = [0.0] * len(requests)
+        for owner, (log_prob, _) in zip(owners, self._score(windows), strict=True):
+            totals[owner] += log_prob
+        self._remember("loglikelihood_rolling", [r.args for r in requests], totals)
+        return totals
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        prompts, samplings = [], []
+        for request in requests:
+            text, options = request.args
+            sampling = self._sampling(options, crc32(f"{self.seed}/{len(prompts)}".encode()))
+            prompts.append(self._cut(self.model.tokenizer.encode_prompt(text), sampling.max_tokens))
+            samplings.append(sampling)
+        replies = self.model.complete(prompts, samplings, max_batch=self.batch_size)
+        texts = [reply.text for reply in replies]
+        self._remember("generate_until", [r.args for r in requests], texts)
+        return texts
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        # The continuation's last token is predicted, not fed.
+        scores = self._score(
+            [(self._cut(given, len(rest) - 1), rest) for _, given, rest in requests]
+        )
+        self._remember("loglikelihood", [texts for texts, _, _ in requests], scores)
+        return scores
+
+    def _score(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
+        if self.model.spec.objective == "diffusion" and not self.model.tokenizer.prefix_ids:
+            # Diffusion was trained with nothing before a document's first token.
+            pairs = [
+                ([] if given == [self.prefix_token_id] else given, rest) for given, rest in pairs
+            ]
+        # The options of one question share their noise, which then cancels between them.
+        seeds = [crc32(f"{self.seed}/{given}".encode()) for given, _ in pairs]
+        scores = likelihoods(
+            self.model.network, pairs, batch_size=self.batch_size, samples=self.samples, seed=seeds
+        )
+        return [(scored.log_prob, scored.greedy) for scored in scores]
+
+    def _sampling(self, options: dict[str, Any], seed: int) -> Sampling:
+        given = dict(normalize_gen_kwargs(options, _GENERATED_TOKENS))
+        sampled, stop, limit = given.pop("do_sample"), given.pop("until"), given.pop("max_gen_toks")
+        if given.pop("num_beams", 1) != 1:
+            raise LongreachError("the task asks for beam search, which the engine does not offer")
+        for key in given.keys() - _SAMPLING_KEYS:
+            raise unknown("generation setting", key, _SAMPLING_KEYS)
+        chosen = given if sampled else given | {"temperature": 0}
+        stop = [text for text in stop if text]
+        return Sampling.parse(chosen | {"max_tokens": limit, "stop": stop, "seed": seed})
+
+    def _cut(self, prompt: list[int], reserved: int) -> list[int]:
+        if self.max_length is None or len(prompt) + reserved <= self.max_length:
+            return prompt
+        room = self.max_length - reserved
+        if room < 1:
+            raise LongreachError(
+                f"an answer of {reserved} tokens leaves no room for a prompt within the "
+                f"length limit of {self.max_length}"
+            )
+        if not self.truncated:
+            _log.warning(
+                "cutting prompts at the %s to fit %d tokens", self.truncation, self.max_length
+            )
+        self.truncated += 1
+        head = room // 2 if self.truncation == "middle" else 0
+        return prompt[:head] + prompt[head - room :]
+
+    def _remember(self, kind: str, questions: Sequence[Any], answers: Sequence[Any]) -> None:
+        for question, answer in zip(questions, answers, strict=True):
+            self.cache_hook.add_partial(kind, question, answer)
