@@ -49,3 +49,10 @@ def cli(capsys):
         return SimpleNamespace(code=exit_info.value.code or 0, out=out, err=err)
 
     return run
+
+
+@pytest.fixture(params=["portable", "triton"])
+def backend_device(request):
+    """Runs a test once on the CPU's path and once on the Triton kernels."""
+    triton = request.param == "triton"
+    return request.getfixturevalue("kernel_device") if triton else torch.device("cpu")

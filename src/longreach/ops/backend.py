@@ -81,3 +81,8 @@ def compute_dtype(weight: Tensor) -> torch.dtype:
     if weight.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return weight.dtype
+
+
+def fuses_by_hand(tensor: Tensor) -> bool:
+    """Whether a pointwise operation takes its kernel. The compiler fuses further on its own."""
+    return not torch.compiler.is_compiling() and tensor.numel() > 0 and pick(tensor) == "triton"

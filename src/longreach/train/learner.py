@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from longreach.network import Network, parameter_groups
 from longreach.objectives import Batch, Objective, Problem, Score, score
+from longreach.ops.replay import replaying
 from longreach.state.step import Sequences
 from longreach.train import sharding
 from longreach.train.config import Optimizer, System
@@ -110,7 +111,7 @@ class Learner:
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=world.device))
         for index, (problem, count) in enumerate(zip(problems, counts, strict=True)):
             with self._reducing(last=index == len(problems) - 1):
-                with self._autocast():
+                with self._autocast(), replaying():
                     total, _, reports = self._synchronised(problem)
                 parts = {"loss": total} | {name: count * value for name, value in reports.items()}
                 extras = (value for name, value in parts.items() if name.endswith("_loss"))

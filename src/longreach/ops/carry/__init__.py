@@ -1,8 +1,9 @@
 """Carries a linear recurrence's state across the pieces that its sequences were cut into."""
 
-import torch
 from torch import Tensor
 
+from longreach.ops.backend import pick
+from longreach.ops.carry.reference import reference_carry
 from longreach.state.step import Sequences
 
 
@@ -14,14 +15,8 @@ def carry(
     `added` is (K, ...), and `decay` has its leading axes. Returns the state entering each piece,
     and each sequence's last state.
     """
-    if state is None:
-        state = added.new_zeros(pieces.count, *added.shape[1:])
-    decay = decay.reshape(*decay.shape, *[1] * (added.ndim - decay.ndim))
-    steps = list(zip(added, decay, strict=True))
-    entering, finals = [], []
-    for S, (start, end) in zip(state, pieces.spans(), strict=True):
-        for added_k, decay_k in steps[start:end]:
-            entering.append(S)
-            S = torch.addcmul(added_k, decay_k, S)
-        finals.append(S)
-    return torch.stack(entering), torch.stack(finals)
+    if pick(added) != "triton":
+        return reference_carry(added, decay, state, pieces)
+    from longreach.ops.carry.kernel import triton_carry
+
+    return triton_carry(added, decay, state, pieces.bounds, False)

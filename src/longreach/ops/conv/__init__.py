@@ -5,6 +5,7 @@ from torch import Tensor
 from longreach.ops.backend import pick
 from longreach.ops.conv.portable import portable_conv
 from longreach.ops.conv.reference import reference_conv
+from longreach.ops.replay import replayable
 from longreach.state.step import Sequences
 
 
@@ -16,6 +17,11 @@ def causal_conv(
     `tail` (S, K − 1, C) holds the inputs before each sequence; None means zeros.
     """
     backend = pick(x)
+    if backend == "triton" and x.shape[0]:
+        from longreach.ops.conv.kernel import triton_conv
+
+        arguments = (x, weight, bias, tail, sequences.bounds)
+        return replayable(triton_conv(*arguments), lambda: triton_conv(*arguments))
     if tail is None:
         tail = x.new_zeros(sequences.count, weight.shape[1] - 1, x.shape[1])
     convolve = reference_conv if backend == "reference" else portable_conv

@@ -3,13 +3,23 @@
 from torch import Tensor
 from torch.nn import functional as F
 
+from longreach.ops.backend import fuses_by_hand
+
 
 def silu_gate(x: Tensor, gate: Tensor) -> Tensor:
     """x ⊙ SiLU(gate), for (T, C) tensors."""
-    return x * F.silu(gate)
+    if not fuses_by_hand(x):
+        return x * F.silu(gate)
+    from longreach.ops.gate.kernel import triton_gate
+
+    return triton_gate(gate, x)
 
 
 def swiglu(gate_and_x: Tensor) -> Tensor:
     """`silu_gate` of a (T, 2C) tensor whose first half is the gate."""
-    gate, x = gate_and_x.chunk(2, dim=-1)
-    return silu_gate(x, gate)
+    if not fuses_by_hand(gate_and_x):
+        gate, x = gate_and_x.chunk(2, dim=-1)
+        return x * F.silu(gate)
+    from longreach.ops.gate.kernel import triton_gate
+
+    return triton_gate(gate_and_x)

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from longreach.ops.backend import compute_dtype, precise
 
 
-def add_norm(
+def reference_add_norm(
     residual: Tensor,
     update: Tensor | None,
     multiplier: float,
@@ -15,10 +15,6 @@ def add_norm(
     bias: Tensor | None,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
-    """r = residual + multiplier · update. Returns norm(r) and r.
-
-    With a bias the norm is LayerNorm, and RMSNorm without.
-    """
     if update is not None:
         residual = torch.add(residual, update, alpha=multiplier)
     if bias is None:
@@ -28,10 +24,9 @@ def add_norm(
     return normed.to(compute_dtype(weight)), residual
 
 
-def rms_norm(
+def reference_rms_norm(
     x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None, groups: int = 1
 ) -> Tensor:
-    """RMSNorm(x ⊙ SiLU(gate)) over each of `groups` equal runs of the last axis."""
     wide = precise(x) if gate is None else precise(x) * F.silu(precise(gate))
     grouped = wide.unflatten(-1, (groups, -1))
     return (F.rms_norm(grouped, grouped.shape[-1:], eps=eps).flatten(-2) * weight).to(x.dtype)

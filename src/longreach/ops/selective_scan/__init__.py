@@ -30,6 +30,10 @@ def packed_selective_scan(
     `final`, the state returned may be empty.
     """
     backend = pick(u)
+    if backend == "triton" and u.shape[0]:
+        from longreach.ops.selective_scan.kernel import triton_selective_scan
+
+        return triton_selective_scan(u, dt, A, B, C, D, dt_bias, state, sequences, softplus, final)
     with torch.autocast(u.device.type, enabled=False):
         wide = precise(u)
         dt, A, B, C = (tensor.to(wide.dtype) for tensor in (dt, A, B, C))

@@ -28,6 +28,10 @@ def packed_ssd(
     Returns y and the final state. Without `final`, the state returned may be empty.
     """
     backend = pick(x)
+    if backend == "triton" and x.shape[0]:
+        from longreach.ops.ssd.kernel import triton_ssd
+
+        return triton_ssd(x, dt, A, B, C, D, state, sequences, softplus, final)
     with torch.autocast(x.device.type, enabled=False):
         wide = precise(x)
         dt, A, B, C = (tensor.to(wide.dtype) for tensor in (dt, A, B, C))

@@ -1,0 +1,13 @@
+"""The cross-entropy with all logits at once."""
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from longreach.ops.backend import precise
+
+
+def reference_cross_entropy(
+    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    terms = weights * F.cross_entropy(precise(F.linear(hidden, head)), targets, reduction="none")
+    return terms.sum(), terms.detach()

@@ -1,0 +1,79 @@
+"""The SiLU gate in Triton. Halves of one tensor get one gradient, with no copy to join them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from longreach.ops.kernel_launch import await_inputs, launch
+from longreach.ops.kernel_parts import sigmoid, token_rows
+from longreach.ops.replay import replayable
+
+_TILE = 1024
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _gate(
+    gate, x, y, dgate, dx, tokens,
+    GATE_STRIDE: tl.constexpr, X_STRIDE: tl.constexpr, GRADIENT_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Writes y; or, given somewhere to put the gradients, reads dy in its place."""
+    await_inputs(OVERLAP)
+    first = tl.program_id(0).to(tl.int64) * TILE
+    offset = tl.multiple_of((first % WIDTH).to(tl.int32), min(WIDTH & -WIDTH, TILE))
+    offset += tl.arange(0, TILE)
+    row, column = first // WIDTH + offset // WIDTH, offset % WIDTH
+    inside = row < tokens
+    z = tl.load(gate + row * GATE_STRIDE + column, inside).to(tl.float32)
+    value = tl.load(x + row * X_STRIDE + column, inside).to(tl.float32)
+    opening = sigmoid(z)
+    if dx is None:
+        tl.store(y + row * WIDTH + column, value * z * opening, inside)
+    else:
+        dopen = tl.load(y + row * WIDTH + column, inside).to(tl.float32) * opening
+        place = row * GRADIENT_STRIDE + column
+        tl.store(dx + place, dopen * z, inside)
+        tl.store(dgate + place, dopen * value * (1.0 + z * (1.0 - opening)), inside)
+
+
+def _halves(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return tensors if len(tensors) == 2 else tensors[0].chunk(2, dim=1)
+
+
+def _run(inputs: Sequence[Tensor], y: Tensor, gradients: Sequence[Tensor] = ()) -> Tensor:
+    gate, x = _halves(inputs)
+    dgate, dx = _halves(gradients) if gradients else (None, None)
+    launch(
+        _gate, (-(-y.numel() // _TILE),), gate, x, y, dgate, dx, len(y),
+        gate.stride(0), x.stride(0), 0 if dx is None else dx.stride(0), y.shape[1], _TILE,
+    )  # fmt: skip
+    return y
+
+
+def _forward(inputs: Sequence[Tensor]) -> Tensor:
+    gate, x = _halves(inputs)
+    return _run(inputs, x.new_empty(x.shape, dtype=torch.promote_types(gate.dtype, x.dtype)))
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        return _forward(inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, ...]:
+        inputs = ctx.saved_tensors
+        gradients = tuple(tensor.new_empty(tensor.shape) for tensor in inputs)
+        _run(inputs, dy[0].contiguous(), gradients)
+        return gradients
+
+
+def triton_gate(*inputs: Tensor) -> Tensor:
+    """Takes the gate and x, or one tensor that holds them side by side."""
+    inputs = tuple(map(token_rows, inputs))
+    return replayable(_Gate.apply(*inputs), lambda: _forward(inputs))

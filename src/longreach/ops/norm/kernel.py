@@ -1,0 +1,177 @@
+"""One pair of Triton kernels for every norm: y = norm((x + multiplier · update) ⊙ SiLU(gate)).
+
+A program holds whole rows of one group in registers, so each tensor is read once. The backward
+pass works the statistics out again, and sums the gain's gradient over the rows that it visits.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from longreach.ops.backend import compute_dtype
+from longreach.ops.kernel_launch import await_inputs, launch
+from longreach.ops.kernel_parts import padded, sigmoid, token_rows
+from longreach.ops.replay import replayable
+
+_BACKWARD_PROGRAMS = 1024
+
+
+@triton.jit
+def _standardize(x, inside, eps, WIDTH: tl.constexpr, CENTER: tl.constexpr):
+    if CENTER:
+        x = tl.where(inside, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0.0)
+    scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / WIDTH + eps)
+    return x * scale, scale
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _normalize(
+    x, update, gate, weight, bias, y, total, tokens, multiplier, eps,
+    X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    in_group = tl.arange(0, TILE)[None, :] < WIDTH
+    column = tl.program_id(1) * WIDTH + tl.arange(0, TILE)[None, :]
+    inside, dense = (row < tokens) & in_group, row * (GROUPS * WIDTH) + column
+    gain = tl.load(weight + column, in_group, 0.0).to(tl.float32)
+    value = tl.load(x + row * X_STRIDE + column, inside, 0.0).to(tl.float32)
+    if update is not None:
+        value += multiplier * tl.load(update + dense, inside, 0.0).to(tl.float32)
+        tl.store(total + dense, value, inside)
+    if gate is not None:
+        z = tl.load(gate + row * GATE_STRIDE + column, inside, 0.0).to(tl.float32)
+        value *= z * sigmoid(z)
+    normed = _standardize(value, inside, eps, WIDTH, bias is not None)[0] * gain
+    if bias is not None:
+        normed += tl.load(bias + column, in_group, 0.0).to(tl.float32)
+    tl.store(y + dense, normed, inside)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _normalize_back(
+    x, gate, weight, dy, dtotal, dx, dupdate, dgate, dweight, dbias, tokens, multiplier, eps,
+    X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """Here x already includes the update."""
+    await_inputs(OVERLAP)
+    in_group = tl.arange(0, TILE)[None, :] < WIDTH
+    column = tl.program_id(1) * WIDTH + tl.arange(0, TILE)[None, :]
+    gain = tl.load(weight + column, in_group, 0.0).to(tl.float32)
+    dgain, dshift = tl.zeros([ROWS, TILE], tl.float32), tl.zeros([ROWS, TILE], tl.float32)
+    for first in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
+        row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+        inside, dense = (row < tokens) & in_group, row * (GROUPS * WIDTH) + column
+        raw = tl.load(x + row * X_STRIDE + column, inside, 0.0).to(tl.float32)
+        dout = tl.load(dy + dense, inside, 0.0).to(tl.float32)
+        if dtotal is not None:
+            passed = tl.load(dtotal + dense, inside, 0.0)
+        value = raw
+        if gate is not None:
+            z = tl.load(gate + row * GATE_STRIDE + column, inside, 0.0).to(tl.float32)
+            opening = sigmoid(z)
+            value *= z * opening
+        normed, scale = _standardize(value, inside, eps, WIDTH, dbias is not None)
+        dgain += dout * normed
+        dshift += dout
+        dnormed = dout * gain
+        dvalue = dnormed - normed * (tl.sum(dnormed * normed, 1, keep_dims=True) / WIDTH)
+        if dbias is not None:
+            dvalue -= tl.sum(dnormed, 1, keep_dims=True) / WIDTH
+        dvalue *= scale
+        if gate is not None:
+            tl.store(dgate + dense, dvalue * raw * opening * (1.0 + z * (1.0 - opening)), inside)
+            dvalue *= z * opening
+        if dtotal is not None:
+            dvalue += passed
+        tl.store(dx + dense, dvalue, inside)
+        if dupdate is not None:
+            tl.store(dupdate + dense, multiplier * dvalue, inside)
+    own = tl.program_id(0) * (GROUPS * WIDTH) + column
+    tl.store(dweight + own, tl.sum(dgain, 0, keep_dims=True), in_group)
+    if dbias is not None:
+        tl.store(dbias + own, tl.sum(dshift, 0, keep_dims=True), in_group)
+
+
+class _Settings(NamedTuple):
+    eps: float
+    dtype: torch.dtype
+    groups: int = 1
+    multiplier: float = 1.0
+
+    def constants(self, x: Tensor, gate: Tensor | None) -> dict[str, int]:
+        width = x.shape[1] // self.groups
+        tile = padded(width)
+        return {
+            "X_STRIDE": x.stride(0), "GATE_STRIDE": 0 if gate is None else gate.stride(0),
+            "WIDTH": width, "GROUPS": self.groups, "ROWS": max(1, 1024 // tile), "TILE": tile,
+            "num_warps": min(max(tile // 256, 4), 16),
+        }  # fmt: skip
+
+
+def _forward(
+    x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor | None,
+    settings: _Settings,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    y = x.new_empty(x.shape, dtype=settings.dtype)
+    total = None if update is None else x.new_empty(x.shape)
+    constants = settings.constants(x, gate)
+    launch(
+        _normalize, (-(-len(x) // constants["ROWS"]), settings.groups),
+        x, update, gate, weight, bias, y, total, len(x), settings.multiplier, settings.eps,
+        **constants,
+    )  # fmt: skip
+    return y, total
+
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+        x, update, gate, weight, bias, ctx.settings = arguments
+        y, total = _forward(*arguments)
+        ctx.update_dtype, ctx.centered = None if update is None else update.dtype, bias is not None
+        ctx.save_for_backward(x if total is None else total, gate, weight)
+        return y, total
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        (x, gate, weight), settings = ctx.saved_tensors, ctx.settings
+        dy, dtotal = (None if t is None else t.contiguous() for t in gradients)
+        constants = settings.constants(x, gate)
+        programs = min(-(-len(x) // constants["ROWS"]), -(-_BACKWARD_PROGRAMS // settings.groups))
+        dx = x.new_empty(x.shape)
+        dupdate = None if ctx.update_dtype is None else x.new_empty(x.shape, dtype=ctx.update_dtype)
+        dgate = None if gate is None else gate.new_empty(x.shape)
+        dweight = x.new_empty(programs, x.shape[1], dtype=torch.float32)
+        dbias = torch.empty_like(dweight) if ctx.centered else None
+        launch(
+            _normalize_back, (programs, settings.groups),
+            x, gate, weight, dy, dtotal, dx, dupdate, dgate, dweight, dbias,
+            len(x), settings.multiplier, settings.eps, **constants,
+        )  # fmt: skip
+        return dx, dupdate, dgate, dweight.sum(0), None if dbias is None else dbias.sum(0), None
+
+
+def triton_add_norm(
+    residual: Tensor, update: Tensor | None, multiplier: float, weight: Tensor, bias: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    settings = _Settings(eps, compute_dtype(weight), 1, float(multiplier))
+    residual, update = token_rows(residual), None if update is None else update.contiguous()
+    y, total = _Norm.apply(residual, update, None, weight, bias, settings)
+    total = residual if total is None else total
+    return replayable(y, lambda: _forward(total, None, None, weight, bias, settings)[0]), total
+
+
+def triton_rms_norm(
+    x: Tensor, weight: Tensor, eps: float, gate: Tensor | None, groups: int
+) -> Tensor:
+    rows = token_rows(x.reshape(-1, x.shape[-1]))
+    gate = None if gate is None else token_rows(gate.reshape(rows.shape))
+    arguments = (rows, None, gate, weight.contiguous(), None, _Settings(eps, x.dtype, groups))
+    return replayable(_Norm.apply(*arguments)[0], lambda: _forward(*arguments)[0]).view(x.shape)

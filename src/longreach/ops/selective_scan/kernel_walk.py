@@ -1,0 +1,234 @@
+"""The selective scan's Triton kernels: one warp walks 32 channels of one sequence.
+
+Every state cell has a decay of its own, so there is no matrix form, and the floor is one
+exponential a cell and token. The work is laid out to leave little else:
+
+- The state is (LANES, CELLS / 4, 4). For that shape Triton gives each thread all cells of one
+  channel, so sums over cells need no shuffle, and B and C arrive in 16-byte broadcast loads. They
+  come as one fp32 row a token, (2, CELLS), padded with zeros.
+- Tokens go in unrolled spans whose inputs are loaded one span ahead, since few warps run at once
+  and nothing else would hide the latency.
+- Past a sequence's end, loads repeat its last token and Δ is zero, which leaves the state alone.
+"""
+
+import triton
+import triton.language as tl
+
+from longreach.ops.kernel_parts import LOG2_E, sigmoid, softplus
+
+LANES = tl.constexpr(32)
+
+
+@triton.jit
+def _token(token, start, end):
+    return tl.maximum(tl.minimum(token, end - 1), start).to(tl.int64)
+
+
+@triton.jit
+def _load_span(row, first, start, end, inside, STRIDE: tl.constexpr, SPAN: tl.constexpr):
+    values = ()
+    for i in tl.static_range(SPAN):
+        values += (tl.load(row + _token(first + i, start, end) * STRIDE, inside, 0.0),)
+    return values
+
+
+@triton.jit
+def _step_size(raw, bias, live, SOFTPLUS: tl.constexpr):
+    dt = raw.to(tl.float32) + bias
+    if SOFTPLUS:
+        dt = softplus(dt)
+    return tl.where(live, dt, 0.0)
+
+
+@triton.jit
+def _per_channel(vector, d, inside):
+    values = tl.zeros(d.shape, tl.float32)
+    if vector is not None:
+        values = tl.load(vector + d, inside, 0.0)
+    return values
+
+
+@triton.jit
+def _layout(tile, WIDTH: tl.constexpr, N: tl.constexpr, CELLS: tl.constexpr):
+    """A tile's channels and cells; their offsets and mask in a state; their offsets in a record."""
+    d = tile * LANES + tl.arange(0, LANES)
+    inside = (d < WIDTH) | (WIDTH % LANES.value == 0)
+    quad, k = tl.arange(0, CELLS // 4)[None, :, None], tl.arange(0, 4)[None, None, :]
+    n = quad * 4 + k
+    in_state = inside[:, None, None] & ((n < N) | (N == CELLS))
+    return d, inside, n, d[:, None, None] * N + n, in_state, (quad * WIDTH + d[:, None, None]) * 4 + k
+
+
+@triton.jit
+def _sum_cells(values):
+    return tl.sum(tl.sum(values, 2), 1)
+
+
+@triton.jit
+def _prefetch(BC, first, start, end, CELLS: tl.constexpr, SPAN: tl.constexpr):
+    token = _token(first + tl.arange(0, 32) % SPAN, start, end)
+    tl.inline_asm_elementwise("prefetch.global.L1 [$1]; mov.u32 $0, 0;", "=r,l", [BC + token * (2 * CELLS)], tl.int32, False, 1)
+
+
+@triton.jit
+def walk(
+    u, dt, BC, A, D, dt_bias, bounds, initial, y, final, records, decays,
+    U_STRIDE: tl.constexpr, DT_STRIDE: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr,
+    CELLS: tl.constexpr, SPAN: tl.constexpr, SOFTPLUS: tl.constexpr, REVERSE: tl.constexpr, PREFETCH: tl.constexpr,
+):  # fmt: skip
+    """Writes whichever is not None of y, the final state, the state entering each span (`records`)
+    and the decay over the whole sequence. In `REVERSE`, u is dy and the state is its gradient."""
+    tiles: tl.constexpr = (WIDTH + LANES - 1) // LANES
+    sequence = tl.program_id(0) // tiles
+    start, end = tl.load(bounds + sequence), tl.load(bounds + sequence + 1)
+    d, inside, n, cell, in_state, recorded = _layout(tl.program_id(0) % tiles, WIDTH, N, CELLS)
+    own = sequence.to(tl.int64) * (WIDTH * N)
+
+    rate = tl.load(A + cell, in_state, 0.0) * LOG2_E
+    skip, bias = _per_channel(D, d, inside), _per_channel(dt_bias, d, inside)
+    S = tl.zeros(cell.shape, tl.float32)
+    if initial is not None:
+        S = tl.load(initial + own + cell, in_state, 0.0)
+    elapsed = tl.zeros([LANES], tl.float32)
+    spans = tl.cdiv(end - start, SPAN)
+    if spans > 0:
+        stride: tl.constexpr = -SPAN if REVERSE else SPAN
+        first = start + (spans - 1) * SPAN if REVERSE else start
+        next_u = _load_span(u + d, first, start, end, inside, U_STRIDE, SPAN)
+        next_dt = _load_span(dt + d, first, start, end, inside, DT_STRIDE, SPAN)
+        for span in range(spans):
+            us, dts = next_u, next_dt
+            next_u = _load_span(u + d, first + stride, start, end, inside, U_STRIDE, SPAN)
+            next_dt = _load_span(dt + d, first + stride, start, end, inside, DT_STRIDE, SPAN)
+            if PREFETCH:
+                _prefetch(BC, first + stride, start, end, CELLS, SPAN)
+            entering, ys = S, ()
+            for j in tl.static_range(SPAN):
+                token = first + (SPAN - 1 - j if REVERSE else j)
+                row = BC + _token(token, start, end) * (2 * CELLS) + n
+                value = us[SPAN - 1 - j if REVERSE else j].to(tl.float32)
+                step = _step_size(dts[SPAN - 1 - j if REVERSE else j], bias, token < end, SOFTPLUS)
+                kept = tl.exp2(step[:, None, None] * rate)
+                elapsed += step
+                if REVERSE:
+                    value = tl.where(token < end, value, 0.0)
+                    S = kept * (S + value[:, None, None] * tl.load(row + CELLS))
+                else:
+                    S = kept * S + (step * value)[:, None, None] * tl.load(row)
+                if y is not None:
+                    ys += (_sum_cells(S * tl.load(row + CELLS)) + skip * value,)
+            # Stores come last, since a load cannot be moved ahead of one.
+            if records is not None:
+                record = (start // SPAN + sequence + span).to(tl.int64) * (WIDTH * CELLS)
+                tl.store(records + record + recorded, entering, inside[:, None, None])
+            if y is not None:
+                out = y + first.to(tl.int64) * WIDTH + d
+                for i in tl.static_range(SPAN):
+                    tl.store(out + i * WIDTH, ys[i], inside & (first + i < end))
+            first += stride
+    if final is not None:
+        tl.store(final + own + cell, S, in_state)
+    if decays is not None:
+        tl.store(decays + own + cell, tl.exp2(elapsed[:, None, None] * rate), in_state)
+
+
+@triton.jit
+def _sum_channels(values, totals, i: tl.constexpr, OPERAND: tl.constexpr):
+    """Add the sum over channels to column i of `totals`.
+
+    Channels lie across threads, where a sum takes five shuffles a cell. A product with a column of
+    ones on the matrix units takes a fifth of the instructions. Even and odd channels stay apart,
+    (2 · CELLS, 8), because Triton only then stages the operand with 16-byte stores.
+    """
+    ones = tl.broadcast_to((tl.arange(0, 8) == i)[None, :], (LANES // 2, 8))
+    pairs = tl.reshape(values.to(OPERAND), (LANES // 2, totals.shape[0]))
+    return tl.dot(tl.trans(pairs), ones.to(tl.float32).to(OPERAND), totals, input_precision="tf32x3")
+
+
+@triton.jit
+def walk_back(
+    u, dt, BC, A, D, dt_bias, bounds, records, dy, dfinal, du, ddt, dBC, dA, dvectors, dinitial,
+    U_STRIDE: tl.constexpr, DT_STRIDE: tl.constexpr, DY_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr, N: tl.constexpr, CELLS: tl.constexpr, SPAN: tl.constexpr,
+    SOFTPLUS: tl.constexpr, PREFETCH: tl.constexpr, AGAIN: tl.constexpr,
+):  # fmt: skip
+    """Last span first: replays a span from its record into registers, then unwinds it.
+
+    dB and dC come per tile of channels, and dA, dD and the bias's gradient per sequence, for the
+    caller to sum. No atomics are used, and the result is the same from run to run.
+    """
+    OPERAND: tl.constexpr = records.dtype.element_ty
+    tiles: tl.constexpr = (WIDTH + LANES - 1) // LANES
+    sequence, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    start, end = tl.load(bounds + sequence), tl.load(bounds + sequence + 1)
+    d, inside, n, cell, in_state, recorded = _layout(tile, WIDTH, N, CELLS)
+    own = sequence.to(tl.int64) * (WIDTH * N)
+    records += (start // SPAN + sequence).to(tl.int64) * (WIDTH * CELLS) + recorded
+
+    rate = tl.load(A + cell, in_state, 0.0) * LOG2_E
+    skip, bias = _per_channel(D, d, inside), _per_channel(dt_bias, d, inside)
+    dS = tl.zeros(cell.shape, tl.float32)
+    if dfinal is not None:
+        dS = tl.load(dfinal + own + cell, in_state, 0.0)
+    drate = tl.zeros(cell.shape, tl.float32)
+    dskip, dbias = tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.float32)
+    span = tl.cdiv(end - start, SPAN) - 1
+    if span >= 0:
+        first = start + span * SPAN
+        next_S = tl.load(records + span.to(tl.int64) * (WIDTH * CELLS), inside[:, None, None], 0.0)
+        next_u = _load_span(u + d, first, start, end, inside, U_STRIDE, SPAN)
+        next_dt = _load_span(dt + d, first, start, end, inside, DT_STRIDE, SPAN)
+        next_dy = _load_span(dy + d, first, start, end, inside, DY_STRIDE, SPAN)
+        for _ in range(span + 1):
+            S, us, dts, dys = next_S.to(tl.float32), next_u, next_dt, next_dy
+            span = tl.maximum(span - 1, 0)
+            next_S = tl.load(records + span.to(tl.int64) * (WIDTH * CELLS), inside[:, None, None], 0.0)
+            next_u = _load_span(u + d, first - SPAN, start, end, inside, U_STRIDE, SPAN)
+            next_dt = _load_span(dt + d, first - SPAN, start, end, inside, DT_STRIDE, SPAN)
+            next_dy = _load_span(dy + d, first - SPAN, start, end, inside, DY_STRIDE, SPAN)
+            if PREFETCH:
+                _prefetch(BC, first - SPAN, start, end, CELLS, SPAN)
+            db, dc = tl.zeros([2 * CELLS, 8], tl.float32), tl.zeros([2 * CELLS, 8], tl.float32)
+            decayed, steps, douts = (), (), ()
+            for i in tl.static_range(SPAN):
+                step = _step_size(dts[i], bias, first + i < end, SOFTPLUS)
+                dout = tl.where(first + i < end, dys[i].to(tl.float32), 0.0)
+                b = tl.load(BC + _token(first + i, start, end) * (2 * CELLS) + n, eviction_policy="evict_last")
+                S *= tl.exp2(step[:, None, None] * rate)
+                decayed, steps, douts = decayed + (S,), steps + (step,), douts + (dout,)
+                S += (step * us[i].to(tl.float32))[:, None, None] * b
+                dc = _sum_channels(dout[:, None, None] * S, dc, i, OPERAND)
+            dus, ddts = (), ()
+            for i in tl.static_range(SPAN - 1, -1, -1):
+                row = BC + _token(first + i, start, end) * (2 * CELLS) + n
+                step, dout, value = steps[i], douts[i], us[i].to(tl.float32)
+                dS += dout[:, None, None] * tl.load(row + CELLS)
+                db = _sum_channels(dS * (step * value)[:, None, None], db, i, OPERAND)
+                dadded = _sum_cells(dS * tl.load(row))
+                dlog = dS * decayed[i]
+                drate += dlog * step[:, None, None]
+                dstep = _sum_cells(dlog * rate) * (1 / LOG2_E) + dadded * value
+                if AGAIN:
+                    step = tl.where(first >= start, step, 0.0)
+                dS *= tl.exp2(step[:, None, None] * rate)
+                if SOFTPLUS:
+                    dstep *= sigmoid(dts[i].to(tl.float32) + bias)
+                dskip += dout * value
+                dbias += tl.where(first + i < end, dstep, 0.0)
+                dus, ddts = (dadded * step + skip * dout,) + dus, (dstep,) + ddts
+            out = first.to(tl.int64) * WIDTH + d
+            for i in tl.static_range(SPAN):
+                tl.store(du + out + i * WIDTH, dus[i], inside & (first + i < end))
+                tl.store(ddt + out + i * WIDTH, ddts[i], inside & (first + i < end))
+            column = tl.arange(0, 8)[None, :]
+            sums = dBC + (first.to(tl.int64) * tiles + tile) * (2 * CELLS)
+            sums += column * (tiles * 2 * CELLS) + tl.arange(0, CELLS)[:, None]
+            db, dc = tl.sum(db.reshape(2, CELLS, 8), 0), tl.sum(dc.reshape(2, CELLS, 8), 0)
+            tl.store(sums, db, column < tl.minimum(end - first, SPAN))
+            tl.store(sums + CELLS, dc, column < tl.minimum(end - first, SPAN))
+            first -= SPAN
+    tl.store(dA + own + cell, drate, in_state)
+    tl.store(dvectors + sequence.to(tl.int64) * (2 * WIDTH) + d, dskip, inside)
+    tl.store(dvectors + sequence.to(tl.int64) * (2 * WIDTH) + WIDTH + d, dbias, inside)
+    if dinitial is not None:
+        tl.store(dinitial + own + cell, dS, in_state)

@@ -1,0 +1,51 @@
+"""Cuts a scan that is too long, or whose state is too wide, into pieces that suit its kernel."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from longreach.ops.backend import precise
+
+SHORTEST_SEGMENT = 512
+
+
+class Segments(NamedTuple):
+    """Bounds of the segments among tokens, and of the sequences among segments."""
+
+    bounds: Tensor
+    by_sequence: Tensor
+
+
+def segment_length(tokens: int, longest: int, parallel: int) -> int:
+    """The length to cut at, so that about `parallel` segments share the work; 0 for no cuts.
+
+    A kernel walks each sequence in order, so a few long ones leave most of the card idle. Cutting
+    costs a first pass for the state at each cut, and pays once it halves the longest walk.
+    """
+    share = -(-tokens // (parallel * SHORTEST_SEGMENT)) * SHORTEST_SEGMENT
+    return share if 0 < 2 * share <= longest else 0
+
+
+def segment_count(tokens: int, sequences: int, length: int) -> int:
+    return sequences + (tokens - 1) // length
+
+
+def cut(bounds: Tensor, tokens: int, length: int) -> Segments:
+    """Cut at every multiple of `length` as well as at `bounds`. Some segments may be empty."""
+    cuts = torch.arange(length, tokens, length, dtype=bounds.dtype, device=bounds.device)
+    sequences = torch.arange(len(bounds), dtype=bounds.dtype, device=bounds.device)
+    by_sequence = sequences + (bounds // length).clamp_(max=len(cuts))
+    return Segments(torch.cat([bounds, cuts]).sort().values, by_sequence)
+
+
+def over_state_slices(
+    scan: Callable[[slice], tuple[Tensor, Tensor]], state_dim: int, widest: int
+) -> tuple[Tensor, Tensor]:
+    """Run `scan` on slices of the state's last axis. They evolve apart, and their outputs add."""
+    if state_dim <= widest:
+        return scan(slice(0, state_dim))
+    parts = [scan(slice(first, first + widest)) for first in range(0, state_dim, widest)]
+    outputs, states = zip(*parts, strict=True)
+    return precise(torch.stack(outputs)).sum(0).to(outputs[0].dtype), torch.cat(states, dim=-1)

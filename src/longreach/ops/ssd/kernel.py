@@ -1,0 +1,216 @@
+"""Launches SSD's Triton kernels, as torch operators."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from longreach.ops.carry.kernel import triton_carry
+from longreach.ops.kernel_parts import chunk_capacity, has_large_shared_memory, padded, token_rows
+from longreach.ops.splitting import cut, over_state_slices, segment_count, segment_length
+from longreach.ops.ssd.kernel_gradients import across_chunks, within_chunks
+from longreach.ops.ssd.kernel_steps import prepare_steps, step_gradients
+from longreach.ops.ssd.kernel_walk import walk
+from longreach.state.step import Sequences
+
+_WIDEST_STATE = 128
+_WALKS = 256  # programs that fill a large card: two on each multiprocessor
+_HEADS_PER_STEP_TILE = 16
+# Chunk length, operand type and precision. fp16 would overflow on states, so it is widened to tf32.
+_ARITHMETIC = {
+    torch.bfloat16: (64, torch.bfloat16, "tf32"),
+    torch.float16: (32, torch.float32, "tf32"),
+    torch.float32: (32, torch.float32, "tf32x3"),
+}
+TUNE = {"form": 0, "out": (4, 2), "rev": (4, 2), "state": (4, 3), "within": (4, 3), "across": (4, 2), "tile_n": 64, "state_form": 1, "rev_form": 0}
+
+
+def triton_ssd(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
+    sequences: Sequences, softplus: bool, final: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    def scan(part: slice) -> tuple[Tensor, Tensor]:
+        return _forward(
+            x, dt, A.float(), B[..., part].to(x.dtype), C[..., part].to(x.dtype),
+            None if D is None or part.start else D.float(),
+            None if state is None else state[..., part].float(),
+            sequences.bounds, sequences.longest, softplus, final,
+        )[:2]  # fmt: skip
+
+    return over_state_slices(scan, B.shape[-1], _WIDEST_STATE)
+
+
+def _segment_length(x: Tensor, longest: int) -> int:
+    tokens, heads, head_dim = x.shape
+    return segment_length(tokens, longest, max(1, _WALKS // (heads * -(-head_dim // 64))))
+
+
+class _Scan:
+    """One call's tensors, cut into segments and chunks, and the launches on them."""
+
+    def __init__(
+        self, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None,
+        bounds: Tensor, longest: int, softplus: bool,
+    ) -> None:  # fmt: skip
+        self.x, self.B, self.C = token_rows(x), token_rows(B), token_rows(C)
+        self.dt, self.A, self.D = dt.contiguous(), A.contiguous(), D if D is None else D.contiguous()
+        (tokens, H, P), (G, N) = x.shape, B.shape[1:]
+        Q, self.operand, precision = _ARITHMETIC[x.dtype]
+        self.state_shape = (H, P, N)
+        length = _segment_length(x, longest)
+        self.bounds, self.by_sequence = cut(bounds, tokens, length) if length else (bounds, None)
+        self.count = len(self.bounds) - 1
+        self.chunks = chunk_capacity(tokens, self.bounds, Q)
+        self.constants: dict[str, Any] = {
+            "H": H, "G": G, "P": P, "N": N, "Q": Q, "PRECISION": precision,
+            "OPERAND": tl.bfloat16 if self.operand == torch.bfloat16 else tl.float32,
+        }  # fmt: skip
+        self.step_grid = (self.chunks, triton.cdiv(H, _HEADS_PER_STEP_TILE))
+        self.step_constants = {"H": H, "Q": Q, "HEADS": _HEADS_PER_STEP_TILE, "SOFTPLUS": softplus}
+        self.spans = bounds.new_empty(self.chunks, 2)
+        self.dts = A.new_empty(self.chunks, H, Q)
+        # In fp32, differences of an fp32 running sum would be the largest error.
+        self.logs = torch.empty_like(self.dts, dtype=torch.float64 if x.itemsize == 4 else None)
+        prepare_steps[self.step_grid](
+            self.dt, self.A, self.bounds, self.count, self.spans, self.dts, self.logs,
+            **self.step_constants,
+        )  # fmt: skip
+
+    def states(self, count: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.x.new_empty(count, *self.state_shape, dtype=dtype)
+
+    def _launch(self, name):
+        warps, stages = TUNE[name]
+        roomy = self.operand == torch.bfloat16 and has_large_shared_memory(self.x.device)
+        return {"num_warps": warps, "num_stages": stages if roomy else 1}
+
+    def walk(
+        self, values: Tensor, reverse: bool, initial: Tensor | None, *,
+        outputs: Tensor | None = None, final: Tensor | None = None,
+        records: Tensor | None = None, decays: Tensor | None = None,
+    ) -> None:  # fmt: skip
+        queries, keys = (self.B, self.C) if reverse else (self.C, self.B)
+        H, P, N = self.state_shape
+        tile = min(padded(P), self.constants["Q"])
+        walk[(self.count * H * triton.cdiv(P, tile),)](
+            queries, keys, values, self.dts, self.logs, None if outputs is None else self.D,
+            self.bounds, None if initial is None else initial.contiguous(),
+            outputs, final, records, decays, queries.stride(0), keys.stride(0), values.stride(0),
+            TILE_P=tile, TILE_N=padded(N), REVERSE=reverse, **self.constants,
+            FORM=TUNE["state_form" if outputs is None else "rev_form" if reverse else "form"],
+            **self._launch("state" if outputs is None else "rev" if reverse else "out"),
+        )  # fmt: skip
+
+    def carry(self, values: Tensor, reverse: bool, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The state entering each segment, and each sequence's last one."""
+        added, decays = self.states(self.count), self.A.new_empty(self.count, len(self.A))
+        self.walk(values, reverse, None, final=added, decays=decays)
+        return triton_carry(added, decays, state, self.by_sequence, reverse)
+
+    def parallel_gradients(self, dy: Tensor, states: Tensor, dstates: Tensor) -> list[Tensor]:
+        """The gradients of dt, A, B, C and D, from the states at every chunk's edges."""
+        (H, _, N), G, Q = self.state_shape, self.constants["G"], self.constants["Q"]
+        shares = G
+        while shares * self.chunks < 2 * _WALKS and H // shares % 2 == 0:
+            shares *= 2
+        tile_n = min(padded(N), TUNE["tile_n"])
+        tiles = triton.cdiv(N, tile_n)
+        inputs = (self.x, dy, self.B, self.C)
+        common = (*inputs, self.dts, self.logs, self.spans)
+        strides = [tensor.stride(0) for tensor in inputs]
+        dscores = states.new_empty(self.chunks, shares, Q, Q)
+        inner = self.A.new_empty(self.chunks, H, 3, Q)
+        within_chunks[self.chunks, shares](
+            *common, dscores, inner, shares, *strides,
+            TILE_P=Q, TILE_N=padded(N), **self.constants, **self._launch("within"),
+        )  # fmt: skip
+        outer = self.A.new_empty(self.chunks, H, tiles, 3, Q)
+        dB, dC = (self.A.new_empty(len(dy), G, shares // G, N) for _ in range(2))
+        across_chunks[self.chunks * tiles, shares](
+            *common, states, dstates, dscores, dB, dC, outer, shares, *strides,
+            TILE_P=Q, TILE_N=tile_n, **self.constants, **self._launch("across"),
+        )  # fmt: skip
+        ddt, totals = torch.empty_like(self.dt), self.A.new_empty(self.chunks, 2, H)
+        step_gradients[self.step_grid](
+            self.dt, self.A, self.spans, self.dts, inner, outer, ddt, totals,
+            TILES=tiles, **self.step_constants,
+        )  # fmt: skip
+        dB, dC = ((t.sum(2) if shares > G else t.squeeze(2)).to(dy.dtype) for t in (dB, dC))
+        return [ddt, totals[:, 0].sum(0), dB, dC, totals[:, 1].sum(0)]
+
+
+@torch.library.custom_op("longreach::ssd", mutates_args=())
+def _forward(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
+    bounds: Tensor, longest: int, softplus: bool, final: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """y, the final states if asked for, and the states entering the segments if there are any."""
+    scan = _Scan(x, dt, A, B, C, D, bounds, longest, softplus)
+    y = x.new_empty(x.shape)
+    if scan.by_sequence is None:
+        last = scan.states(scan.count if final else 0)
+        scan.walk(scan.x, False, state, outputs=y, final=last if final else None)
+        return y, last, scan.states(0)
+    entering, last = scan.carry(scan.x, False, state)
+    scan.walk(scan.x, False, entering, outputs=y)
+    return y, last if final else scan.states(0), entering
+
+
+@_forward.register_fake
+def _(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
+    bounds: Tensor, longest: int, softplus: bool, final: bool,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    count, length = bounds.shape[0] - 1, _segment_length(x, longest)
+    counts = (count if final else 0, segment_count(x.shape[0], count, length) if length else 0)
+    return x.new_empty(x.shape), *(A.new_empty(n, *x.shape[1:], B.shape[-1]) for n in counts)
+
+
+@torch.library.custom_op("longreach::ssd_backward", mutates_args=())
+def _backward(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
+    bounds: Tensor, entering: Tensor, dy: Tensor, dfinal: Tensor | None,
+    longest: int, softplus: bool,
+) -> list[Tensor]:  # fmt: skip
+    """Two walks record the state and its gradient at every chunk; the rest runs in parallel."""
+    scan = _Scan(x, dt, A, B, C, D, bounds, longest, softplus)
+    dy, dx = token_rows(dy), x.new_empty(x.shape)
+    states, dstates = (scan.states(scan.chunks, scan.operand) for _ in range(2))
+    if scan.by_sequence is None:
+        dstate = scan.states(0 if state is None else scan.count)
+        scan.walk(scan.x, False, state, records=states)
+        final = None if state is None else dstate
+        scan.walk(dy, True, dfinal, outputs=dx, records=dstates, final=final)
+    else:
+        leaving, dstate = scan.carry(dy, True, dfinal)
+        dstate = scan.states(0) if state is None else dstate
+        scan.walk(scan.x, False, entering, records=states)
+        scan.walk(dy, True, leaving, outputs=dx, records=dstates)
+    return [dx, *scan.parallel_gradients(dy, states, dstates), dstate]
+
+
+@_backward.register_fake
+def _(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
+    *rest: object,
+) -> list[Tensor]:  # fmt: skip
+    dstate = A.new_empty(0 if state is None else state.shape[0], *x.shape[1:], B.shape[-1])
+    return [*(t.new_empty(t.shape) for t in (x, dt, A, B, C, A)), dstate]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    *tensors, ctx.longest, ctx.softplus, ctx.final = inputs
+    ctx.save_for_backward(*tensors, output[2])
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, dy: Tensor | None, dfinal: Tensor | None, _: object) -> tuple[Any, ...]:
+    saved = ctx.saved_tensors
+    dy = torch.zeros_like(saved[0]) if dy is None else dy
+    gradients = _backward(*saved, dy, dfinal if ctx.final else None, ctx.longest, ctx.softplus)
+    return *(None if t is None else g for t, g in zip(saved, gradients, strict=False)), *[None] * 4
+
+
+_forward.register_autograd(_gradients, setup_context=_save)

@@ -1,0 +1,85 @@
+import gc
+import weakref
+
+import pytest
+import torch
+
+from longreach.objectives import Batch, NextToken, score
+from longreach.ops.cross_entropy import chunked, cross_entropy
+from longreach.ops.gate import silu_gate, swiglu
+from longreach.ops.norm import add_norm, rms_norm
+from longreach.ops.replay import replaying
+from tests.models import micro_model
+from tests.ops.scan_cases import TOLERANCE, assert_matches_float64
+
+dtypes = pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str
+)
+
+
+def random(dtype, **shapes):
+    return {name: torch.randn(shape).to(dtype) for name, shape in shapes.items()}
+
+
+@dtypes
+@pytest.mark.parametrize(("width", "bias", "update"), [(20, True, True), (1100, False, True), (8, False, False)])
+def test_residual_sum_and_norm(width, bias, update, dtype, kernel_device):
+    inputs = random(dtype, weight=width, bias=width, update=(37, width))
+    inputs["residual"] = torch.randn(37, width) + 1
+    absent = {name: None for name, used in (("bias", bias), ("update", update)) if not used}
+    inputs = {name: tensor for name, tensor in inputs.items() if name not in absent}
+    options = absent | {"multiplier": 0.3, "eps": 1e-5}
+    assert_matches_float64(add_norm, inputs, kernel_device, TOLERANCE[dtype], **options)
+
+
+@dtypes
+@pytest.mark.parametrize(("gated", "groups"), [(True, 3), (False, 1)])
+def test_gated_norm_by_groups(gated, groups, dtype, kernel_device):
+    inputs = random(dtype, x=(5, 2, 36), weight=36, **{"gate": (5, 2, 36)} if gated else {})
+    options = {"eps": 1e-5, "groups": groups}
+    assert_matches_float64(rms_norm, inputs, kernel_device, TOLERANCE[dtype], **options)
+
+
+@dtypes
+@pytest.mark.parametrize("width", [7, 352])
+def test_gates(width, dtype, kernel_device):
+    inputs = random(dtype, x=(9, width), gate=(9, width))
+    assert_matches_float64(silu_gate, inputs, kernel_device, TOLERANCE[dtype])
+    inputs = random(dtype, gate_and_x=(9, 2 * width))
+    assert_matches_float64(swiglu, inputs, kernel_device, TOLERANCE[dtype])
+
+
+@dtypes
+@pytest.mark.parametrize(("rows", "vocabulary"), [(130, 11), (3, 9001)])
+def test_cross_entropy_in_chunks(rows, vocabulary, dtype, backend_device, monkeypatch):
+    monkeypatch.setitem(chunked.LOGITS_PER_CHUNK, backend_device.type, 1)
+    targets, weights = torch.randint(vocabulary, (rows,)), torch.rand(rows)
+
+    def loss(hidden, head):
+        total, terms = cross_entropy(hidden, head, targets.to(head.device), weights.to(head.device))
+        return total + terms.square().sum()
+
+    inputs = random(dtype, hidden=(rows, 8), head=(vocabulary, 8))
+    assert_matches_float64(loss, inputs, backend_device, 2 * TOLERANCE[dtype])
+
+
+def test_replayed_activations_are_freed(kernel_device):
+    x, weight = (torch.randn(4, 4, device=kernel_device, requires_grad=True) for _ in range(2))
+    with replaying():
+        gated = silu_gate(x, x)
+        storage, loss = weakref.ref(gated.untyped_storage()), (gated @ weight).sum()
+    expected = gated.detach().sum(0)
+    del gated
+    gc.collect()
+    assert storage() is None
+    torch.testing.assert_close(torch.autograd.grad(loss, weight)[0][:, 0], expected)
+
+
+def test_replaying_changes_no_gradient(kernel_device):
+    network = micro_model("mamba2").to(kernel_device).network
+    problem = NextToken().pose(Batch([torch.randint(256, (5,))], [0]), kernel_device)
+    weights = [weight for weight in network.parameters() if weight is not network.head_weight]
+    expected = torch.autograd.grad(score(network, problem).total, weights)
+    with replaying():
+        total = score(network, problem).total
+    assert all(map(torch.equal, torch.autograd.grad(total, weights), expected))
