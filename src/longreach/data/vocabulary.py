@@ -9,9 +9,10 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from longreach.data.documents import Reading, read_passages
 from longreach.errors import LongreachError
-from longreach.text import ByteTokenizer, SubwordTokenizer, Tokenizer, load_tokenizer
+from longreach.text import SubwordTokenizer, Tokenizer, load_tokenizer
 
 END_OF_TEXT = "<|endoftext|>"
+_FEWEST_TOKENS = 257  # Every byte, and the end of a text.
 _LEARNT_CHARACTERS = 10**9
 
 _log = logging.getLogger("longreach")
@@ -21,9 +22,9 @@ def tokenizer_for(name: str, source: str | Path, reading: Reading | None = None)
     """`bpe:N` learns N tokens from `source`; any other name is as for `load_tokenizer`."""
     if name.partition(":")[0] == "bpe" and not Path(name).exists():
         size = name.partition(":")[2]
-        if not size.isdecimal() or not ByteTokenizer.size <= int(size) <= 1 << 24:
+        if not size.isdecimal() or not _FEWEST_TOKENS <= int(size) <= 1 << 24:
             raise LongreachError(
-                f"tokenizer {name!r} needs a size from {ByteTokenizer.size} up, as in bpe:8192"
+                f"tokenizer {name!r} needs a size from {_FEWEST_TOKENS} up, as in bpe:8192"
             )
         return learn_bpe(int(size), source, reading)
     tokenizer = load_tokenizer(name)

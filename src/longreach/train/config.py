@@ -6,13 +6,21 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from longreach.data.documents import PYTHON_DOCS, Reading
 from longreach.errors import LongreachError
 from longreach.spec.document import Section, locate, read_document
 from longreach.spec.model import ModelSpec, Objective
-from longreach.spec.schema import Place, Record, dotted
+from longreach.spec.schema import MisplacedError, Place, Record, dotted
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -110,6 +118,18 @@ class TrainConfig(Record):
     system: System = System()
     tensorboard: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _point_into_sections(cls, data: Any) -> Any:
+        """`learning_rate` for `optimizer.learning_rate` is too far off for the usual hint."""
+        for key in data if isinstance(data, dict) else ():
+            for name, field in cls.model_fields.items():
+                if key not in cls.model_fields and key in getattr(
+                    field.annotation, "model_fields", ()
+                ):
+                    raise MisplacedError([key], f"unknown key; did you mean '{name}.{key}'?")
+        return data
+
     @field_validator("arch", mode="before")
     @classmethod
     def _inline_spec(cls, arch: Any) -> Any:
@@ -119,6 +139,11 @@ class TrainConfig(Record):
     @classmethod
     def _path_alone(cls, data: Any) -> Any:
         return {"path": data} if isinstance(data, str) else data
+
+    @field_serializer("arch")
+    def _whole_spec(self, arch: str | ModelSpec | None) -> Any:
+        """A spec's defaults, such as its layers' kinds, belong even in a dump of given values."""
+        return arch.model_dump(mode="json") if isinstance(arch, ModelSpec) else arch
 
     def overridden(self, overrides: Mapping[str, Any]) -> "TrainConfig":
         """A copy with the values of some dotted keys replaced."""
@@ -133,8 +158,6 @@ class TrainConfig(Record):
                 values |= {f"{key}.{inner}": item for inner, item in value.items()}
             else:
                 values[key] = value
-        if isinstance(self.arch, ModelSpec):
-            values["arch"] = self.arch.model_dump(mode="json")
         return {key: v for key, v in values.items() if v is not None or not given_only}
 
 

@@ -40,7 +40,10 @@ class _Scorer(nn.Module):
 
 
 class Learner:
-    """Takes over a network with fp32 weights. One on the meta device must then be `fill`ed."""
+    """Takes over a network with fp32 weights. One on the meta device must then be `fill`ed.
+
+    `length` is that of a row. Compiled code takes it for the longest document's.
+    """
 
     def __init__(
         self,
@@ -49,7 +52,9 @@ class Learner:
         optimizer: Optimizer,
         system: System,
         world: World | None = None,
+        length: int = 0,
     ) -> None:
+        self._length = length
         self.network, self.objective = network, objective
         self.world = world = world or World(network.device)
         self._system, self._clip = system, optimizer.clip or float("inf")
@@ -137,7 +142,7 @@ class Learner:
             problem = objective.pose(Batch([ids], [0]), self.world.device)
             return replace(problem, weights=torch.zeros_like(problem.weights))
         problem = objective.pose(batch, self.world.device)
-        return _steadied(problem) if self._system.compile else problem
+        return _steadied(problem, self._length) if self._system.compile else problem
 
     def _autocast(self) -> AbstractContextManager[Any]:
         enabled = self._system.precision == "bf16"
@@ -164,13 +169,13 @@ def _training_forward(forward: Callable[..., Any], system: System) -> Callable[.
     return lambda *arguments: (training if torch.is_grad_enabled() else forward)(*arguments)
 
 
-def _steadied(problem: Problem) -> Problem:
+def _steadied(problem: Problem, length: int) -> Problem:
     """The same problem, in a form that compiles once for any number and lengths of documents."""
     step, sequences = problem.step, problem.step.sequences
     if sequences.uniform:
         return problem
     torch._dynamo.maybe_mark_dynamic(sequences.bounds, 0)
-    steady = Sequences(sequences.bounds, 1 << (sequences.longest - 1).bit_length())
+    steady = Sequences(sequences.bounds, max(sequences.longest, length))
     wanted = step.wanted
     if wanted is not None and wanted.sequences is sequences:
         wanted = replace(wanted, sequences=steady)

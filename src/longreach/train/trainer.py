@@ -134,7 +134,9 @@ def _learner(run: Run, objective: Objective | None, world: World) -> Learner:
     )
     with torch.device("meta"):
         network = Network(spec)
-    return Learner(network, objective, config.optimizer, config.system, world)
+    return Learner(
+        network, objective, config.optimizer, config.system, world, config.batch.length or 0
+    )
 
 
 def _first_weights(spec: ModelSpec, initial: Initial | None) -> Iterator[tuple[str, Tensor]]:
