@@ -20,6 +20,7 @@ COMMANDS = [
     "prepare",
     "generate",
     "eval",
+    "compare",
     "examples",
     "inspect",
     "export",

@@ -16,7 +16,7 @@ from longreach.train.checkpoints import Progress
 from longreach.train.learner import Learner
 from longreach.train.metrics import MetricsLog, peak_flops, peak_memory, training_flops
 from longreach.train.process import StopRequest, obey, reseed
-from longreach.train.results import Observer
+from longreach.train.results import Diverged, Observer
 from longreach.train.setup import Run
 from longreach.train.validation import validate
 
@@ -121,7 +121,7 @@ class Loop:
     def _require_finite(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():
             if not math.isfinite(value):
-                raise LongreachError(
+                raise Diverged(
                     f"the {name.replace('_', ' ')} is {value} at step {step}, so training stopped; "
                     f"try a lower optimizer.learning_rate; {checkpoints.kept(self._run.folder)}"
                 )

@@ -2,9 +2,14 @@
 
 from typing import Any
 
+from longreach.errors import LongreachError
 from longreach.spec.model import ModelSpec
 from longreach.spec.schema import Record
 from longreach.train.config import TrainConfig
+
+
+class Diverged(LongreachError):
+    """Training stopped at a loss or gradient that is not finite."""
 
 
 class HeldOut(Record):

@@ -1,0 +1,145 @@
+"""Carries out a plan in a folder, from wherever an earlier attempt stopped.
+
+plan.json                    the plan, which a later attempt must agree with
+data/                        the prepared text
+runs/                        one ordinary run folder each
+results.json, report.html, plots/
+"""
+
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+
+from longreach.data.stored import read_record
+from longreach.errors import LongreachError
+from longreach.evals.compare.entries import Entry, settle
+from longreach.evals.compare.jobs import Job
+from longreach.evals.compare.plan import Plan
+from longreach.evals.compare.report import write_report
+from longreach.evals.compare.results import ACCURACY, BITS_PER_BYTE, Comparison, Group, Search
+from longreach.evals.compare.runs import read_run
+from longreach.evals.compare.workers import Workers
+from longreach.ops.placement import resolve_device
+from longreach.train.folder import write_record
+
+PLAN = "plan.json"
+
+# The search has seeds of its own, so that the luck that picked a rate is not counted again.
+_FIRST_SEARCH_SEED = 1000
+# Below this, a run uses one core better than several.
+_ONE_CORE_PARAMETERS = 10**7
+
+
+def saved_plan(out: Path) -> Plan:
+    if not (out / PLAN).is_file():
+        raise LongreachError(f"{out} holds no comparison to resume")
+    return read_record(Plan, out / PLAN)
+
+
+def run_plan(
+    plan: Plan,
+    out: Path,
+    *,
+    jobs: int | None = None,
+    note: Callable[[str], None] = lambda text: None,
+    prepare_worker: Callable[[], None] | None = None,
+) -> Comparison:
+    """Train what is missing, `jobs` runs at once, and write the results and the report."""
+    device = resolve_device(plan.config(next(iter(plan.arms))).system.device).type
+    with _claimed(out, plan):
+        entries = settle(plan, out / "data", device)
+        write_record(out / PLAN, plan)
+        small = all(entry.spec.parameter_count() < _ONE_CORE_PARAMETERS for entry in entries)
+        jobs = jobs or (torch.get_num_threads() if small and device == "cpu" else 1)
+        jobs = min(
+            jobs, len(entries) * max(plan.seeds, len(plan.learning_rates) * plan.search_seeds)
+        )
+        with Workers(jobs, prepare_worker) as workers:
+            comparison = _Campaign(plan, out, jobs, workers, note).carry_out(entries)
+        write_report(comparison, out)
+    return comparison
+
+
+@dataclass(frozen=True)
+class _Campaign:
+    plan: Plan
+    out: Path
+    jobs: int
+    workers: Workers
+    note: Callable[[str], None]
+
+    def carry_out(self, entries: Sequence[Entry]) -> Comparison:
+        plan, metric = self.plan, ACCURACY if self.plan.task else BITS_PER_BYTE
+        searches: list[Search] = []
+        rates: list[float | None] = [None] * len(entries)
+        if plan.learning_rates:
+            grid = [(entry, rate) for entry in entries for rate in sorted(plan.learning_rates)]
+            seeds = range(_FIRST_SEARCH_SEED, _FIRST_SEARCH_SEED + plan.search_seeds)
+            tried, each = self._groups("search", grid, seeds), len(plan.learning_rates)
+            searches = [Search(tried[at : at + each], metric) for at in range(0, len(tried), each)]
+            rates = [search.best.learning_rate for search in searches]
+        groups = self._groups("run", list(zip(entries, rates, strict=True)), range(plan.seeds))
+        return Comparison(plan.title, metric, groups, searches, plan.match)
+
+    def _groups(
+        self, stage: str, chosen: Sequence[tuple[Entry, float | None]], seeds: range
+    ) -> list[Group]:
+        table = [[self._job(entry, rate, seed) for seed in seeds] for entry, rate in chosen]
+        # Seed by seed, so that every arm meets the machine in much the same state.
+        jobs = [job for same_seed in zip(*table, strict=True) for job in same_seed]
+        left = [job for job in jobs if not job.done]
+        self.note(f"{stage}: {len(left)} of {len(jobs)} to train, {self.jobs} at a time")
+        for count, job in enumerate(self.workers.run(left), len(jobs) - len(left) + 1):
+            run = read_run(job.folder)
+            outcome = "diverged" if run.score is None else f"{run.score:.4f}"
+            self.note(
+                f"{stage} {count}/{len(jobs)}  {job.folder.name}  {outcome}  {run.seconds:.0f} s"
+            )
+        return [
+            Group(
+                entry.arm,
+                entry.size if len(self.plan.sizes) > 1 else None,
+                [read_run(job.folder) for job in row],
+            )
+            for (entry, _), row in zip(chosen, table, strict=True)
+        ]
+
+    def _job(self, entry: Entry, rate: float | None, seed: int) -> Job:
+        own = {"seed": seed} | ({"optimizer.learning_rate": rate} if rate else {})
+        folder, config = self.out / "runs" / entry.folder_name(seed, rate), entry.config
+        return Job(
+            folder, config.overridden(own), entry.spec, entry.tokenizer, self.plan.task, self.jobs
+        )
+
+
+@contextmanager
+def _claimed(out: Path, plan: Plan) -> Iterator[None]:
+    """Be the one process that writes `out`. If no run could start, leave nothing behind."""
+    lock, existed = FileLock(out / ".compare.lock", blocking=False), out.exists()
+    if existed and not out.is_dir():
+        raise LongreachError(f"{out} is a file; a comparison needs a folder")
+    if (out / PLAN).exists():
+        plan.check_continues(saved_plan(out), out)
+    elif existed and any(out.iterdir()) and not Path(lock.lock_file).exists():
+        raise LongreachError(f"{out} is not empty and holds no comparison; choose another --out")
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise LongreachError(f"another process is comparing in {out}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        if not any(out.glob("runs/*/run.json")) and not (out / "results.json").exists():
+            shutil.rmtree(out / "data", ignore_errors=True)
+            (out / PLAN).unlink(missing_ok=True)
+            Path(lock.lock_file).unlink(missing_ok=True)
+            for folder in [out / "runs"] + [out] * (not existed):
+                with suppress(OSError):
+                    folder.rmdir()

@@ -1,0 +1,142 @@
+"""What to compare, and on which terms."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from longreach.errors import LongreachError
+from longreach.evals.tasks import Task, task_named
+from longreach.spec.document import locate, read_document
+from longreach.spec.schema import MisplacedError, Record
+from longreach.train import TrainConfig
+
+Match = Literal["parameters", "flops"]
+
+
+class TaskPlan(Record):
+    """A generated task that takes the place of text, and the test that follows training.
+
+    Training examples have between `shortest` and `batch.length` tokens. `haystack` is a path.
+    """
+
+    name: str
+    settings: dict[str, Any] = Field(default_factory=dict)
+    haystack: str | None = None
+    shortest: PositiveInt | None = None
+    lengths: tuple[PositiveInt, ...] = ()
+    depths: tuple[float, ...] = ()
+    samples: PositiveInt = 100
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.task().has_haystack and self.haystack is not None:
+            raise MisplacedError(["haystack"], f"{self.name} has no haystack")
+        return self
+
+    def task(self) -> Task:
+        return task_named(self.name, self.settings)
+
+
+class Plan(Record):
+    """Every arm is trained at every size under every seed.
+
+    `train` has the run config's keys that all share, and an arm has its own. An arm is the
+    architecture of its name, unless either gives `arch` or `init`.
+    """
+
+    format: Literal["longreach-plan"] = "longreach-plan"
+    version: Literal[1] = 1
+    title: str = "Comparison"
+    train: dict[str, Any] = Field(default_factory=dict)
+    arms: dict[str, dict[str, Any] | None] = Field(min_length=1)
+    sizes: tuple[str | int, ...] = ()
+    tokens_per_parameter: PositiveFloat | None = None
+    match: Match = "parameters"
+    seeds: int = Field(3, ge=1, le=1000)
+    learning_rates: tuple[PositiveFloat, ...] = ()
+    search_seeds: int = Field(1, ge=1, le=1000)
+    task: TaskPlan | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name in ("sizes", "learning_rates"):
+            if len(set(getattr(self, name))) < len(getattr(self, name)):
+                raise MisplacedError([name], "an entry is given twice")
+        owners = {
+            "seed": "seeds",
+            "size": self.sizes and "sizes",
+            "steps": self.tokens_per_parameter and "tokens_per_parameter",
+            "optimizer.learning_rate": self.learning_rates and "learning_rates",
+            "data.path": self.task and "task (its haystack takes text)",
+        }
+        _parsed(["train"], self.train)
+        for arm, own in self.arms.items():
+            _parsed(["arms", arm], own or {})
+            for key in self.config(arm).flat(given_only=True):
+                if owners.get(key):
+                    raise LongreachError(
+                        f"{key} cannot be set: the plan's {owners[key]} decides it"
+                    )
+        return self
+
+    def config(self, arm: str) -> TrainConfig:
+        """What the plan says of an arm's runs, whatever their size and seed."""
+        given = dotted_keys(self.train) | dotted_keys(self.arms[arm] or {})
+        return TrainConfig().overridden(({} if "init" in given else {"arch": arm}) | given)
+
+    def changed(self, changes: Mapping[str, Any], train: Mapping[str, Any]) -> "Plan":
+        """A copy with new values for some of its keys, and for some of those of `train`."""
+        return self.replace(**changes, train=dotted_keys(self.train) | dict(train))
+
+    def check_continues(self, saved: "Plan", out: Path) -> None:
+        """A comparison may gain seeds, arms and sizes; any other change makes it another one."""
+
+        def terms(plan: Plan) -> dict[str, object]:
+            fixed = plan.model_dump(exclude={"title", "train", "arms", "sizes", "seeds"})
+            for arm in saved.arms:
+                given = plan.config(arm).flat(given_only=True) if arm in plan.arms else {}
+                fixed |= {f"the arm {arm}": arm in plan.arms}
+                fixed |= {
+                    f"{k} of {arm}": v for k, v in given.items() if not k.startswith("system")
+                }
+            return fixed | {
+                "sizes": plan.sizes[: len(saved.sizes) or None],
+                "seeds": min(plan.seeds, saved.seeds),
+            }
+
+        before, after = terms(saved), terms(self)
+        for key in before | after:
+            if before.get(key) != after.get(key):
+                raise LongreachError(
+                    f"{out} holds another comparison: {key} was {before.get(key)} and is now "
+                    f"{after.get(key)}; choose another --out, or continue that one with --resume"
+                )
+
+
+def dotted_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Sections as dotted keys, so that overriding one of their entries keeps the others."""
+    flat = {}
+    for key, value in settings.items():
+        if isinstance(value, dict) and key != "arch" and "." not in key:
+            flat |= {f"{key}.{inner}": item for inner, item in value.items()}
+        else:
+            flat["data.path" if key == "data" else key] = value
+    return flat
+
+
+def load_plan(path: Path | None, changes: Mapping[str, Any], train: Mapping[str, Any]) -> Plan:
+    """The plan in a YAML file, if any, changed as by `Plan.changed`."""
+    if path is None:
+        return Plan.parse({**changes, "train": train})
+    document = read_document(path)
+    return Plan.parse(document, partial(locate, path, document)).changed(changes, train)
+
+
+def _parsed(place: list[str], settings: Mapping[str, Any]) -> None:
+    try:
+        TrainConfig().overridden(dotted_keys(settings))
+    except LongreachError as error:
+        raise MisplacedError(place, error) from None

@@ -1,0 +1,112 @@
+"""What a comparison reads from one run's folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any, Literal
+
+from longreach.data.stored import read_record
+from longreach.errors import LongreachError
+from longreach.evals.accuracy import Cell, pooled
+from longreach.spec.model import ModelSpec
+from longreach.spec.schema import Record
+from longreach.train import Result, TrainConfig, load_config
+from longreach.train.folder import Identity, RunFolder
+from longreach.train.metrics import read_metrics, training_flops
+
+TRIAL = "trial.json"
+_CURVE_POINTS = 100
+
+Curve = list[tuple[int, float]]
+"""Values against the tokens trained on."""
+
+
+class Trial(Record):
+    """How a run of a comparison ended. Once this is in its folder, nothing is left to do."""
+
+    format: Literal["longreach-trial"] = "longreach-trial"
+    version: Literal[1] = 1
+    diverged: bool = False
+    task: dict[str, Any] | None = None
+    cells: tuple[Cell, ...] = ()
+    jobs: int = 1
+    device: str | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """`score` is accuracy on a task, or held-out bits per byte. A run that diverged has none."""
+
+    folder: Path
+    config: TrainConfig
+    identity: Identity
+    trial: Trial
+    score: float | None
+    seconds: float
+    tokens_per_second: float | None
+    training_curve: Curve
+    held_out_curve: Curve
+
+    @property
+    def length(self) -> int:
+        return self.config.batch.length or 0
+
+    @property
+    def tokens(self) -> int:
+        return (self.config.steps or 0) * (self.config.batch.rows or 0) * self.length
+
+    @property
+    def flops_per_token(self) -> int:
+        return flops_per_trained_token(self.identity.spec, self.config, self.length)
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "folder": str(self.folder),
+            "seed": self.config.seed,
+            "score": self.score,
+            "seconds": self.seconds,
+            "tokens_per_second": self.tokens_per_second,
+            "training_loss": self.training_curve,
+            "held_out_bits_per_byte": self.held_out_curve,
+            "cells": [cell.as_json() for cell in self.trial.cells],
+        }
+
+
+def flops_per_trained_token(spec: ModelSpec, config: TrainConfig, length: int) -> int:
+    two_streams = spec.objective == "diffusion" and config.diffusion.form == "all-blocks"
+    return training_flops(spec, length, 1 + two_streams)
+
+
+def read_run(path: Path) -> Run:
+    folder = RunFolder(path)
+    trial = read_record(Trial, path / TRIAL) if (path / TRIAL).exists() else Trial()
+    lines = list(read_metrics(folder.metrics)) if folder.metrics.exists() else []
+    window = max(1, len(lines) // _CURVE_POINTS)
+    stretches = [lines[start : start + window] for start in range(0, len(lines), window)]
+    return Run(
+        folder=path,
+        config=load_config(folder.config),
+        identity=read_record(Identity, folder.identity),
+        trial=trial,
+        score=None if trial.diverged else _score(folder, trial),
+        seconds=lines[-1]["seconds"] if lines else 0.0,
+        # The median leaves out the first steps, which compile.
+        tokens_per_second=median(line["tokens_per_second"] for line in lines) if lines else None,
+        training_curve=[(s[-1]["tokens"], fmean(line["loss"] for line in s)) for s in stretches],
+        held_out_curve=[
+            (line["tokens"], line["held_out"]["bits_per_byte"])
+            for line in lines
+            if "held_out" in line
+        ],
+    )
+
+
+def _score(folder: RunFolder, trial: Trial) -> float:
+    if trial.cells:
+        return pooled(trial.cells).mean
+    if not folder.result.exists():
+        raise LongreachError(f"{folder.path} has not finished; continue it with train --resume")
+    held_out = read_record(Result, folder.result).held_out
+    if held_out is None:
+        raise LongreachError(f"{folder.path} held out no text, so it has no figure to compare")
+    return held_out.bits_per_byte

@@ -1,0 +1,239 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+from longreach.evals.compare import Plan, campaign, jobs, load_plan, run_plan, saved_plan
+from longreach.evals.compare.entries import settle
+from longreach.evals.compare.report import write_report
+from longreach.evals.compare.results import BITS_PER_BYTE, Comparison, Group
+from longreach.evals.compare.runs import flops_per_trained_token, read_run
+from longreach.train import Diverged, TrainConfig, train
+
+ROOT = Path(__file__).parents[2]
+MARKUP = "<img src=x onerror=alert(1)> $a_b$ ../"
+MICRO = {
+    "arch": "transformer",
+    "depth": 2,
+    "model.width": 16,
+    "steps": 4,
+    "batch.rows": 2,
+    "batch.length": 32,
+    "system.device": "cpu",
+}
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_text(" ".join(f"line {n * n % 97} of many." for n in range(400)))
+    return str(path)
+
+
+@pytest.fixture(scope="module")
+def plan(text):
+    arms = {"plain": {}, "twin": {}, MARKUP: {"optimizer": {"learning_rate": 1e-6}}}
+    return Plan.parse({"title": MARKUP, "arms": arms, "seeds": 2, "train": MICRO | {"data": text}})
+
+
+@pytest.fixture(scope="module")
+def done(plan, tmp_path_factory):
+    out = tmp_path_factory.mktemp("compare") / "out"
+    return run_plan(plan, out, jobs=1), out
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    monkeypatch.setattr(campaign, "write_report", lambda comparison, out: None)
+
+
+def parsed(page):
+    tags, words, parser = [], [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.handle_data = words.append
+    parser.feed(page.read_text(encoding="utf-8"))
+    return tags, " ".join(words)
+
+
+def test_equal_arms_tie_and_a_stalled_one_loses(done):
+    results = json.loads((done[1] / "results.json").read_text())
+    plain, twin, _ = ([run["score"] for run in arm["runs"]] for arm in results["arms"])
+    assert plain == twin and plain[0] != plain[1]
+    assert results["arms"][0]["score"]["stderr"] == pytest.approx(abs(plain[0] - plain[1]) / 2)
+    tie, win, _ = results["differences"]
+    assert (tie["verdict"], tie["mean"], tie["paired"]) == ("within noise", 0, True)
+    assert (win["first"], win["second"]) == ("plain", MARKUP) and win["mean"] < 0
+    assert results["warnings"] == []
+
+
+def test_a_run_equals_one_trained_by_hand(done, text, tmp_path):
+    alone = train(TrainConfig().overridden(MICRO | {"data.path": text, "seed": 1}), tmp_path)
+    assert done[0].groups[0].scores[1] == alone.held_out.bits_per_byte
+
+
+def test_the_report_stands_alone_and_names_stay_text(done):
+    tags, words = parsed(done[1] / "report.html")
+    images = [attributes for tag, attributes in tags if tag == "img"]
+    assert images and all(image["src"].startswith("data:image/png") for image in images)
+    assert not {tag for tag, _ in tags} & {"script", "link"}
+    assert MARKUP in words and "plain and twin are within noise" in words
+    assert len(list(done[1].glob("runs/*/run.json"))) == 6
+
+
+@pytest.mark.parametrize(
+    ("second", "verdict"),
+    [([2.1, 2.61, 3.09], "differs"), ([2.2, 2.4, 3.1], "within noise"), ([2.5], "too few seeds")],
+)
+def test_verdicts_follow_the_paired_interval(done, second, verdict):
+    run = done[0].groups[0].runs[0]
+
+    def group(name, scores):
+        runs = [
+            replace(run, score=s, config=run.config.replace(seed=n)) for n, s in enumerate(scores)
+        ]
+        return Group(name, None, runs)
+
+    groups = [group("a", [2.0, 2.5, 3.0]), group("b", second)]
+    assert Comparison("", BITS_PER_BYTE, groups).differences[0].verdict == verdict
+
+
+def test_several_sizes_give_each_arm_a_scaling_law(done, tmp_path):
+    run, groups = done[0].groups[0].runs[0], []
+    for steps in (10, 100, 1000, 10000):
+        longer = replace(run, config=run.config.replace(steps=steps))
+        loss = 30 * (longer.tokens * longer.flops_per_token) ** -0.15 + 1.2
+        groups.append(Group("a", str(steps), [replace(longer, score=loss)]))
+    write_report(Comparison("", BITS_PER_BYTE, groups), tmp_path)
+    law = json.loads((tmp_path / "results.json").read_text())["scaling"]["a"]
+    assert [law[name]["mean"] for name in "AbC"] == pytest.approx([30, 0.15, 1.2])
+    assert (tmp_path / "plots" / "scaling-1.png").exists()
+
+
+def test_a_comparison_can_gain_seeds_but_not_change(cli, done, tmp_path, no_report):
+    out = shutil.copytree(done[1], tmp_path / "moved")
+    for change in (["--steps", 5], ["--seeds", 1], ["--arch", "mamba"]):
+        refused = cli("compare", "--resume", "--out", out, *change)
+        assert refused.code == 2 and "holds another comparison" in refused.err
+    assert (
+        "3 of 9 to train" in cli("compare", "--resume", "--out", out, "--seeds", 3, "--jobs", 1).err
+    )
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends SIGKILL")
+def test_parallel_runs_survive_a_kill_and_equal_serial_ones(plan, done, tmp_path, no_report):
+    file, out = tmp_path / "plan.yaml", tmp_path / "out"
+    file.write_text(plan.model_dump_json())
+    command = [sys.executable, "-m", "longreach", "compare", file, "--out", out, "--jobs", "2"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+        while not any(out.glob("runs/*/trial.json")):
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.02)
+        process.send_signal(signal.SIGKILL)
+        process.stderr.read()  # Ends only once the workers have gone too.
+    resumed = run_plan(saved_plan(out), out, jobs=1)
+    for before, after in zip(done[0].groups, resumed.groups, strict=True):
+        assert after.scores == pytest.approx(before.scores, rel=1e-6)
+
+
+def test_the_search_picks_the_best_rate_that_does_not_diverge(text, tmp_path, monkeypatch):
+    def fragile(config, *arguments, **options):
+        result = train(config, *arguments, **options)
+        if config.optimizer.learning_rate == 0.02:
+            raise Diverged("the loss is nan")
+        return result
+
+    monkeypatch.setattr(jobs, "train", fragile)
+    settings = {"arms": {"a": {}}, "seeds": 1, "learning_rates": [0.02, 1e-5, 0.01]}
+    result = run_plan(Plan.parse(settings | {"train": MICRO | {"data": text}}), tmp_path, jobs=1)
+    assert result.groups[0].learning_rate == 0.01
+    assert result.groups[0].scores.keys().isdisjoint(result.searches[0].best.scores)
+    assert "diverged" in parsed(tmp_path / "report.html")[1]
+
+
+def test_arms_train_and_are_tested_on_a_generated_task(tmp_path):
+    task = {"name": "passkey", "shortest": 70, "lengths": [80, 96], "depths": [0, 1], "samples": 2}
+    arms = {"ar": {}, "diffusion": {"objective": "diffusion", "model": {"block_size": 8}}}
+    shared = MICRO | {"batch.length": 80}
+    plan = Plan.parse({"arms": arms, "seeds": 1, "task": task, "train": shared})
+    results = run_plan(plan, tmp_path, jobs=1).as_json()
+    assert [len(arm["cells"]) for arm in results["arms"]] == [4, 4]
+    assert (results["metric"], results["warnings"]) == ("accuracy", [])
+
+
+def test_matching_by_operations_resizes_arms_and_keeps_their_data(text, tmp_path):
+    arms = {"transformer": {}, "mamba2": {}, "diffusion-attention": {}}
+    shared = {"data": text, "batch.length": 1024}
+    plan = Plan.parse({"arms": arms, "sizes": ["300k"], "match": "flops", "train": shared})
+    entries = settle(plan, tmp_path, "cpu")
+    costs = [flops_per_trained_token(entry.spec, entry.config, 1024) for entry in entries]
+    assert max(costs) < 1.05 * min(costs)
+    assert entries[2].spec.parameter_count() < 200_000
+    assert len({(e.config.steps, e.config.batch, e.config.data) for e in entries}) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        ({"steps": 2}, "budgets differ"),
+        ({"tokenizer": "bpe:270"}, "tokenizers differ"),
+        ({"objective": "diffusion"}, "objectives differ"),
+        ({"data.held_out": 0.2}, "data differ"),
+    ],
+)
+def test_finished_runs_on_unequal_terms_get_no_verdict(cli, done, text, tmp_path, change, warning):
+    train(TrainConfig().overridden(MICRO | {"data.path": text} | change), tmp_path / "other")
+    ours = [run.folder for run in done[0].groups[0].runs]
+    command = ["compare", *ours, tmp_path / "other", "--out", tmp_path / "out", "--json"]
+    results = json.loads(cli(*command).out)
+    assert [len(arm["runs"]) for arm in results["arms"]] == [2, 1]
+    assert results["differences"][0]["verdict"] == "not comparable"
+    assert warning in results["warnings"][0]
+    assert "already holds" in cli(*command).err
+
+
+def test_a_repeated_seed_is_not_counted_twice(cli, done, tmp_path):
+    assert "same settings and seed" in cli("compare", done[1], "--out", tmp_path).err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([], "name what to compare"),
+        (["--resume"], "no comparison to resume"),
+        (["--arch", "mamba,cheemz"], "did you mean 'cheems'"),
+        (["--arch", "mamba,mamba"], "twice"),
+        (["--arch", "mamba", "--data", "missing.txt"], "missing.txt"),
+        (["--arch", "mamba", "--set", "seed=3"], "seeds decides it"),
+        (["--arch", "mamba", "--seeds", "0"], "seeds"),
+        (["--vary", "batch.rowz=1,2"], "did you mean 'rows'"),
+        (["--arch", "mamba", "--task", "needle", "--set", "batch.length=32"], "too short"),
+    ],
+)
+def test_mistakes_get_one_message_and_leave_nothing(cli, tmp_path, options, message):
+    run = cli("compare", "--out", tmp_path / "out", *options)
+    assert run.code == 2 and message in run.err
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/findings/*.yaml")), ids=lambda p: p.stem)
+def test_the_findings_plans_are_sound(path, text, tmp_path):
+    plan = load_plan(path, {}, {})
+    entries = settle(plan if plan.task else plan.changed({}, {"data.path": text}), tmp_path, "cpu")
+    assert len({entry.spec for entry in entries}) == len(plan.arms)
+    assert max(plan.seeds, plan.search_seeds) == 3
+
+
+def test_version_1_files_still_open(done, tmp_path):
+    samples = ROOT / "tests" / "samples" / "comparison-v1"
+    assert list(saved_plan(samples).arms) == ["transformer", "mamba"]
+    folder = shutil.copytree(done[0].groups[0].runs[0].folder, tmp_path / "run")
+    shutil.copy(samples / "trial.json", folder)
+    assert read_run(folder).score == 0.75

@@ -1,0 +1,113 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from longreach import load
+from longreach.errors import LongreachError
+from tests.models import micro_model
+
+pytest.importorskip("lm_eval")
+transformers = pytest.importorskip("transformers")
+
+from lm_eval.models.huggingface import HFLM  # noqa: E402
+
+from longreach.evals.harness import HarnessModel  # noqa: E402
+from longreach.text import ByteTokenizer  # noqa: E402
+
+PAIRS = [("The sky is", " blue"), ("", "Start"), ("Ends in a space ", "so"), ("long " * 20, "cut")]
+
+
+def requests(*arguments):
+    return [SimpleNamespace(args=args) for args in arguments]
+
+
+@pytest.fixture(scope="module")
+def both(tmp_path_factory):
+    """A random Llama under the harness's own model, and under ours."""
+    folder = tmp_path_factory.mktemp("llama")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 257}
+    config = transformers.LlamaConfig(
+        **sizes, num_attention_heads=2, initializer_range=0.3, bos_token_id=None, eos_token_id=256
+    )
+    llama = transformers.LlamaForCausalLM(config)
+    llama.lm_head.weight.data[128:] = 0  # It then writes ASCII.
+    llama.save_pretrained(folder)
+    ByteTokenizer().save(folder)
+    theirs = HFLM(str(folder), device="cpu", dtype="float32", max_length=48)
+    return theirs, HarnessModel(load(folder), max_length=48, batch_size=3)
+
+
+def test_likelihoods_equal_the_harnesss_own(both):
+    written = both[0].generate_until(requests(("Say", {"until": [], "max_gen_toks": 3})))[0]
+    theirs, ours = (lm.loglikelihood(requests(*PAIRS, ("Say", written))) for lm in both)
+    assert [score for score, _ in ours] == pytest.approx([score for score, _ in theirs], rel=1e-4)
+    assert [greedy for _, greedy in ours] == [greedy for _, greedy in theirs]
+    assert ours[-1][1]
+
+
+def test_rolling_likelihoods_equal_the_harnesss_own(both):
+    theirs, ours = (lm.loglikelihood_rolling(requests(("word " * 25,), ("short",))) for lm in both)
+    assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+def test_each_generation_has_its_own_stops_and_limit(both):
+    free = both[0].generate_until(requests(("Once", {"until": [], "max_gen_toks": 12})))[0]
+    mixed = requests(
+        ("Once", {"until": [free[4:6]], "max_gen_toks": 12}),
+        ("Once", {"until": ["never there"], "max_gen_toks": 12}),
+        ("long " * 20, {"until": [], "max_gen_toks": 5, "do_sample": False, "temperature": 1}),
+    )
+    theirs, ours = (lm.generate_until(mixed) for lm in both)
+    assert ours == theirs == [both[1].generate_until([request])[0] for request in mixed]
+    assert len(ours[0]) <= 4 < len(ours[1])
+
+
+def test_middle_truncation_keeps_both_ends():
+    model = micro_model("transformer")
+    cutting = HarnessModel(model, max_length=8, truncation="middle")
+    cut = cutting.loglikelihood(requests(("head, a long middle, tail", "!")))
+    assert cut == HarnessModel(model).loglikelihood(requests(("headtail", "!")))
+    assert cutting.truncated == 1
+    with pytest.raises(LongreachError, match="no room"):
+        cutting.generate_until(requests(("a", {"max_gen_toks": 8})))
+
+
+def test_diffusion_answers_do_not_depend_on_the_batch():
+    model = micro_model("diffusion-hybrid")
+    alone, batched = (HarnessModel(model, batch_size=size, samples=4) for size in (1, 8))
+    scores = [alone.loglikelihood([request])[0][0] for request in requests(*PAIRS)]
+    assert [s for s, _ in batched.loglikelihood(requests(*PAIRS))] == pytest.approx(
+        scores, rel=1e-4
+    )
+    asked = requests(("One", {"max_gen_toks": 6}), ("Another one", {"max_gen_toks": 9}))
+    assert alone.generate_until(asked) == batched.generate_until(asked)
+    assert alone.loglikelihood_rolling(requests(("Start",))) == pytest.approx([scores[1]], rel=1e-4)
+
+
+def test_a_local_task_file_runs_offline(cli, tmp_path):
+    model = micro_model("transformer")
+    model.save(tmp_path / "model")
+    scores = HarnessModel(model).loglikelihood(requests(("Pick", " a"), ("Pick", " b")))
+    best = int(scores[1] > scores[0])
+    items = [{"label": label} for label in (best, best, best, 1 - best)]
+    (tmp_path / "items.jsonl").write_text("\n".join(map(json.dumps, items)))
+    files = {"data_files": {"test": str(tmp_path / "items.jsonl")}, "cache_dir": str(tmp_path)}
+    task = {
+        "task": "pick",
+        "dataset_path": "json",
+        "dataset_kwargs": files,
+        "test_split": "test",
+        "output_type": "multiple_choice",
+        "doc_to_text": "Pick",
+        "doc_to_choice": ["a", "b"],
+        "doc_to_target": "label",
+        "metric_list": [{"metric": "acc"}],
+    }
+    (tmp_path / "pick.yaml").write_text(json.dumps(task))
+    command = ["eval", tmp_path / "model", "--task", "harness", "--json", "--tasks"]
+    figures = json.loads(cli(*command, tmp_path / "pick.yaml").out)
+    assert figures["tasks"]["pick"]["acc"] == figures["average"] == {"mean": 0.75, "stderr": 0.25}
+    assert cli(*command, tmp_path / "missing.yaml").code == 2
