@@ -33,12 +33,16 @@ class GenerationConfig(Record):
     @property
     def defaults(self) -> dict[str, Any]:
         """Keyword arguments for `Model.generate`: only those that the file sets."""
-        settings = {
-            "temperature": 0.0 if self.do_sample is False else self.temperature,
+        sampling = {
+            "temperature": self.temperature,
             "top_k": self.top_k if (self.top_k or 0) > 0 else None,
             "top_p": self.top_p,
             "min_p": self.min_p,
-            "repetition_penalty": self.repetition_penalty,
+        }
+        greedy = self.do_sample is False or self.temperature == 0
+        settings = {
+            **({"temperature": 0.0} if greedy else sampling),
+            "repetition_penalty": None if self.repetition_penalty == 1 else self.repetition_penalty,
             "max_tokens": self.max_new_tokens,
         }
         return {name: value for name, value in settings.items() if value is not None}

@@ -5,11 +5,15 @@ from copy import deepcopy
 from functools import cached_property
 from itertools import accumulate, takewhile
 from typing import Any
+from uuid import uuid4
 
 import tokenizers
 
 from longreach.text.chat import ChatTemplate
 from longreach.text.tokenizer import Tokenizer, utf8
+
+# Holds a special token's place in plain text. No other text can contain it.
+_GAP = f"<{uuid4()}>"
 
 
 class SubwordTokenizer(Tokenizer):
@@ -37,6 +41,7 @@ class SubwordTokenizer(Tokenizer):
         """A copy that reads special tokens' spellings as text; a switch would race in threads."""
         plain = deepcopy(self.backend)
         plain.encode_special_tokens = True
+        plain.add_tokens([tokenizers.AddedToken(_GAP, normalized=False)])
         return plain
 
     def __getstate__(self) -> dict[str, Any]:
@@ -90,12 +95,16 @@ class SubwordTokenizer(Tokenizer):
         if len(pieces) == 1:
             return self._encode_marked_up(text)
         marks = set(accumulate(map(len, pieces[:-1])))
-        ids, done = [], 0
-        for token, start, end in self._specials(text):
-            if marks.isdisjoint(range(start + 1, end + 1)):
-                ids += [*self.encode(text[done:start]), token]
-                done = end
-        return ids + self.encode(text[done:])
+        own = [
+            (token, start, end)
+            for token, start, end in self._specials(text)
+            if marks.isdisjoint(range(start + 1, end + 1))
+        ]
+        # One call for all the text between them, because a text's start is tokenised differently.
+        bounds = [0, *(edge for _, *span in own for edge in span), len(text)]
+        between = (text[start:end] for start, end in zip(bounds[::2], bounds[1::2], strict=True))
+        tokens, gap = (token for token, _, _ in own), self._plain.token_to_id(_GAP)
+        return [next(tokens) if i == gap else i for i in self.encode(_GAP.join(between))]
 
 
 def _map_strings(data: Any, change: Callable[[str], Any]) -> Any:

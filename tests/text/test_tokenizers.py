@@ -1,0 +1,114 @@
+import pickle
+
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from longreach import LongreachError
+from longreach.text import ByteTokenizer, TextStream, byte_tokenizer, load_tokenizer
+from tests.models import micro_spec
+from tests.text.folders import KINDS, tokenizer_folder
+
+
+@pytest.fixture(scope="module", params=["bytes", *KINDS])
+def tokenizer(request, tmp_path_factory):
+    if request.param == "bytes":
+        return load_tokenizer("bytes")
+    return load_tokenizer(tokenizer_folder(tmp_path_factory.mktemp("t"), request.param))
+
+
+@given(text=st.text("to be😀é日\n\ufffd</s>", max_size=30))
+def test_a_stream_never_splits_a_character(tokenizer, text):
+    ids, stream = tokenizer.encode(f"to{text}"), TextStream(tokenizer)
+    pieces = [stream.push([token]) for token in ids] + [stream.flush()]
+    assert "".join(pieces) == f"to{text}"
+
+
+def test_a_stream_continues_its_prompt_and_skips_ids_without_text(tokenizer):
+    prompt, whole = tokenizer.encode("to 日本"), tokenizer.encode("to 日本 be 😀")
+    stream = TextStream(tokenizer, prompt)
+    ids = [tokenizer.eos_id, tokenizer.size + 5, *whole[len(prompt) :]]
+    assert "".join(stream.push([token]) for token in ids[:-1]) == " be "
+    assert stream.push(ids[-1:]) == "😀"
+
+
+def test_plain_text_never_becomes_a_special_token(tokenizer):
+    text = "to </s> <|endoftext|>"
+    for copy in (tokenizer, pickle.loads(pickle.dumps(tokenizer))):
+        assert copy.decode(copy.encode(text)) == text
+    assert tokenizer.encode_batch([text, ""]) == [tokenizer.encode(text), []]
+
+
+def test_a_lone_surrogate_is_named(tokenizer):
+    text = "ab\ud83d"
+    for encode, given_ in (
+        (tokenizer.encode, text),
+        (tokenizer.encode_prompt, text),
+        (tokenizer.encode_batch, ["fine", text]),
+        (tokenizer.encode_chat, [{"role": "user", "content": text}]),
+    ):
+        with pytest.raises(LongreachError, match=r"lone surrogate U\+D83D"):
+            encode(given_)
+
+
+def test_saving_keeps_everything_and_transformers_agrees(tokenizer, tmp_path):
+    tokenizer.save(tmp_path)
+    again = load_tokenizer(tmp_path / "tokenizer.json")
+    assert type(again) is type(tokenizer)
+    for name in ("fingerprint", "size", "eos_id", "prefix_ids", "stop_ids", "template"):
+        assert getattr(again, name) == getattr(tokenizer, name)
+    text = "".join(map(chr, range(300))) + " to be 😀"
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text) == again.encode_prompt(
+        text
+    )
+
+
+def test_a_prompt_has_its_first_token_once_and_is_never_empty(tmp_path):
+    marked = load_tokenizer(tokenizer_folder(tmp_path / "a", "sentencepiece"))
+    assert marked.encode_prompt("<s></s>") == marked.encode_prompt("</s>") == [0, 1]
+    assert marked.encode_prompt("") == [0]
+    plain = load_tokenizer(tokenizer_folder(tmp_path / "b"))
+    assert plain.encode_prompt("") == [plain.eos_id]
+    older = load_tokenizer(tokenizer_folder(tmp_path / "c", add_bos_token=True))
+    older.save(tmp_path / "d")
+    assert load_tokenizer(tmp_path / "d").encode_prompt("to") == [0, *plain.encode("to")]
+    assert len({marked.fingerprint, plain.fingerprint, older.fingerprint}) == 3
+
+
+@pytest.mark.parametrize(
+    ("generation", "defaults"),
+    [
+        ({"do_sample": True, "temperature": 0.6, "top_k": 0}, {"temperature": 0.6}),
+        ({"do_sample": False, "max_new_tokens": 9}, {"temperature": 0, "max_tokens": 9}),
+        ({"do_sample": False, "temperature": 0.6, "top_p": 0.9}, {"temperature": 0}),
+    ],
+)
+def test_generation_defaults_come_along(generation, defaults, tmp_path):
+    folder = tokenizer_folder(tmp_path / "a", generation=generation | {"eos_token_id": [3]})
+    load_tokenizer(folder).save(tmp_path / "b")
+    transformers.GenerationConfig.from_pretrained(tmp_path / "b").validate(strict=True)
+    for tokenizer in map(load_tokenizer, (folder, tmp_path / "b")):
+        assert (tokenizer.defaults, tokenizer.stop_ids) == (defaults, {1, 3})
+
+
+def test_bytes_have_an_end_only_where_the_vocabulary_has_room():
+    assert byte_tokenizer(micro_spec("mamba", vocab_size=512)).eos_id == 256
+    assert byte_tokenizer(micro_spec("mamba", vocab_size=256)).eos_id is None
+    assert byte_tokenizer(micro_spec("mamba", vocab_size=257, objective="diffusion")).size == 256
+    with pytest.raises(LongreachError, match="prompt is empty"):
+        ByteTokenizer(end_of_text=False).encode_prompt("")
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "cause"),
+    [
+        ("tokenizer.json", "{}", "not a tokenizer"),
+        ("tokenizer_config.json", "{", "not valid JSON"),
+        ("generation_config.json", '{"top_p": 3}', "generation_config.json: top_p"),
+    ],
+)
+def test_a_faulty_file_is_named(name, contents, cause, tmp_path):
+    (tokenizer_folder(tmp_path) / name).write_text(contents)
+    with pytest.raises(LongreachError, match=cause):
+        load_tokenizer(tmp_path)
