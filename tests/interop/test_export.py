@@ -5,6 +5,9 @@ import torch
 import transformers
 
 import longreach
+from longreach.interop.export import export, plan_export
+from longreach.spec import MLP, Attention, Mamba2, ModelSpec, Rope
+from longreach.testing import random_model
 from tests.interop.checkpoints import IDS, assert_same, their_logits
 from tests.models import micro_model
 
@@ -60,3 +63,34 @@ def test_a_family_that_cannot_hold_the_model_says_where(cli, tmp_path):
         in cli("export", tmp_path / "in", tmp_path / "out", "--format", "lama").err
     )
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"mixer": Mamba2(heads=5, head_dim=8, state=4, bias=True)},
+        {
+            "mixer": Attention(
+                heads=6, kv_heads=3, head_dim=8, rope=Rope(), bias=True, out_bias=True
+            ),
+            "ffn": MLP(hidden=8),
+        },
+    ],
+)
+def test_a_shape_that_transformers_refuses_gets_heads_of_zeros(block, tied, tmp_path):
+    fields = {"vocab_size": 61, "width": 32, "norm_eps": 0.05, "tie_embeddings": tied}
+    model = random_model(ModelSpec.parse(fields | {"blocks": [block] * 2}))
+    plan = plan_export(model.spec)
+    assert "heads of zeros" in plan.note
+    export(model.network, model.tokenizer, tmp_path, plan)
+    assert_same(
+        their_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), model(IDS)
+    )
+
+
+@pytest.mark.parametrize("size", ["tiny", "small", "125m", "350m", "1.3b"])
+def test_the_baselines_have_a_family_at_every_size(size):
+    presets = ["transformer", "mamba", "mamba2", "jamba", "doge"]
+    formats = [plan_export(longreach.preset(name, size=size)).format for name in presets]
+    assert formats == ["llama", *presets[1:]]

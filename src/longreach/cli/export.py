@@ -49,7 +49,7 @@ def command(
     if plan.note:
         stderr.print(f"note: {plan.note}", soft_wrap=True)
     stdout.print(f"Wrote {destination} in the {plan.format} format.", soft_wrap=True)
-    if not plan.family or not plan.note:
+    if not plan.family or not plan.family.caveat():
         trust = "" if plan.family else ", trust_remote_code=True"
         usage = f"  AutoModelForCausalLM.from_pretrained({str(destination)!r}{trust})"
         stdout.print(usage, soft_wrap=True)

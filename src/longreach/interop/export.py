@@ -1,6 +1,7 @@
 """Writes a model for transformers: as a family that it has, or for Longreach's wrapper."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,10 +9,10 @@ from torch import Tensor
 
 from longreach.checkpoint.config import native_config
 from longreach.checkpoint.folder import CONFIG, staged, write_json, write_tensors
-from longreach.checkpoint.weights import tensor_shapes
 from longreach.errors import LongreachError, unknown
 from longreach.interop.family import Family
 from longreach.interop.folding import plain_spec, plain_weights
+from longreach.interop.padding import padded_spec, padded_weights
 from longreach.interop.registry import FAMILIES
 from longreach.network import Network
 from longreach.source.folder import INDEX, WEIGHTS
@@ -43,24 +44,28 @@ def plan_export(spec: ModelSpec, format: str = "auto") -> Plan:
     """`auto` takes a family only if transformers would then compute the same function."""
     if format == WRAPPER:
         return Plan(None)
-    plain = plain_spec(spec)
     if format in FAMILIES:
         try:
-            family = FAMILIES[format].describe(plain)
+            return _as_family(spec, FAMILIES[format])
         except LongreachError as error:
             raise LongreachError(f"the model is not a {format}: {error}") from None
-        return Plan(family, family.caveat())
     if format != "auto":
         raise unknown("format", format, ["auto", WRAPPER, *FAMILIES])
     for name, kind in FAMILIES.items():
-        try:
-            family = kind.describe(plain)
-        except LongreachError:
-            continue
-        if caveat := family.caveat():
-            return Plan(None, f"{caveat}; the format {name} writes that layout all the same")
-        return Plan(family)
+        with suppress(LongreachError):
+            plan = _as_family(spec, kind)
+            if plan.family and (caveat := plan.family.caveat()):
+                return Plan(None, f"{caveat}; the format {name} writes that layout all the same")
+            return plan
     return Plan(None, "transformers has no family with this architecture")
+
+
+def _as_family(spec: ModelSpec, kind: type[Family]) -> Plan:
+    padded = padded_spec(plain_spec(spec))
+    family = kind.describe(padded)
+    added = padded.parameter_count() / spec.parameter_count() - 1
+    note = f"transformers refuses this shape, so heads of zeros add {added:.0%} to the weights"
+    return Plan(family, family.caveat() or (note if added else None))
 
 
 def check_destination(folder: Path) -> None:
@@ -85,8 +90,10 @@ def export(
             tensors = dict(network.state_dict())
             (stage / f"{POINTER_MODULE}.py").write_text(POINTER_SOURCE)
         else:
-            config, weights = plan.family.written(), plain_weights(network)
-            pieces = plan.family.layout(network.spec).pieces(tensor_shapes(network))
+            config = plan.family.written()
+            weights = padded_weights(plain_weights(network), plain_spec(network.spec))
+            shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
+            pieces = plan.family.layout(plan.family.spec()).pieces(shapes)
             tensors = {
                 name: weights[piece.target].reshape(-1)[piece.span].view(piece.shape)
                 for name, piece in pieces.items()
