@@ -1,7 +1,6 @@
 """A network with its tokenizer, for batches of ids and for text."""
 
 from collections.abc import Iterator, Sequence
-from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, overload
 
@@ -201,9 +200,7 @@ class Model(nn.Module):
             raise LongreachError("the state was made for another architecture, dtype or device")
         state.bind(self._current_weights())
         counts = sequences.bounds.diff().tolist()
-        if keep is None:
-            keep = counts
-        kept = [int(keep)] * len(counts) if isinstance(keep, int | Integral) else [*map(int, keep)]
+        kept = counts if keep is None else _per_sequence(keep, len(counts))
         if not state.batch_size == len(counts) == len(kept):
             raise LongreachError(
                 f"the state has {state.batch_size} sequences, but ids has {len(counts)} "
@@ -213,13 +210,12 @@ class Model(nn.Module):
             return self._logits(tokens, step)
 
     def _checked(self, ids: Tensor) -> Tensor:
-        ids = torch.as_tensor(ids, device=self.device)
-        if ids.ndim != 2 or ids.numel() == 0 or ids.is_floating_point():
+        ids = _as_integers(ids, "ids")
+        if ids.ndim != 2 or ids.numel() == 0:
             raise LongreachError(
-                f"ids must be integers of shape (batch, length), not empty; got {ids.dtype} "
-                f"of shape {tuple(ids.shape)}"
+                f"ids must have the shape (batch, length), not empty; got {tuple(ids.shape)}"
             )
-        return ids.long()
+        return ids.to(self.device, torch.int64)
 
     def _check_range(self, tokens: Tensor) -> None:
         if torch.compiler.is_compiling() or tokens.is_meta:
@@ -231,6 +227,21 @@ class Model(nn.Module):
                 raise LongreachError(
                     f"token id {extreme} is outside the vocabulary of {self.spec.vocab_size}"
                 )
+
+
+def _as_integers(values: object, name: str) -> Tensor:
+    try:
+        tensor = torch.as_tensor(values)
+    except (TypeError, ValueError, RuntimeError):
+        raise LongreachError(f"{name} must be integers, got {values!r:.60}") from None
+    if tensor.numel() and (tensor.is_floating_point() or tensor.dtype == torch.bool):
+        raise LongreachError(f"{name} must be integers, got {tensor.dtype}")
+    return tensor
+
+
+def _per_sequence(keep: int | Sequence[int], count: int) -> list[int]:
+    kept = _as_integers(keep, "keep")
+    return (kept.flatten() if kept.ndim else kept.expand(count)).tolist()
 
 
 def _wanted(last: int, lengths: Sequence[int]) -> list[int]:

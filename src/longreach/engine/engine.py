@@ -56,9 +56,11 @@ class Engine:
         self._draft_tokens = self._options.draft_tokens if draft else 0
         self._drafter: Drafter | None = NgramDrafter() if draft == "ngram" else None
         with self._computing():
-            self._runner = self._make_runner(network)
+            self._runner = self._make_runner(network, self._draft_tokens)
             if isinstance(draft, Network):
-                self._drafter = ModelDrafter(self._make_runner(draft), self.budget.chunk_tokens)
+                # It learns of each pass's last token one pass later, so it can be one more behind.
+                runner = self._make_runner(draft, self._draft_tokens + 1)
+                self._drafter = ModelDrafter(runner, self.budget.chunk_tokens)
         overlap = self._options.overlap
         self._overlap = not draft and (self._device.type == "cuda" if overlap is None else overlap)
         self._scheduler = Scheduler(self.cache, self.budget)
@@ -175,11 +177,11 @@ class Engine:
             graphs=self._runner.graph_count,
         )
 
-    def _make_runner(self, network: Network) -> Runner:
+    def _make_runner(self, network: Network, drafts: int) -> Runner:
         budget = self.budget
         return Runner(
             network, budget.cache(network), self._limit, budget.max_batch, budget.max_context,
-            self._draft_tokens, self._options.graphs,
+            drafts, self._options.graphs,
         )  # fmt: skip
 
     def _rehearse(self) -> None:
@@ -301,7 +303,9 @@ class Engine:
     def _computing(self) -> Iterator[None]:
         device = self._device
         with (
-            torch.inference_mode(),
+            # Not inference mode: what is cached on first use must stay fit for training.
+            torch.inference_mode(False),
+            torch.no_grad(),
             torch.autocast(device.type, enabled=False),
             torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
         ):

@@ -1,14 +1,23 @@
 """CUDA graphs: a few padded shapes, each captured once over a buffer of its own."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from threading import Lock
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from longreach.engine.batch import Inputs, Packed, Shape
+from longreach.ops.backend import pick
 
 Forward = Callable[[Inputs, Shape], tuple[Tensor, ...]]
+
+_capturing = Lock()
+# cuBLAS keeps a workspace for every stream that it has seen, so all engines share one.
+_side_stream = cache(torch.cuda.Stream)
 
 
 class Buckets:
@@ -62,7 +71,6 @@ class Graphs:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
         self.captured: dict[Shape, _Captured] = {}
 
@@ -70,11 +78,9 @@ class Graphs:
         """`harmless` is run once first, to compile and load the kernels."""
         buffer = harmless.buffer.to(self._device)
         inputs, graph = harmless.views(buffer), torch.cuda.CUDAGraph()
-        current = torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(current)
-        with torch.cuda.stream(self._stream):
+        with _capture_stream(self._device) as stream:
             forward(inputs, shape)
-            self._stream.synchronize()
+            stream.synchronize()
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 outputs = forward(inputs, shape)
@@ -87,3 +93,23 @@ class Graphs:
         buffer.copy_(packed.buffer.pin_memory(), non_blocking=True)
         graph.replay()
         return outputs
+
+
+@contextmanager
+def _capture_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
+    """The collector pauses meanwhile: freeing another graph would invalidate the capture."""
+    with _capturing:
+        stream, collecting = _side_stream(device), gc.isenabled()
+        stream.wait_stream(torch.cuda.current_stream(device))
+        gc.disable()
+        try:
+            with torch.cuda.stream(stream):
+                yield stream
+        finally:
+            if collecting:
+                gc.enable()
+
+
+def graphs_for(weight: Tensor) -> Graphs | None:
+    """None unless the kernels run where `weight` is: portable code reads lengths on the host."""
+    return Graphs(weight.device) if weight.is_cuda and pick(weight) == "triton" else None

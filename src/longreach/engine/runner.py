@@ -8,12 +8,12 @@ from torch import Tensor
 
 from longreach.engine.batch import Feed, Inputs, Packed, Shape
 from longreach.engine.events import Logprob
-from longreach.engine.graphs import Buckets, Graphs
+from longreach.engine.graphs import Buckets, graphs_for
 from longreach.engine.scoring import Scores, score
 from longreach.engine.settings import Sampling
 from longreach.engine.unmasking import reveal
 from longreach.network import Network
-from longreach.ops.backend import pick, warn_slow
+from longreach.ops.backend import warn_slow
 from longreach.ops.sampling import sample
 from longreach.state import Cache, CachedSequence, History, Rows, Sequences, Step
 from longreach.state.cache import pages_for
@@ -78,8 +78,7 @@ class Runner:
         self.network, self.cache, self._limit = network, cache, limit
         self._max_context = max_context + -max_context % spec.block_size
         self._buckets = Buckets(max_batch, spec.block_size, spec.objective == "diffusion", drafts)
-        capturable = device.type == "cuda" and pick(network.head_weight) == "triton"
-        self._graphs = Graphs(device) if graphs and capturable else None
+        self._graphs = graphs_for(network.head_weight) if graphs else None
         # Each id at its own index, and then each slot's latest samples: one gather resolves a
         # feed's ids, whether the host knew them or not.
         self._stride = max(spec.block_size, drafts + 1)

@@ -113,7 +113,8 @@ class Scheduler:
                 common = common_length(other.prompt[: other.prefill_end], request.prompt)
                 common = min(common, request.prefill_end)
                 common -= common % self._cache.spec.block_size
-                if common > other.sequence.length and common >= match.length + _WORTH_WAITING:
+                worth = common in other.cuts or common >= match.length + _WORTH_WAITING
+                if worth and common > max(other.sequence.length, match.length):
                     other.cuts.add(common)
                     return True
         return False

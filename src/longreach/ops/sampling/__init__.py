@@ -9,6 +9,7 @@ is what lets speculative decoding keep the very tokens that plain decoding would
 
 from torch import Tensor
 
+from longreach.ops.backend import pick
 from longreach.ops.sampling.portable import portable_sample
 
 __all__ = ["sample"]
@@ -23,4 +24,8 @@ def sample(
     top_p 1 and min_p 0. Temperature 0 is greedy. The filters apply in that order, and keep every
     token that ties with their last. The probability is NaN if a row has a NaN or +∞.
     """
+    if pick(logits) == "triton":
+        from longreach.ops.sampling.kernel import triton_sample
+
+        return triton_sample(logits, keys, temperature, top_k, top_p, min_p)
     return portable_sample(logits, keys, temperature, top_k, top_p, min_p)

@@ -1,0 +1,72 @@
+import pytest
+import torch
+
+from longreach import LongreachError, Sampling
+from tests.engine.oracle import greedy
+from tests.models import micro_model
+
+
+@pytest.fixture(scope="module", params=["sambay", "diffusion-hybrid"])
+def model(request):
+    return micro_model(request.param)
+
+
+def test_text_in_gives_the_new_text_out(model):
+    tokens, _ = greedy(model, b"Hello", 7, steps=2)
+    assert model.generate("Hello", max_tokens=7, temperature=0) == model.tokenizer.decode(tokens)
+
+
+def test_batches_and_streams_give_each_prompts_own_text(model):
+    prompts, settings = ["", "é", "a longer prompt"], {"max_tokens": 8, "seed": 5, "top_p": 0.9}
+    alone = [model.generate(prompt, **settings) for prompt in prompts]
+    assert model.generate(prompts, **settings) == alone
+    assert "".join(model.generate(prompts[1], stream=True, **settings)) == alone[1]
+    pieces = list(model.generate(prompts, stream=True, **settings))
+    assert ["".join(text for at, text in pieces if at == n) for n in range(3)] == alone
+    assert model.generate([]) == []
+
+
+def test_the_seed_decides_the_text_and_defaults_to_torchs(model):
+    def text(**settings):
+        return model.generate("a", max_tokens=6, **settings)
+
+    assert text(seed=-1) == text(seed=-1) != text(seed=2**70)
+    torch.manual_seed(3)
+    first, second = text(), text()
+    torch.manual_seed(3)
+    assert first == text() != second
+
+
+def test_stop_strings_belong_to_their_own_request(model):
+    sampling = Sampling(max_tokens=16, seed=1)
+    [whole] = model.complete(["a"], sampling)
+    stop = next(letter for letter in whole.text[3:] if letter.isascii())
+    stopped, other = model.complete(["a", "a"], [sampling.replace(stop=stop), sampling])
+    assert (stopped.text, stopped.finish) == (whole.text.partition(stop)[0], "stop")
+    assert other == whole
+
+
+def test_the_checkpoints_settings_fill_in_for_those_not_given(caplog):
+    model = micro_model("mamba2")
+    model.tokenizer.defaults = {"temperature": 0.0, "top_k": 5, "repetition_penalty": 1.1}
+    assert model.sampling(top_k=7, temperature=None) == Sampling(temperature=0, top_k=7)
+    assert "repetition_penalty=1.1, which is not applied" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "message"),
+    [
+        ("a", {"temperature": -1}, "temperature"),
+        ("a", {"temperature": float("nan")}, "temperature"),
+        ("a", {"top_p": 0}, "top_p"),
+        ("a", {"stop": ""}, "stop"),
+        ("a", {"max_token": 3}, "did you mean 'max_tokens'"),
+        ("a", {"max_tokens": 10**12}, "fewer tokens"),
+        ("\ud800", {}, "surrogate"),
+        ([1, 2], {}, "list of texts"),
+        (None, {}, "list of texts"),
+    ],
+)
+def test_bad_input_is_refused_at_the_call_even_for_a_stream(model, prompt, settings, message):
+    with pytest.raises(LongreachError, match=message):
+        model.generate(prompt, stream=True, **settings)

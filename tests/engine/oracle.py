@@ -1,0 +1,61 @@
+"""Greedy decoding with no cache and no engine: the whole text through the model, every time."""
+
+import random
+
+import torch
+
+from longreach.engine import Completion
+
+
+def prompt(length, seed=0):
+    generator = random.Random(seed)
+    return [generator.randrange(256) for _ in range(length)]
+
+
+@torch.no_grad()
+def greedy(model, ids, count, steps=None, threshold=None):
+    """The next `count` tokens, and the log-probability that each had when it was chosen."""
+    ids, start, scores = list(ids), len(ids), {}
+    size, mask = model.spec.block_size, model.spec.mask_token_id
+
+    def logprobs():
+        return model(torch.tensor([ids]))[0, :, :mask].log_softmax(1)
+
+    while len(ids) < start + count:
+        if mask is None:
+            scores[len(ids)], best = logprobs()[-1].max(0)
+            ids.append(int(best))
+            continue
+        masked = list(range(len(ids), len(ids) + size - len(ids) % size))
+        ids += [mask] * len(masked)
+        for share in torch.arange(len(masked)).tensor_split(steps or len(masked)):
+            values, best = logprobs().max(1)
+            masked.sort(key=lambda at: -values[at])
+            sure = 0 if threshold is None else sum(values[at].exp() >= threshold for at in masked)
+            for at in masked[: max(len(share), sure)]:
+                ids[at], scores[at] = int(best[at]), values[at]
+                masked.remove(at)
+    return ids[start : start + count], [float(scores[start + i]) for i in range(count)]
+
+
+def run(engine, ids, sampling, **keywords):
+    engine.submit(ids, sampling, **keywords)
+    return Completion.of(list(engine.drain()))
+
+
+def poison(engine):
+    """Fill every free slot and page with NaN."""
+    cache = engine.cache
+    for _, paged, tensor in cache.named_tensors():
+        if tensor.is_floating_point():
+            tensor[cache.free_pages if paged else cache.free_slots] = torch.nan
+
+
+def assert_everything_came_back(engine):
+    load = engine.statistics()
+    assert (load.waiting, load.running, load.slots_used, load.pages_used) == (0, 0, 0, 0)
+    engine.clear_prefixes()
+    cache = engine.cache
+    # All but the slot and the page that pad batches.
+    assert sorted(cache.free_slots) == list(range(1, cache.slot_count))
+    assert sorted(cache.free_pages) == list(range(1, cache.page_count))

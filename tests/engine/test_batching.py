@@ -1,0 +1,149 @@
+import random
+from collections import defaultdict
+
+import pytest
+import torch
+
+from longreach import LongreachError, Sampling
+from longreach.engine import Completion
+from tests.engine.oracle import assert_everything_came_back, poison, prompt, run
+from tests.models import micro_model
+
+GREEDY = Sampling(max_tokens=6, temperature=0, ignore_eos=True)
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def traffic(model, generator, count):
+    """Requests that branch off two documents, with every kind of setting."""
+    for _ in range(count):
+        ids = prompt(generator.choice([0, 1, 64, 70, 130]), generator.randrange(2))
+        ids += prompt(generator.choice([1, 1, 2, 7, 20]), generator.randrange(4))
+        settings = {"max_tokens": generator.randrange(12), "stop_token_ids": range(0, 256, 16)}
+        if generator.random() < 0.5:
+            settings |= {"temperature": 0.9, "top_p": generator.choice([0.8, 1]), "seed": len(ids)}
+        if model.spec.objective == "diffusion":
+            threshold = {"unmasking": "threshold", "threshold": 0.02}
+            rules = [{"steps": 1}, {"steps": 3}, {"unmasking": "random", "seed": 1}, threshold]
+            settings |= generator.choice(rules)
+        yield ids, GREEDY.replace(**settings)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("sambay", {"overlap": True}),
+        ("transformer", {"overlap": False}),
+        ("jamba", {"draft": "ngram"}),
+        ("cheems", {"overlap": True}),
+        ("diffusion-hybrid", {"overlap": True}),
+    ],
+)
+def test_under_mixed_traffic_every_request_equals_its_solo_run(name, options, device):
+    model, generator = micro_model(name).to(device), random.Random(name)
+    memory = 12 * model.spec.slot_bytes(4) + 11 * 64 * model.spec.token_bytes(4)
+    engine = model.engine(memory=memory, max_batch=5, snapshots=4, chunk_tokens=48, **options)
+    arriving = list(traffic(model, generator, 24))
+    requests, events, cancelled, queued = {}, defaultdict(list), set(), 0
+    while arriving or engine.busy:
+        while arriving and generator.random() < 0.45:
+            request = arriving.pop()
+            requests[engine.submit(*request, boundaries=[64, 70])] = request
+        if requests and generator.random() < 0.25:
+            victim = generator.choice(list(requests)[-5:])
+            cancelled |= {victim} if engine.cancel(victim) else set()
+        for event in engine.step():
+            assert event.request not in cancelled
+            events[event.request].append(event)
+        queued += engine.statistics().waiting
+        poison(engine)
+    assert cancelled and queued and engine.statistics().prefix_hits
+    assert_everything_came_back(engine)
+    for index, (ids, sampling) in requests.items():
+        [solo] = model.complete([ids], sampling, graphs=False, overlap=False)
+        tokens = [token for event in events[index] for token in event.token_ids]
+        if index in cancelled:
+            assert tokens == solo.token_ids[: len(tokens)]
+        else:
+            got = Completion.of(events[index])
+            assert (tokens, got.text, got.finish) == (solo.token_ids, solo.text, solo.finish)
+
+
+def test_a_long_prefill_does_not_stall_a_running_request_or_a_short_one():
+    engine = micro_model("mamba2").engine(chunk_tokens=16)
+    running = engine.submit([1], GREEDY.replace(max_tokens=50))
+    engine.step()
+    engine.submit(prompt(200), GREEDY)
+    short = engine.submit(prompt(5, 1), GREEDY)
+    for step in range(1, 5):
+        assert {event.request for event in engine.step()} == {running, short}
+        assert engine.statistics().prefilled_tokens <= 16 * step
+
+
+@pytest.mark.parametrize("name", ["mamba2", "sambay"])
+def test_the_cache_stays_within_its_budget_and_load_queues(name):
+    model = micro_model(name)
+    memory = 4 * model.spec.slot_bytes(4) + 6 * 64 * model.spec.token_bytes(4)
+    engine = model.engine(memory=memory)
+    assert sum(tensor.nbytes for *_, tensor in engine.cache.named_tensors()) <= memory
+    for seed in range(6):
+        engine.submit(prompt(70, seed), GREEDY.replace(max_tokens=2))
+    engine.step()
+    assert engine.statistics().waiting >= 3
+    assert sum(event.finish == "length" for event in engine.drain()) == 6
+    assert_everything_came_back(engine)
+
+
+def test_a_context_beyond_the_budget_is_refused():
+    model = micro_model("transformer")
+    with pytest.raises(LongreachError, match=r"100,000 tokens needs .* MiB"):
+        model.engine(max_context=100_000, memory=1 << 20)
+    with pytest.raises(LongreachError, match=r"max_bacth.*max_batch"):
+        model.engine(max_bacth=3)
+
+
+def test_a_request_whose_logits_overflow_fails_alone():
+    model = micro_model("samba", tie_embeddings=False)
+    [expected] = model.complete([[1, 2]], GREEDY)
+    spoiled = next(token for token in range(3, 256) if token not in expected.token_ids)
+    with torch.no_grad():
+        model.network.embedding.weight[spoiled] = torch.nan
+    engine = model.engine(max_batch=2, overlap=True)
+    bad, good, later = (engine.submit(ids, GREEDY) for ids in ([spoiled, 2], [1, 2], [1, 2]))
+    events = defaultdict(list)
+    while engine.busy:
+        for event in engine.step():
+            events[event.request].append(event)
+    assert [(e.finish, "not finite" in e.error) for e in events[bad]] == [("error", True)]
+    for request in (good, later):
+        assert Completion.of(events[request]).token_ids == expected.token_ids
+    assert_everything_came_back(engine)
+    with pytest.raises(LongreachError, match="not finite"):
+        model.complete([[spoiled]], GREEDY)
+
+
+def test_an_exception_in_a_prefill_leaves_the_others_running():
+    model = micro_model("mamba2")
+    [expected] = model.complete([[1]], GREEDY)
+
+    def exhausted(_, arguments):
+        if len(arguments[0]) > 10:
+            raise torch.OutOfMemoryError("no room")
+
+    model.network.register_forward_pre_hook(exhausted)
+    engine = model.engine()
+    engine.submit([1], GREEDY)
+    engine.submit(prompt(30), GREEDY)
+    failure, first = engine.step()
+    assert (failure.request, failure.error) == (1, "OutOfMemoryError: no room")
+    assert Completion.of([first, *engine.drain()]) == expected
+    assert_everything_came_back(engine)
+
+
+def test_warming_up_leaves_no_trace():
+    model = micro_model("diffusion-hybrid")
+    engine = model.engine(max_context=64)
+    before = engine.statistics()
+    engine.warm_up()
+    assert engine.statistics() == before
+    assert [run(engine, prompt(9), GREEDY)] == model.complete([prompt(9)], GREEDY)

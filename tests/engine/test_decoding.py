@@ -1,0 +1,113 @@
+import pytest
+import torch
+
+from longreach import LongreachError, Model, Sampling
+from longreach.engine import Engine
+from longreach.spec.presets.registry import PRESETS
+from tests.engine.oracle import greedy, prompt, run
+from tests.models import micro_model, micro_spec
+
+GREEDY = Sampling(max_tokens=9, temperature=0, ignore_eos=True)
+
+
+@pytest.mark.parametrize("name", [name for name in sorted(PRESETS) if "diffusion" not in name])
+def test_every_preset_decodes_as_it_would_without_a_cache(name):
+    model, ids = micro_model(name), prompt(10)
+    [completion] = model.complete([ids], GREEDY.replace(max_tokens=4), chunk_tokens=4)
+    assert completion.token_ids == greedy(model, ids, 4)[0]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("steps", [1, 3, 4])
+def test_unequal_prompts_are_denoised_together(steps, overlap):
+    model, prompts = micro_model("diffusion-hybrid"), [prompt(n) for n in (0, 3, 8, 11)]
+    sampling = GREEDY.replace(steps=steps, logprobs=0)
+    for ids, got in zip(prompts, model.complete(prompts, sampling, overlap=overlap), strict=True):
+        tokens, scores = greedy(model, ids, 9, steps)
+        assert got.token_ids == tokens
+        assert [entry.value for entry in got.logprobs] == pytest.approx(scores, abs=1e-4)
+
+
+def test_the_threshold_rule_reveals_every_sure_token():
+    model, ids, passes = micro_model("diffusion-mamba"), prompt(4), []
+    for threshold in (1e-6, 0.022, 1.0):
+        engine = model.engine(max_context=64, overlap=True)
+        sampling = GREEDY.replace(max_tokens=16, unmasking="threshold", threshold=threshold)
+        assert run(engine, ids, sampling).token_ids == greedy(model, ids, 16, None, threshold)[0]
+        passes.append(engine.statistics().passes)
+    assert passes[0] == 4 < passes[1] < passes[2] == 16
+
+
+def test_running_ahead_launches_no_pass_beyond_the_last_token():
+    engine = micro_model("diffusion-mamba").engine(overlap=True)
+    run(engine, prompt(8), GREEDY.replace(max_tokens=12, steps=2))
+    assert engine.statistics().passes == 3 * 2
+
+
+def test_a_watched_block_fills_in_and_the_random_rule_varies_the_order():
+    model, firsts = micro_model("diffusion-mamba"), set()
+    for seed in range(6):
+        sampling = GREEDY.replace(max_tokens=3, steps=3, unmasking="random", seed=seed)
+        *partial, last = model.events([prompt(5)], sampling, watch=True)
+        assert [event.block.count(None) for event in partial] == [2, 1]
+        for event in partial:
+            assert all(a in (None, b) for a, b in zip(event.block, last.token_ids, strict=True))
+        firsts.add(tuple(token is None for token in partial[0].block))
+    assert len(firsts) > 1
+
+
+@pytest.mark.parametrize("objective", ["ar", "diffusion"])
+def test_no_token_is_the_mask_or_lacks_text(objective):
+    model = Model(micro_spec("transformer", vocab_size=300, objective=objective))
+    hot = Sampling(max_tokens=40, temperature=100, ignore_eos=True, seed=0, logprobs=300)
+    [completion] = model.complete([[1]], hot)
+    assert max(completion.token_ids) <= 256
+    assert {token for token, _ in completion.logprobs[0].top} == set(range(257))
+    assert max(run(Engine(model.network, max_context=64), [1], hot).token_ids) > 256
+
+
+def test_log_probabilities_are_the_models_own():
+    model, ids = micro_model("sambay"), prompt(21)
+    sampling = Sampling(max_tokens=5, temperature=2, top_k=9, seed=1, logprobs=3, prompt_logprobs=2)
+    _, got = model.complete([prompt(5, 1), ids], [GREEDY, sampling], chunk_tokens=8)
+    text = ids + got.token_ids
+    expected = model(torch.tensor([text]))[0].detach().log_softmax(1)
+    entries = got.prompt_logprobs + got.logprobs
+    assert [entry.token_id for entry in entries] == text[1:]
+    assert [len(entry.top) for entry in entries] == [2] * 20 + [3] * 5
+    for entry, row in zip(entries, expected, strict=False):
+        assert entry.value == pytest.approx(float(row[entry.token_id]), abs=1e-4)
+        assert [token for token, _ in entry.top] == row.topk(len(entry.top)).indices.tolist()
+
+
+def test_a_prompt_can_be_scored_again_and_without_generating():
+    engine = micro_model("mamba2").engine()
+    sampling = Sampling(max_tokens=0, prompt_logprobs=0)
+    first, second = (run(engine, prompt(9), sampling) for _ in range(2))
+    assert (first.token_ids, first.finish, len(first.prompt_logprobs)) == ([], "length", 8)
+    assert first == second
+    assert run(engine, [5], sampling).prompt_logprobs == []
+
+
+@pytest.mark.parametrize(
+    ("name", "ids", "settings", "message"),
+    [
+        ("mamba2", [], {}, "empty"),
+        ("mamba2", [1, 257], {}, "257 is outside"),
+        ("mamba2", [-1], {}, "-1 is outside"),
+        ("mamba2", [1.5], {}, "token ids"),
+        ("mamba2", [[1], [2, 3]], {}, "token ids"),
+        ("mamba2", "text", {}, "token ids"),
+        ("mamba2", [1] * 60, {"max_tokens": 5}, "limit of 64"),
+        ("mamba2", [1], {"steps": 2}, "for diffusion"),
+        ("diffusion-mamba", [1, 257], {}, "mask token"),
+        ("diffusion-mamba", [1], {"steps": 5}, "block has 4"),
+        ("diffusion-mamba", [1], {"prompt_logprobs": 0}, "no exact"),
+        ("diffusion-mamba", [1], {"threshold": 0.5}, "needs the unmasking rule"),
+    ],
+)
+def test_a_bad_request_is_refused_before_it_is_queued(name, ids, settings, message):
+    engine = micro_model(name).engine(max_context=64)
+    with pytest.raises(LongreachError, match=message):
+        engine.submit(ids, GREEDY.replace(**settings))
+    assert not engine.busy

@@ -1,0 +1,81 @@
+import pytest
+
+from longreach import Sampling
+from tests.engine.oracle import assert_everything_came_back, prompt, run
+from tests.models import micro_model
+
+GREEDY = Sampling(max_tokens=5, temperature=0, ignore_eos=True)
+DOCUMENT = prompt(600)
+
+
+def ask(model, engine, ids, **keywords):
+    """How many tokens the request had to prefill. Its output must be that of a fresh engine."""
+    before = engine.statistics().prefilled_tokens
+    got = run(engine, ids, GREEDY, **keywords)
+    assert got.token_ids == model.complete([ids], GREEDY)[0].token_ids
+    prefilled = engine.statistics().prefilled_tokens - before
+    assert 0 <= len(ids) - got.cached_tokens - prefilled <= model.spec.block_size
+    return prefilled
+
+
+@pytest.mark.parametrize("name", ["sambay", "diffusion-hybrid"])
+def test_a_second_question_on_a_marked_document_prefills_only_the_question(name):
+    model = micro_model(name)
+    engine = model.engine(max_context=1024)
+    ask(model, engine, DOCUMENT + prompt(20, 1), boundaries=[600])
+    assert ask(model, engine, DOCUMENT + prompt(13, 2)) == 12
+    assert ask(model, engine, DOCUMENT + prompt(13, 2)) == 0
+
+
+def test_without_a_mark_little_of_the_document_is_repeated():
+    model = micro_model("mamba2")
+    engine = model.engine()
+    ask(model, engine, DOCUMENT + prompt(20, 1))
+    assert ask(model, engine, DOCUMENT + prompt(13, 2)) <= 13 + 32
+
+
+def test_the_place_where_two_prompts_part_serves_the_third():
+    model = micro_model("mamba2")
+    engine = model.engine()
+    costs = [ask(model, engine, DOCUMENT[:100] + prompt(50, seed)) for seed in (1, 2, 3)]
+    assert costs == [149, 149, 49]
+
+
+def test_keys_and_values_alone_are_reused_up_to_any_token():
+    model = micro_model("transformer")
+    engine = model.engine(max_context=256)
+    ask(model, engine, DOCUMENT[:150])
+    assert ask(model, engine, DOCUMENT[:77] + prompt(10, 1)) == 9
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_next_turn_continues_from_the_reply(overlap):
+    model = micro_model("samba")
+    engine = model.engine(overlap=overlap)
+    reply = run(engine, prompt(30), GREEDY).token_ids
+    assert ask(model, engine, prompt(30) + reply + prompt(7, 1)) == 7
+
+
+def test_questions_that_arrive_together_share_one_prefill():
+    model = micro_model("sambay")
+    engine = model.engine(max_context=512, chunk_tokens=128)
+    for seed in (1, 2, 3):
+        engine.submit(DOCUMENT[:300] + prompt(10, seed), GREEDY)
+    list(engine.drain())
+    assert engine.statistics().prefilled_tokens == 300 + 3 * 9
+    assert_everything_came_back(engine)
+
+
+def test_the_least_recently_used_snapshot_goes_first():
+    engine = micro_model("mamba2").engine(snapshots=2)
+    once = GREEDY.replace(max_tokens=0)
+    cached = [run(engine, prompt(9, seed), once).cached_tokens for seed in (0, 1, 0, 2, 0, 1)]
+    assert cached == [0, 0, 8, 0, 8, 0]
+
+
+def test_snapshots_give_up_their_pages_to_a_request_of_the_longest_context():
+    model = micro_model("transformer")
+    engine = model.engine(memory=6 * 64 * model.spec.token_bytes(4))
+    ask(model, engine, DOCUMENT[:200])
+    ask(model, engine, DOCUMENT[:10] + prompt(engine.max_context - 15, 1))
+    assert_everything_came_back(engine)

@@ -1,0 +1,45 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from longreach import Sampling
+from longreach.engine.transcript import Transcript
+from longreach.text import ByteTokenizer
+
+
+def transcribe(tokens, stride, **settings):
+    transcript = Transcript(ByteTokenizer(), [], Sampling(**settings))
+    count, pieces = 0, []
+    for start in range(0, len(tokens), stride):
+        taken, text, finish = transcript.extend(tokens[start : start + stride])
+        count += taken
+        pieces.append(text)
+        if finish:
+            return count, pieces, finish
+
+
+@given(
+    st.text("ab€", min_size=20, max_size=30),
+    st.lists(st.text("ab€", min_size=1, max_size=5), max_size=3),
+    st.integers(1, 7),
+)
+def test_text_ends_before_the_first_stop_string_however_tokens_arrive(text, stops, stride):
+    tokens = list(text.encode())
+    count, pieces, finish = transcribe(tokens, stride, stop=stops, max_tokens=len(tokens))
+    seen = next((text[:n] for n in range(31) if any(stop in text[:n] for stop in stops)), None)
+    if seen is None:
+        assert (count, "".join(pieces), finish) == (len(tokens), text, "length")
+    else:
+        cut = min(seen.index(stop) for stop in stops if stop in seen)
+        assert (count, "".join(pieces), finish) == (len(seen.encode()), text[:cut], "stop")
+
+
+def test_only_what_could_begin_a_stop_string_is_held_back():
+    assert transcribe(list(b"xEyEN"), 1, stop="END", max_tokens=5)[1] == ["x", "", "Ey", "", "EN"]
+
+
+def test_a_stop_token_ends_a_block_and_is_left_out():
+    tokens = [97, 98, 256, 99]
+    assert transcribe(tokens, 4) == (2, ["ab"], "stop")
+    assert transcribe(tokens, 4, stop_token_ids=[98]) == (1, ["a"], "stop")
+    assert transcribe(tokens, 4, ignore_eos=True, max_tokens=4) == (4, ["abc"], "length")
+    assert transcribe(tokens, 4, max_tokens=2) == (2, ["ab"], "length")

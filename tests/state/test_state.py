@@ -1,0 +1,130 @@
+import json
+import subprocess
+import sys
+from copy import deepcopy
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import longreach
+from longreach import LongreachError
+from longreach.testing import assert_close
+from tests.models import micro_model
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "state-v1"
+IDS = torch.randint(256, (2, 80), generator=torch.Generator().manual_seed(0))
+
+
+def started(model):
+    """A state whose sequences have 72 and 4 tokens."""
+    state = model.new_state(2)
+    model(IDS[:, :72], state, keep=[72, 4], last=0)
+    return state
+
+
+@pytest.mark.parametrize("name", ["sambay", "cheems", "diffusion-hybrid"])
+def test_copies_continue_like_the_original_and_apart_from_it(name, tmp_path):
+    model = micro_model(name)
+    state = started(model)
+    state.save(tmp_path / "state")
+    copies = [state.fork(), model.load_state(tmp_path / "state")]
+    swapped = state.select([1, 0, 1])
+    expected = model(IDS[:, 72:], state)
+    for copy in copies:
+        assert copy.lengths == [72, 4]
+        assert torch.equal(model(IDS[:, 72:], copy), expected)
+    assert_close(model(IDS[[1, 0, 1], 72:], swapped), expected[[1, 0, 1]], "selected rows")
+
+
+def test_a_state_resumes_in_another_process(tmp_path):
+    model = micro_model("transformer-ls")
+    model.save(tmp_path / "model")
+    state = started(model)
+    state.save(tmp_path / "state")
+    script = (
+        "import longreach, sys; model = longreach.load(sys.argv[1] + '/model');"
+        "print(model([[1], [2]], model.load_state(sys.argv[1] + '/state')).tolist())"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script, tmp_path])
+    assert_close(torch.tensor(json.loads(printed)), model([[1], [2]], state), "resumed logits")
+
+
+def test_the_first_format_still_opens():
+    model = longreach.load(SAMPLE / "model")
+    state = model.load_state(SAMPLE / "state.safetensors")
+    expected = model([[1, 2, 3, 4, 5, 6]])[:, 5:]
+    assert_close(model([[6]], state), expected, "logits after the saved tokens")
+
+
+def test_a_state_from_other_weights_is_refused(tmp_path):
+    model, path = micro_model("mamba2"), tmp_path / "state"
+    state = started(model)
+    state.save(path)
+    twin = deepcopy(model)
+    assert torch.equal(twin(IDS, state, keep=0), model(IDS, state, keep=0))
+    with torch.no_grad():
+        list(twin.parameters())[-2].view(-1)[5] += 1e-4
+    for other, message in [
+        (twin, "other weights"),
+        (micro_model("mamba"), "another architecture"),
+        (deepcopy(model).double(), "dtype|float64"),
+    ]:
+        with pytest.raises(LongreachError, match=message):
+            other.load_state(path)
+        with pytest.raises(LongreachError, match=message):
+            other(IDS, state)
+
+
+def test_a_training_step_outdates_a_state_unless_it_is_empty(tmp_path):
+    model = micro_model("mamba2")
+    state, empty = started(model), model.new_state(2)
+    model(IDS[:, :4]).sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    with pytest.raises(LongreachError, match="other weights"):
+        model(IDS, state)
+    with pytest.raises(LongreachError, match="have changed"):
+        state.save(tmp_path / "state")
+    assert_close(model(IDS, empty), model(IDS), "an empty state")
+
+
+def test_a_damaged_foreign_or_newer_file_is_refused(tmp_path):
+    model, path = micro_model("transformer"), tmp_path / "state"
+    started(model).save(path)
+    data, tensors = path.read_bytes(), {k: v.clone() for k, v in load_file(path).items()}
+    with safe_open(path, "pt") as file:
+        header = json.loads(file.metadata()["longreach.state"])
+
+    def with_header(**changes):
+        save_file(tensors, path, {"longreach.state": json.dumps(header | changes)})
+
+    for spoil, message in [
+        (lambda: path.write_bytes(data[:-9]), "cannot read"),
+        (lambda: path.write_bytes(b""), "cannot read"),
+        (lambda: path.write_bytes(data[:-1] + bytes([data[-1] ^ 1])), "damaged"),
+        (lambda: save_file(tensors, path), "not a saved state"),
+        (lambda: with_header(version=2), "version 2; upgrade"),
+        (lambda: with_header(lengths=[10**12, 4]), "not those"),
+        (path.unlink, "cannot read"),
+    ]:
+        spoil()
+        with pytest.raises(LongreachError, match=message):
+            model.load_state(path)
+
+
+def test_a_failed_save_leaves_nothing_behind(tmp_path):
+    (tmp_path / "folder").mkdir()
+    with pytest.raises(LongreachError, match="cannot write"):
+        started(micro_model("mamba2")).save(tmp_path / "folder")
+    assert [path.name for path in tmp_path.iterdir()] == ["folder"]
+
+
+def test_the_state_of_diffusion_mamba_does_not_grow():
+    model = micro_model("diffusion-mamba")
+    state, sizes = model.new_state(2), set()
+    for ids in (IDS[:, :4], IDS, IDS):
+        model(ids, state, last=0)
+        sizes.add((state.nbytes, sum(held.nbytes for *_, held in state.cache.named_tensors())))
+    assert len(sizes) == 1
