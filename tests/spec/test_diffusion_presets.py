@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from longreach.spec import preset
@@ -10,9 +12,13 @@ PAPER = {
 
 
 @pytest.mark.parametrize("name", PAPER)
-def test_3b_has_the_papers_parameters(name):
-    spec = preset(name, "3b")
-    assert (spec.parameter_count(), spec.block_size) == (PAPER[name][0], 32)
+def test_inspect_gives_the_papers_figures_at_3b(cli, name):
+    short, long = (
+        json.loads(cli("inspect", name, "--size", "3b", "--context", context, "--json").out)
+        for context in ("1k", "64k")
+    )
+    gigaflops = [round(found["flops_per_token"] / 1e9, 3) for found in (short, long)]
+    assert (short["parameters"], *gigaflops) == PAPER[name]
 
 
 def test_ntk_factor_raises_the_base_of_rope():
