@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from longreach import LongreachError, Sampling
+from longreach.testing import random_model
 from tests.engine.oracle import greedy
 from tests.models import micro_model
 
@@ -70,3 +71,27 @@ def test_the_checkpoints_settings_fill_in_for_those_not_given(caplog):
 def test_bad_input_is_refused_at_the_call_even_for_a_stream(model, prompt, settings, message):
     with pytest.raises(LongreachError, match=message):
         model.generate(prompt, stream=True, **settings)
+
+
+def test_prompts_continue_a_saved_state_and_leave_it_as_it_was(model, tmp_path):
+    document, questions, settings = (
+        "word " * 16,
+        ["Who?", "And then?"],
+        {"max_tokens": 7, "seed": 2},
+    )
+    state = model.new_state()
+    model([model.tokenizer.encode(document)], state, last=0)
+    state.save(tmp_path / "state")
+    state = model.load_state(tmp_path / "state")
+    expected = model.generate([document + question for question in questions], **settings)
+    assert model.generate(questions, state=state, snapshots=4, max_batch=1, **settings) == expected
+    assert state.lengths == [80]
+
+    stream = model.generate("a", state=state, stream=True)
+    model([[1] * 4], state)
+    with pytest.raises(LongreachError, match="advanced"):
+        next(stream)
+    with pytest.raises(LongreachError, match="one sequence"):
+        model.generate("a", state=model.new_state(2))
+    with pytest.raises(LongreachError, match="other weights"):
+        random_model(model.spec, seed=1).generate("a", state=state)

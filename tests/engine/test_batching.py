@@ -147,3 +147,25 @@ def test_warming_up_leaves_no_trace():
     engine.warm_up()
     assert engine.statistics() == before
     assert [run(engine, prompt(9), GREEDY)] == model.complete([prompt(9)], GREEDY)
+
+
+def test_an_interrupted_pass_leaves_no_spoiled_snapshot():
+    model, ids = micro_model("mamba2"), prompt(20)
+    engine = model.engine()
+    request = engine.submit(ids[:5], GREEDY)
+    [first] = engine.step()
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with (
+        model.network.blocks[1].register_forward_pre_hook(interrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        engine.step()
+    engine.cancel(request)
+    ids = ids[:5] + first.token_ids + ids[5:]
+    scored = GREEDY.replace(logprobs=0)
+    [fresh], got = model.complete([ids], scored), run(engine, ids, scored)
+    assert got.logprobs[0].value == pytest.approx(fresh.logprobs[0].value, abs=1e-5)
+    assert got.cached_tokens == 4

@@ -1,12 +1,12 @@
 """Generation for a fixed list of prompts, on an engine that is just large enough for it."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from typing import Any
 
-from longreach.engine import Completion, Engine, Event, Sampling
+from longreach.engine import Completion, Event, Sampling
 from longreach.errors import LongreachError
-from longreach.network import Network
+from longreach.state import State
 from longreach.text import Tokenizer
 
 Prompt = str | Sequence[int]
@@ -26,34 +26,32 @@ def sampling_for(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> Sampling:
     return Sampling.parse(recommended | given)
 
 
-def start(
-    network: Network,
+def requests(
     tokenizer: Tokenizer,
     prompts: Sequence[Prompt],
     sampling: Sampling | Sequence[Sampling],
-    draft: Literal["ngram"] | Network | None,
-    watch: bool,
-    options: Mapping[str, Any],
-) -> Iterator[Event]:
-    """Check and queue every prompt now. An event's `request` is its prompt's index."""
-    if isinstance(prompts, str) or not all(hasattr(prompt, "__len__") for prompt in prompts):
+    state: State | None,
+) -> list[tuple[Sequence[int], Sampling]]:
+    """Each prompt's ids and settings. Text that continues a state does not open a document."""
+    if isinstance(prompts, str) or not all(isinstance(prompt, Sized) for prompt in prompts):
         raise LongreachError("prompts must be a list of texts, or of lists of token ids")
-    each = [sampling] * len(prompts) if isinstance(sampling, Sampling) else list(sampling)
-    if len(each) != len(prompts):
-        raise LongreachError(f"there are {len(prompts)} prompts, but {len(each)} settings")
-    if not each:
-        return iter(())
-    encoded = [tokenizer.encode_prompt(p) if isinstance(p, str) else p for p in prompts]
-    requests = list(zip(encoded, each, strict=True))
-    sized = {
-        "max_batch": min(len(requests), _MAX_BATCH),
-        "max_context": max(1, *(len(ids) + settings.max_tokens for ids, settings in requests)),
-        "snapshots": _SNAPSHOTS if len(requests) > 1 else 0,
+    each = list(sampling) if isinstance(sampling, Sequence) else [sampling] * len(prompts)
+    if len(each) != len(prompts) or not all(isinstance(one, Sampling) for one in each):
+        raise LongreachError(f"give one Sampling, or one for each of the {len(prompts)} prompts")
+    encode = tokenizer.encode if state and any(state.lengths) else tokenizer.encode_prompt
+    encoded = [encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
+    return list(zip(encoded, each, strict=True))
+
+
+def options_for(
+    requests: Sequence[tuple[Sequence[int], Sampling]], state: State | None
+) -> dict[str, Any]:
+    longest = max((len(ids) + sampling.max_tokens for ids, sampling in requests), default=0)
+    return {
+        "max_batch": min(max(1, len(requests)), _MAX_BATCH),
+        "max_context": max(1, longest + (max(state.lengths) if state else 0)),
+        "snapshots": _SNAPSHOTS if len(requests) > 1 and not state else 0,
     }
-    engine = Engine(network, tokenizer, draft, **{**sized, **options})
-    for ids, settings in requests:
-        engine.submit(ids, settings, watch=watch)
-    return engine.drain()
 
 
 def collect(events: Iterable[Event], count: int) -> list[Completion]:

@@ -11,6 +11,7 @@ from longreach.api import generation
 from longreach.api.generation import Prompt
 from longreach.checkpoint import write_model
 from longreach.engine import Completion, Engine, Event, Sampling
+from longreach.engine.settings import Options
 from longreach.errors import LongreachError
 from longreach.network import Network
 from longreach.spec.model import ModelSpec
@@ -117,22 +118,25 @@ class Model(nn.Module):
         prompt: str | Sequence[str],
         *,
         stream: bool = False,
+        state: State | None = None,
         draft: Draft = None,
-        draft_tokens: int = 4,
         **settings: Any,
     ) -> Any:
         """The text that follows a prompt, or a list of texts for a list of prompts.
 
         `settings` are the fields of `Sampling`: max_tokens, temperature, top_k, top_p, seed, stop
-        and more. With `stream`, the result is an iterator of pieces of text, or for a list of
-        (index, piece). `draft` is "ngram" or a smaller model, and changes only the speed.
+        and more; an engine's `Options` may be among them. With `stream`, the result is an iterator
+        of pieces of text, or for a list of (index, piece). Each prompt continues a `state`, which
+        stays as it is. `draft` is "ngram" or a smaller model, and changes only the speed.
         """
         single = isinstance(prompt, str)
         prompts: Sequence[str] = [prompt] if isinstance(prompt, str) else prompt
         if not isinstance(prompts, Sequence) or not all(isinstance(p, str) for p in prompts):
             raise LongreachError("generate takes a text or a list of texts; for ids use complete")
-        sampling = self.sampling(**settings)
-        events = self.events(prompts, sampling, draft=draft, draft_tokens=draft_tokens)
+        options = {name: settings.pop(name) for name in Options.model_fields if name in settings}
+        events = self.events(
+            prompts, self.sampling(**settings), state=state, draft=draft, **options
+        )
         if stream:
             return (e.text if single else (e.request, e.text) for e in events if e.text)
         texts = [completion.text for completion in generation.collect(events, len(prompts))]
@@ -149,14 +153,17 @@ class Model(nn.Module):
         prompts: Sequence[Prompt],
         sampling: Sampling | Sequence[Sampling],
         *,
+        state: State | None = None,
         draft: Draft = None,
         watch: bool = False,
         **options: Any,
     ) -> Iterator[Event]:
         """What `complete` gathers, as it happens. An event's `request` is its prompt's index."""
-        return generation.start(
-            self.network, self.tokenizer, prompts, sampling, self._drafting(draft), watch, options
-        )
+        requests = generation.requests(self.tokenizer, prompts, sampling, state)
+        engine = self.engine(draft, **generation.options_for(requests, state) | options)
+        for ids, settings in requests:
+            engine.submit(ids, settings, state=state, watch=watch)
+        return engine.drain()
 
     def sampling(self, **settings: Any) -> Sampling:
         """Checked settings, with the checkpoint's recommended ones for those not given."""
@@ -195,10 +202,7 @@ class Model(nn.Module):
         keep: int | Sequence[int] | None,
         last: int | None,
     ) -> Tensor:
-        cache = state.cache
-        if (cache.spec, cache.dtype, cache.device) != (self.spec, self.dtype, self.device):
-            raise LongreachError("the state was made for another architecture, dtype or device")
-        state.bind(self._current_weights())
+        state.bind(self.spec, self.dtype, self.device, self._current_weights())
         counts = sequences.bounds.diff().tolist()
         kept = counts if keep is None else _per_sequence(keep, len(counts))
         if not state.batch_size == len(counts) == len(kept):

@@ -1,7 +1,10 @@
 """Divides a memory budget into slots for requests, slots for snapshots, and pages."""
 
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -11,7 +14,7 @@ from longreach.errors import LongreachError
 from longreach.network import Network
 from longreach.state.cache import PAGE_SIZE, Cache, pages_for
 
-_CPU_MEMORY = 4 << 30
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _LONGEST_CONTEXT = 1 << 20
 _MOST_PAGES = 1 << 18
 # One for the sequences that pad a batch, and one for the unfinished page of a snapshot in use.
@@ -65,12 +68,28 @@ class Budget:
 
 
 def _spare_memory(network: Network, chunk: int, options: Options) -> int:
-    """What a GPU has free, less room for the activations of a chunk and the logits of a pass."""
+    """What a GPU has free, less room for the activations of a chunk and the logits of a pass.
+
+    On a CPU, half of what the weights leave. Pages there take no memory until they are used.
+    """
     spec, device = network.spec, network.device
     if device.type != "cuda":
-        return _CPU_MEMORY
+        weights = spec.parameter_count() * network.dtype.itemsize
+        return max(_host_memory() - weights, 1 << 30) // 2
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     free = torch.cuda.mem_get_info(device)[0] + unused
     rows = options.max_batch * max(spec.block_size, options.draft_tokens + 1)
+    chunk = min(chunk, options.max_batch * (options.max_context or chunk))
     activations = (chunk + 2 * rows) * spec.width * 48 + (2 * rows + 1024) * spec.vocab_size
     return int(0.92 * free) - activations * network.dtype.itemsize
+
+
+def _host_memory() -> int:
+    """The machine's memory or its container's, in bytes; 8 GiB if the system does not say."""
+    limits = []
+    with suppress(AttributeError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits, default=8 << 30)

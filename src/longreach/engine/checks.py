@@ -35,13 +35,13 @@ def check_draft(network: Network, draft: object, limit: int) -> None:
 
 
 def check_request(
-    spec: ModelSpec, max_context: int, prompt: Sequence[int], sampling: Sampling
+    spec: ModelSpec, max_context: int, prompt: Sequence[int], sampling: Sampling, resumed: int = 0
 ) -> None:
     _check_prompt(spec, prompt)
-    if len(prompt) + sampling.max_tokens > max_context:
+    if resumed + len(prompt) + sampling.max_tokens > max_context:
         raise LongreachError(
-            f"{len(prompt):,} prompt tokens and max_tokens {sampling.max_tokens:,} exceed "
-            f"the context limit of {max_context:,}"
+            f"{resumed + len(prompt):,} prompt tokens and max_tokens {sampling.max_tokens:,} "
+            f"exceed the context limit of {max_context:,}"
         )
     if spec.objective == "ar":
         for name in ("steps", "unmasking", "threshold"):

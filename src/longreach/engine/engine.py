@@ -17,13 +17,15 @@ from longreach.engine.checks import check_draft, check_request, sampled_ids
 from longreach.engine.decoders import BlockDecoder, Decoder, Progress, TokenDecoder
 from longreach.engine.drafts import Drafter, ModelDrafter, NgramDrafter
 from longreach.engine.events import Event, Statistics, Totals
+from longreach.engine.rehearsal import rehearsal
 from longreach.engine.request import Request
 from longreach.engine.runner import Flight, Runner
 from longreach.engine.scheduler import Scheduler
 from longreach.engine.settings import Options, Sampling
 from longreach.errors import LongreachError
 from longreach.network import Network
-from longreach.state import Cache
+from longreach.state import Cache, State
+from longreach.state.weights import Weights
 from longreach.text import Tokenizer
 
 _log = logging.getLogger("longreach")
@@ -49,6 +51,7 @@ class Engine:
     ) -> None:
         self.spec, self.tokenizer, self._device = network.spec, tokenizer, network.device
         self._options = Options.parse(options)
+        self._weights = Weights(dict(network.named_parameters()))
         self._limit = sampled_ids(self.spec, tokenizer)
         check_draft(network, draft, self._limit)
         networks = [network, draft] if isinstance(draft, Network) else [network]
@@ -80,7 +83,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._scheduler.waiting or self._scheduler.running)
+        return bool(self._scheduler.waiting or self._scheduler.running or self._events)
 
     def check(self, prompt: Sequence[int], sampling: Sampling) -> None:
         """Raise a `LongreachError` if the request does not suit this model and its limits."""
@@ -91,21 +94,25 @@ class Engine:
         prompt: Sequence[int],
         sampling: Sampling | None = None,
         *,
+        state: State | None = None,
         boundaries: Iterable[int] = (),
         watch: bool = False,
     ) -> int:
         """Queue a request, and return the id that its events will carry.
 
-        `boundaries` are lengths of prefixes that later prompts may share, such as a document's or
-        a turn's. `watch` asks for an event after every denoising step.
+        The prompt continues a `state` of one sequence, which is copied at admission. `boundaries`
+        are lengths of prefixes that later prompts may share, such as a document's or a turn's.
+        `watch` asks for an event after every denoising step.
         """
         sampling = sampling or Sampling()
-        self.check(prompt, sampling)
+        resumed = self._resumable(state) if state else 0
+        check_request(self.spec, self.max_context, prompt, sampling, resumed)
+        ids = np.pad(np.array(prompt, np.int64), (resumed, 0))
         seed = int(torch.randint(2**62, ())) if sampling.seed is None else sampling.seed % 2**64
         open_tokens = 1 if self.spec.objective == "ar" else len(prompt) % self.spec.block_size
         request = Request(
-            next(self._ids), np.array(prompt, np.int64), sampling, seed, watch,
-            self.tokenizer, len(prompt) - open_tokens, set(boundaries),
+            next(self._ids), ids, sampling, seed, watch,
+            self.tokenizer, len(ids) - open_tokens, set(map(int, boundaries)), state, resumed,
         )  # fmt: skip
         self._scheduler.add(request)
         return request.id
@@ -116,16 +123,15 @@ class Engine:
         if found:
             with self._computing():
                 self._remove(found, reusable=True)
+        self._events = [event for event in self._events if event.request != request]
         return found is not None
 
     def step(self, *, decode: bool = True) -> list[Event]:
         """Admit what fits, prefill one chunk and, if `decode`, advance the rest by one pass."""
         with self._computing():
             for request in self._scheduler.admit():
-                self._runner.attach(request.sequence)
-                self._totals.prefix_hits += request.cached_tokens > 0
-                self._totals.cached_tokens += request.cached_tokens
-                self._start_if_prefilled(request)
+                with self._failing([request]):
+                    self._open(request)
             if chunks := self._scheduler.chunks():
                 with self._failing([request for request, _ in chunks]):
                     self._prefill(chunks)
@@ -152,8 +158,11 @@ class Engine:
             if self._drafter:
                 self._drafter.warm_up()
         totals, self._totals = self._totals, Totals()
-        self._rehearse()
-        self.clear_prefixes()
+        for requests in rehearsal(self.spec, self.budget, self._device):
+            for prompt, sampling in requests:
+                self.submit(prompt, sampling)
+            list(self.drain())
+            self.clear_prefixes()
         self._totals = totals
 
     def clear_prefixes(self) -> None:
@@ -184,19 +193,25 @@ class Engine:
             drafts, self._options.graphs,
         )  # fmt: skip
 
-    def _rehearse(self) -> None:
-        """Prefill chunks of every kind: short and long, alone and packed, first and later."""
-        block, chunk = self.spec.block_size, self.budget.chunk_tokens
-        sizes = [2**power for power in range(chunk.bit_length() + 1)]
-        lengths = sizes if self._device.type == "cuda" else [2 * block]
-        sampling = Sampling(max_tokens=1, steps=1 if self.spec.mask_token_id else None, seed=0)
-        for length in lengths:
-            for batch in ([length + 1], [length + 1, length // 2 + 2]):
-                self.clear_prefixes()
-                for token, size in enumerate(batch):
-                    if size < self.max_context:
-                        self.submit([token % self._limit] * size, sampling)
-                list(self.drain())
+    def _resumable(self, state: State) -> int:
+        """The length of a state that a request may continue."""
+        if state.batch_size != 1:
+            raise LongreachError("a request continues one sequence; take it with state.select")
+        state.bind(self.spec, self.cache.dtype, self._device, self._weights)
+        return state.lengths[0]
+
+    def _open(self, request: Request) -> None:
+        self._runner.attach(request.sequence)
+        if origin := request.origin:
+            if origin.lengths != [request.resumed]:
+                self._fail(request, "the state advanced while its request waited; submit a fork")
+                return
+            held = origin.cache.read(origin.sequences[0])
+            self.cache.write(request.sequence, request.resumed, held)
+            request.origin = None
+        self._totals.prefix_hits += request.cached_tokens > 0
+        self._totals.cached_tokens += request.cached_tokens
+        self._start_if_prefilled(request)
 
     def _prefill(self, chunks: Sequence[tuple[Request, int]]) -> None:
         spans = [(r, r.sequence.length, r.sequence.length + size) for r, size in chunks]
@@ -293,11 +308,13 @@ class Engine:
         """An exception ends the requests whose states it may have spoiled, and no others."""
         try:
             yield
-        except Exception as error:
-            _log.exception("a step failed")
+        except BaseException as error:
             for request in requests:
                 if request.id in self._scheduler.running:
                     self._fail(request, f"{type(error).__name__}: {error}")
+            if not isinstance(error, Exception):
+                raise
+            _log.exception("a step failed")
 
     @contextmanager
     def _computing(self) -> Iterator[None]:

@@ -38,7 +38,7 @@ class PrefixStore:
     def __init__(self, cache: Cache, capacity: int) -> None:
         self._cache, self.capacity = cache, capacity
         # Keys and values alone can be cut back to any block.
-        self._divisible = cache.spec.slot_bytes() == 0
+        self.divisible = cache.spec.slot_bytes() == 0
         self.snapshots: list[Snapshot] = []
 
     def match(self, tokens: np.ndarray) -> Match:
@@ -47,7 +47,7 @@ class PrefixStore:
             common = common_length(snapshot.tokens, tokens)
             common -= common % self._cache.spec.block_size
             furthest = max(furthest, common)
-            if common > longest and (self._divisible or common == len(snapshot.tokens)):
+            if common > longest and (self.divisible or common == len(snapshot.tokens)):
                 best, longest = snapshot, common
         return Match(best, longest, furthest)
 

@@ -7,7 +7,7 @@ import numpy as np
 from longreach.engine.events import Logprob
 from longreach.engine.settings import Sampling
 from longreach.engine.transcript import Transcript
-from longreach.state import CachedSequence
+from longreach.state import CachedSequence, State
 from longreach.text import Tokenizer
 
 
@@ -17,6 +17,8 @@ class Request:
 
     Prefill commits the first `prefill_end` tokens, and pauses at each of `cuts` for a snapshot.
     The rest of the prompt, its last token or its unfinished block, opens the first decoding pass.
+    A request that continues an `origin` has zeros for that state's `resumed` tokens, which are
+    unknown; so it neither uses nor leaves snapshots.
     """
 
     id: int
@@ -27,6 +29,8 @@ class Request:
     tokenizer: InitVar[Tokenizer | None]
     prefill_end: int
     cuts: set[int]
+    origin: State | None
+    resumed: int
     cached_tokens: int = 0
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     tokens: list[int] = field(init=False)

@@ -39,7 +39,7 @@ class Scheduler:
             if len(self.running) == self._budget.max_batch:
                 break
             match = Match()
-            if self.prefixes.capacity and request.sampling.prompt_logprobs is None:
+            if self._shares(request) and request.sampling.prompt_logprobs is None:
                 match = self.prefixes.match(request.prompt[: request.prefill_end])
                 if self._follows_another(request, match):
                     continue
@@ -74,10 +74,13 @@ class Scheduler:
         if self.waiting.pop(request.id, None):
             return
         sequence = self.running.pop(request.id).sequence
-        if reusable and self.prefixes.capacity:
+        if reusable and self._shares(request):
             self._cache.trim(sequence)
             self.prefixes.remember(np.array(request.tokens[: sequence.length]), sequence)
         self._cache.release(sequence)
+
+    def _shares(self, request: Request) -> bool:
+        return self.prefixes.capacity > 0 and not request.resumed
 
     def _place(self, request: Request, match: Match) -> bool:
         cache = self._cache
@@ -94,12 +97,14 @@ class Scheduler:
             request.sequence = cache.open()
         cache.reserve(request.sequence, total - match.length)
         request.cached_tokens = match.length
-        request.cuts = self._cuts(request, match) if self.prefixes.capacity else set()
+        request.cuts = self._cuts(request, match) if self._shares(request) else set()
         return True
 
     def _cuts(self, request: Request, match: Match) -> set[int]:
         """The caller's boundaries, chunk boundaries, the end, and where another prompt parted."""
         end, chunk = request.prefill_end, self._budget.chunk_tokens
+        if self.prefixes.divisible:
+            return {end}
         cuts = {*request.cuts, *range(chunk, end, chunk), end}
         cuts.update(end - tail for tail in _TAILS if 16 * tail <= end - match.length)
         if match.common >= match.length + PAGE_SIZE:
@@ -109,7 +114,7 @@ class Scheduler:
     def _follows_another(self, request: Request, match: Match) -> bool:
         """Whether a running prefill is about to reach a prefix of this prompt, and will save it."""
         for other in self.running.values():
-            if other.to_prefill:
+            if other.to_prefill and self._shares(other):
                 common = common_length(other.prompt[: other.prefill_end], request.prompt)
                 common = min(common, request.prefill_end)
                 common -= common % self._cache.spec.block_size

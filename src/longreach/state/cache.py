@@ -1,7 +1,7 @@
 """Pools of slots and pages, and the sequences that hold them."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Literal
@@ -68,10 +68,26 @@ class Cache:
             for name, entry in layout.items():
                 yield f"{index}.{name}", isinstance(entry, Page), held[name]
 
-    def addresses(self, sequence: CachedSequence) -> tuple[Tensor, Tensor]:
+    def read(self, sequence: CachedSequence) -> dict[str, Tensor]:
+        """What a sequence has committed: views of its slots, and its tokens' entries in order."""
+        addresses = self._addresses(sequence)
+        return {
+            name: held[addresses if paged else sequence.slot]
+            for name, paged, held in self.named_tensors()
+        }
+
+    def write(self, sequence: CachedSequence, length: int, tensors: Mapping[str, Tensor]) -> None:
+        """Give an empty sequence what `read` gave for one of `length` tokens, in any cache."""
+        self.reserve(sequence, length)
+        sequence.length = length
+        addresses = self._addresses(sequence)
+        for name, paged, held in self.named_tensors():
+            held[addresses if paged else sequence.slot] = tensors[name].to(held)
+
+    def _addresses(self, sequence: CachedSequence) -> tuple[Tensor, Tensor]:
         """The page and the place in it of each of a sequence's committed tokens."""
         pages = torch.tensor(sequence.pages, dtype=torch.int64, device=self.device)
-        positions = torch.arange(sequence.length, device=self.device)
+        positions = torch.arange(sequence.length * self.paged, device=self.device)
         return pages[positions // PAGE_SIZE], positions % PAGE_SIZE
 
     def grow(self, pages: int) -> None:

@@ -1,11 +1,10 @@
 """A batch of sequences with a cache of their own."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from longreach.errors import LongreachError
 from longreach.spec.layer import Page
@@ -58,8 +57,8 @@ class State:
         cache = self.cache
         state = State(cache.spec, len(rows), cache.dtype, cache.device, self._weights)
         state._make_room([self.lengths[row] for row in rows])
-        for target, row in enumerate(rows):
-            state._write(target, self.lengths[row], self._read(row))
+        for target, row in zip(state.sequences, rows, strict=True):
+            state.cache.write(target, self.lengths[row], cache.read(self.sequences[row]))
         return state
 
     def save(self, path: str | Path) -> None:
@@ -69,8 +68,8 @@ class State:
             raise LongreachError("the model's weights have changed since this state was computed")
         tensors = {
             f"{row}.{name}": tensor.to("cpu", copy=True)
-            for row in range(self.batch_size)
-            for name, tensor in self._read(row).items()
+            for row, sequence in enumerate(self.sequences)
+            for name, tensor in self.cache.read(sequence).items()
         }
         header = Header(
             spec=self.cache.spec,
@@ -105,13 +104,18 @@ class State:
         state = cls(spec, len(header.lengths), dtype, device, weights)
         state._make_room(header.lengths)
         for row, length in enumerate(header.lengths):
-            state._write(row, length, tensors, prefix=f"{row}.")
+            own = {name: tensors[f"{row}.{name}"] for name, *_ in state.cache.named_tensors()}
+            state.cache.write(state.sequences[row], length, own)
         return state
 
-    def bind(self, weights: Weights) -> None:
-        """Continue under `weights`, unless the committed tokens were computed with others."""
-        mine = self._weights
-        if weights is not mine and any(self.lengths) and mine.digest() != weights.digest():
+    def bind(
+        self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, weights: Weights
+    ) -> None:
+        """Continue under this model, unless the committed tokens were computed by another."""
+        cache = self.cache
+        if (cache.spec, cache.dtype, cache.device) != (spec, dtype, device):
+            raise LongreachError("the state was made for another architecture, dtype or device")
+        if any(self.lengths) and not self._weights.equal(weights):
             raise LongreachError("the state was computed with other weights; start a new one")
         self._weights = weights
 
@@ -130,21 +134,3 @@ class State:
         short = sum(map(cache.pages_needed, self.sequences, tokens)) - len(cache.free_pages)
         if short > 0:
             cache.grow(max(short, cache.page_count // 2))
-
-    def _read(self, row: int) -> dict[str, Tensor]:
-        """What a sequence has committed: its slots, and its tokens' entries in order."""
-        sequence = self.sequences[row]
-        return {
-            name: held[self.cache.addresses(sequence) if paged else sequence.slot]
-            for name, paged, held in self.cache.named_tensors()
-        }
-
-    def _write(
-        self, row: int, length: int, tensors: Mapping[str, Tensor], prefix: str = ""
-    ) -> None:
-        sequence = self.sequences[row]
-        self.cache.reserve(sequence, length)
-        sequence.length = length
-        for name, paged, held in self.cache.named_tensors():
-            place = self.cache.addresses(sequence) if paged else sequence.slot
-            held[place] = tensors[prefix + name].to(held)

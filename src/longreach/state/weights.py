@@ -19,6 +19,9 @@ class Weights:
         """Whether these are the very tensors, not written to since."""
         return _stamp(tensors) == self._stamp
 
+    def equal(self, current: "Weights") -> bool:
+        return self._stamp == current._stamp or self.digest() == current.digest()
+
     def digest(self) -> str | None:
         """A hash of every name and value; None if the tensors changed before it was taken."""
         if self._digest is None and self.are(self._tensors):
