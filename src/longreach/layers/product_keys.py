@@ -31,7 +31,7 @@ class ProductKeyExperts(Layer):
 
     def __init__(self, spec: ProductKeySpec, site: Site) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self.mix = spec, mix_experts
         self.router = Linear(site.width, spec.heads * (spec.key_dim or 2 * spec.side), False)
         self.keys = (
             nn.Linear(spec.key_dim // 2, 2 * spec.heads * spec.side, False)
@@ -55,7 +55,7 @@ class ProductKeyExperts(Layer):
         report_load(context, self.spec, picks, lambda: _mean_probabilities(scores))
         weights = sums.softmax(-1).flatten(1)
         tables = self.down.weight, self.up.weight
-        return mix_experts(x.to(scores.dtype), *tables, picks.flatten(1), weights, self.activation)
+        return self.mix(x.to(scores.dtype), *tables, picks.flatten(1), weights, self.activation)
 
 
 def _mean_probabilities(scores: Tensor) -> Tensor:

@@ -36,6 +36,10 @@ def mix_experts(
 
 
 def _gathers(like: Tensor) -> ModuleType:
+    if pick(like) == "triton":
+        from longreach.ops.expert_gather import kernel
+
+        return kernel
     return portable
 
 
@@ -62,7 +66,9 @@ def _spread(weights: Tensor, x: Tensor, picks: Tensor, experts: int, dtype: torc
 
 _dots.register_fake(lambda x, table, picks: precise(x.new_empty(picks.shape)))
 _sums.register_fake(
-    lambda weights, table, picks, dtype: table.new_empty(len(picks), table.shape[1], dtype=dtype)
+    lambda weights, table, picks, dtype: table.new_empty(
+        picks.shape[0], table.shape[1], dtype=dtype
+    )
 )
 _spread.register_fake(
     lambda weights, x, picks, experts, dtype: x.new_empty(experts, x.shape[1], dtype=dtype)

@@ -24,6 +24,7 @@ from longreach.ops.backend import pick
 from longreach.ops.gated_attention import portable
 from longreach.ops.gated_attention.masking import Masking
 from longreach.ops.gated_attention.reference import reference_attention
+from longreach.ops.gated_attention.schedule import schedule
 from longreach.spec.dynamic_mask import GATE_CHANNELS
 from longreach.state.step import Rows, Step
 
@@ -56,16 +57,24 @@ def attend(
     if step.history is not None:
         if masking.keep_window is None:
             return ordinary(*_carrying(q, k, gates / scale), v)
-        return portable.continue_window(
-            q, k, v, gates.T, storage, step, rows, masking.keep_own, scale
-        )
+        return _continue_window(q, k, v, gates.T, storage, step, rows, masking.keep_own, scale)
     if q.shape[0] == 0:
         return torch.empty_like(q)
+    window, sequences, backend = masking.keep_window, step.sequences, pick(q)
+    window = window if window and sequences.longest > window else None
+    if backend == "reference":
+        return reference_attention(q, k, v, gates, masking.visibility(step, rows), window, scale)
+    if backend == "triton":
+        from longreach.ops.gated_attention.kernel_expiry import expiries
+        from longreach.ops.gated_attention.kernel_flash import flash_attention
+
+        expiry = None
+        if window:
+            expiry = expiries(gates.detach().T, sequences.bounds, sequences.longest, window)
+        return flash_attention(q, k, v, gates.T, expiry, schedule(step, rows, masking), scale)
     seen = masking.visibility(step, rows)
-    if pick(q) == "reference":
-        return reference_attention(q, k, v, gates, seen, masking.keep_window, scale)
-    if masking.keep_window and masking.drops_keys(step):
-        expiry = portable.expiries(gates.T, step.sequences, masking.keep_window)
+    if window:
+        expiry = portable.expiries(gates.T, sequences, window)
         return portable.tiled_attention(q, k, v, gates.T, expiry, seen, scale)
     # Torch's fused kernels need values as wide as the keys.
     wide = ordinary(*_carrying(q, k, gates / scale), F.pad(v, (0, GATE_CHANNELS)))
@@ -74,7 +83,37 @@ def attend(
 
 def prepare(like: Tensor, step: Step, rows: Rows | None, masking: Masking) -> None:
     """Derive the masks that `attend` will need, so that compiled layers only read them."""
-    attention.prepare(like, step, rows, masking.window)
+    if masking.gate == "additive" and step.history is None and pick(like) == "triton":
+        if rows is None or len(rows.index):
+            schedule(step, rows, masking)
+    elif masking.keep_window is None or step.history is None:
+        attention.prepare(like, step, rows, masking.window)
+
+
+def _continue_window(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gates: Tensor,
+    storage: Mapping[str, Tensor],
+    step: Step,
+    rows: Rows | None,
+    keep_own: bool,
+    scale: float,
+) -> Tensor:
+    if pick(q) != "triton":
+        return portable.continue_window(q, k, v, gates, storage, step, rows, keep_own, scale)
+    from longreach.ops.gated_attention.kernel_window import continue_window
+
+    history, queries = step.history, step.sequences if rows is None else rows.sequences
+    assert history is not None
+    return continue_window(
+        q, k, v, gates, storage["keys"], storage["values"], storage["gates"], storage["lives"],
+        step.positions if rows is None else step.positions[rows.index],
+        queries.bounds, step.sequences.bounds, history.slots, history.lengths, history.keep,
+        queries.longest, step.sequences.longest, step.block_size, keep_own,
+        history.keeps != "none", scale,
+    )  # fmt: skip
 
 
 def _carrying(q: Tensor, k: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:

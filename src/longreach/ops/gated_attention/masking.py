@@ -17,10 +17,6 @@ class Masking:
     keep_window: int | None = None
     keep_own: bool = False
 
-    def drops_keys(self, step: Step) -> bool:
-        """Whether a sequence of a step without history may outgrow the keep-window."""
-        return self.keep_window is not None and step.sequences.longest > self.keep_window
-
     def visibility(self, step: Step, rows: Rows | None) -> Visibility:
         """The keys `first:last` compete for the keep-window, and `start:end` are seen outright."""
         seen = visibility(step, rows, self.window)

@@ -60,7 +60,9 @@ def _contest(
     for strength, life, at in tiles:
         beaten = rivals[:, None] > strength[..., None] - (turn > at[:, None]).int()
         losses = beaten.cumsum(-1, dtype=torch.int32)
-        expiries.append(torch.searchsorted(losses, life[..., None].int())[..., 0].maximum(at))
+        expiries.append(
+            torch.searchsorted(losses, life[..., None].contiguous())[..., 0].maximum(at)
+        )
         remaining.append(life - losses[..., keep - 1] if keep else life)
     return torch.cat(expiries, 1), torch.cat(remaining, 1)
 

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from longreach.ops.backend import pick
+
 
 def group(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The order that sorts the flattened `keys`, which are below `count`, and each key's bounds."""
@@ -14,5 +16,9 @@ def group(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 def grouped_linear(x: Tensor, weights: Tensor, bounds: Tensor) -> Tensor:
     """Rows `bounds[e]:bounds[e + 1]` of x (R, in), each through `weights[e]` (out, in)."""
+    if pick(x) == "triton":
+        from longreach.ops.grouped.kernel import products
+
+        return products(x, weights.to(x.dtype), bounds)
     runs = x.split(bounds.diff().tolist())
     return torch.cat([F.linear(run, weight) for run, weight in zip(runs, weights, strict=True)])

@@ -105,7 +105,7 @@ def _feed_forward(s: Shape) -> FeedForwardSpec:
     chosen = settings.model_dump(include={"experts", "top_k", "balance"}, exclude_none=True)
     hidden = s.stretched(2)
     unit = 8 if s.width >= 256 else 1
-    side = unit * round(sqrt(6 * s.width) / unit)
+    side = unit * round(sqrt(6 * s.width * s.fill) / unit)
     grid = {"experts": side**2, "key_dim": min(64, s.head_dim)}
     routed = {"experts": 16, "hidden": hidden, "balance": 0.001}
     match settings.ffn:

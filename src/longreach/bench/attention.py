@@ -1,0 +1,61 @@
+"""The cost of dynamic mask attention's gates, next to plain causal attention."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from longreach.bench.timing import milliseconds
+from longreach.ops import attention, gated_attention
+from longreach.ops.gated_attention import Masking
+from longreach.state import Sequences, Step
+
+
+class Cost(NamedTuple):
+    name: str
+    forward_ms: float
+    with_backward_ms: float
+
+
+def cost(name: str, run: Callable[[], Tensor], leaves: list[Tensor]) -> Cost:
+    """Time `run` alone, and together with the gradients of all `leaves`."""
+    with torch.no_grad():
+        direction = torch.randn_like(run())
+        forward = milliseconds(run, direction.device)
+    both = milliseconds(lambda: torch.autograd.grad(run(), leaves, direction), direction.device)
+    return Cost(name, forward, both)
+
+
+def gate_costs(
+    rows: int,
+    length: int,
+    heads: int,
+    head_dim: int,
+    keep_window: int,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> list[Cost]:
+    """Causal attention, then each gate, on random inputs with a random gate for each key."""
+    tokens, scale = rows * length, head_dim**-0.5
+    step = Step.whole(Sequences.equal(rows, length, device), tokens)
+    q, k, v = (
+        torch.randn(tokens, heads, head_dim, device=device, dtype=dtype, requires_grad=True)
+        for _ in range(3)
+    )
+    precise = torch.promote_types(dtype, torch.float32)
+    gates = torch.rand(tokens, heads, device=device, dtype=precise).exp().requires_grad_()
+
+    def gated(name: str, masking: Masking) -> Cost:
+        def run() -> Tensor:
+            return gated_attention.attend(q, k, v, gates, masking, {}, step, None, scale)
+
+        return cost(name, run, [q, k, v, gates])
+
+    source = attention.KeyValues(k, v)
+    return [
+        cost("causal", lambda: attention.attend(q, source, step, None, scale), [q, k, v]),
+        gated("multiplicative", Masking("multiplicative")),
+        gated("additive", Masking("additive")),
+        gated("keep-window", Masking("additive", keep_window=keep_window)),
+    ]

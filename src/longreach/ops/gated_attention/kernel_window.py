@@ -1,0 +1,209 @@
+"""A cached step of the keep-window, in three launches that read nothing back to the host.
+
+1. `_judge` gives an expiry to every cached and every new key, and notes whom each new key evicts.
+2. `_read` attends over the cached keys and then the new ones. The query heads of one gate head
+   share a program, so a decoding step reads the cache once.
+3. `_admit` follows each surviving new key's chain of evictions back to a place in the cache.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from longreach.ops.gated_attention.kernel_expiry import TILE, contest, losses, strengths
+from longreach.ops.gated_attention.kernel_flash import LOG2_E, absorb, dot
+from longreach.ops.kernel_launch import await_inputs, launch
+
+
+@triton.jit
+def _sequence(bounds, tiles):
+    """This program's sequence, its tile in that sequence, and the sequence's start and length."""
+    sequence = tl.program_id(0) // tiles
+    start = tl.load(bounds + sequence)
+    return sequence, tl.program_id(0) % tiles, start, tl.load(bounds + sequence + 1) - start
+
+
+@triton.jit
+def _places(entry, WINDOW: tl.constexpr):
+    """Where this program's head begins in `entry` of an (entries, heads, WINDOW) tensor."""
+    return (entry.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * WINDOW
+
+
+@triton.jit(do_not_specialize=["tokens", "tiles"])
+def _judge(
+    gates, held_gates, held_lives, held_expiry, expiry, new_lives, evicted,
+    bounds, slots, lengths, keeps, tokens, tiles,
+    WINDOW: tl.constexpr, TILE: tl.constexpr, PLACES: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """The places of the cache count as keys at the indices −WINDOW … −1."""
+    await_inputs(OVERLAP)
+    sequence, tile, start, count = _sequence(bounds, tiles)
+    own = (tile - (WINDOW + TILE - 1) // TILE) * TILE
+    if (own < count) & (count > 0):
+        first = tl.program_id(1).to(tl.int64) * tokens + start
+        held = _places(tl.load(slots + sequence), WINDOW)
+        filled, keep = tl.minimum(tl.load(lengths + sequence), WINDOW), tl.load(keeps + sequence)
+        index = own + tl.arange(0, TILE)
+        place = index + WINDOW
+        real, occupied = (place >= 0) & (index < count), (place >= 0) & (place < filled)
+        if own < 0:  # Empty places have no strength and give way one after another.
+            strength = tl.maximum(strengths(held_gates + held + place, occupied), 0)
+            lives = tl.where(
+                occupied, tl.load(held_lives + held + place, occupied), place - filled + 1
+            )
+        else:
+            strength = strengths(gates + first + index, real)
+            lives = tl.full((TILE,), WINDOW, tl.int32)
+            for at in range(0, filled, PLACES):
+                some = at + tl.arange(0, PLACES)
+                earlier = strengths(held_gates + held + some, some < filled)
+                for key in range(own, tl.minimum(own + TILE, count)):
+                    stronger = earlier > tl.max(tl.where(index == key, strength, 0))
+                    lives -= tl.where(index == key, tl.sum(stronger.to(tl.int32)), 0)
+        end = contest(strength, index, lives, own, gates + first, count)
+        tl.store(evicted + first + end, index, real & (index < end) & (end < keep))
+        lives -= losses(strength, index, gates + first, keep)
+        if own < 0:
+            tl.store(held_expiry + _places(sequence, WINDOW) + place, end, real)
+            tl.store(held_lives + held + place, lives, occupied & (keep > 0))
+        else:
+            tl.store(expiry + first + index, end, real)
+            tl.store(new_lives + first + index, lives, real)
+
+
+@triton.jit
+def _absorb_keys(
+    q, k, v, gates, expiry, k_stride, v_stride, count, rivals, reach, scale, state,
+    DIM: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """Add those of `count` keys that lie before `reach` and outlive `rivals`, both per query."""
+    peak, mass, total = state
+    channel = tl.arange(0, q.shape[1])[None, :]
+    for first in range(0, count, KEYS):
+        key = first + tl.arange(0, KEYS)
+        row, inside = key.to(tl.int64)[:, None], (key[:, None] < count) & (channel < DIM)
+        keys = tl.load(k + row * k_stride + channel, inside, 0).to(q.dtype)
+        values = tl.load(v + row * v_stride + channel, inside, 0).to(q.dtype)
+        scores = (dot(q, keys.T) * scale + tl.load(gates + key, key < count, 0)[None, :]) * LOG2_E
+        alive = rivals[:, None] <= tl.load(expiry + key, key < count, -1)[None, :]
+        scores = tl.where(alive & (key[None, :] < reach[:, None]), scores, -float("inf"))
+        peak, mass, total = absorb(scores, values, peak, mass, total)
+    return peak, mass, total
+
+
+@triton.jit(do_not_specialize=["tokens", "tiles"])
+def _read(
+    q, k, v, gates, expiry, held_keys, held_values, held_gates, held_expiry, out,
+    positions, query_bounds, bounds, slots, lengths, scale, tokens, tiles,
+    q_stride, k_stride, v_stride,
+    WINDOW: tl.constexpr, BLOCK: tl.constexpr, KEEP_OWN: tl.constexpr, GROUP: tl.constexpr,
+    DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    sequence, tile, first_query, queries = _sequence(query_bounds, tiles)
+    if tile * ROWS < queries * GROUP:
+        gate_head, start = tl.program_id(1), tl.load(bounds + sequence).to(tl.int64)
+        count, length = tl.load(bounds + sequence + 1) - start, tl.load(lengths + sequence)
+        row = tile * ROWS + tl.arange(0, ROWS)
+        query = first_query.to(tl.int64) + tl.minimum(row // GROUP, queries - 1)
+        head, channel = (gate_head * GROUP + row % GROUP)[:, None], tl.arange(0, PADDED)[None, :]
+        own = tl.load(q + query[:, None] * q_stride + head * DIM + channel, channel < DIM, 0)
+        offset = (tl.load(positions + query) - length).to(tl.int32)
+        rivals = offset - offset % BLOCK if KEEP_OWN else offset + 1
+        reach = rivals + BLOCK if KEEP_OWN else rivals
+
+        peak, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+        state = peak, mass, tl.zeros((ROWS, PADDED), tl.float32)
+        held = _places(tl.load(slots + sequence), WINDOW)
+        state = _absorb_keys(
+            own, held_keys + held * DIM, held_values + held * DIM, held_gates + held,
+            held_expiry + _places(sequence, WINDOW), DIM, DIM, tl.minimum(length, WINDOW),
+            rivals, tl.full((ROWS,), WINDOW, tl.int32), scale, state, DIM, KEYS,
+        )  # fmt: skip
+        first = gate_head.to(tl.int64) * tokens + start
+        _, mass, total = _absorb_keys(
+            own, k + start * k_stride + gate_head * DIM, v + start * v_stride + gate_head * DIM,
+            gates + first, expiry + first, k_stride, v_stride,
+            tl.minimum(tl.max(reach), count).to(tl.int32), rivals, reach, scale, state, DIM, KEYS,
+        )  # fmt: skip
+        target = (query[:, None] * tl.num_programs(1) * GROUP + head) * DIM + channel
+        wanted = (row[:, None] < queries * GROUP) & (channel < DIM)
+        tl.store(out + target, total / tl.maximum(mass, 1.0)[:, None], wanted)
+
+
+@triton.jit(do_not_specialize=["tokens", "tiles"])
+def _admit(
+    k, v, gates, new_lives, evicted, held_keys, held_values, held_gates, held_lives,
+    bounds, slots, keeps, tokens, tiles, k_stride, v_stride,
+    WINDOW: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    sequence, tile, start, _ = _sequence(bounds, tiles)
+    first = tl.program_id(1).to(tl.int64) * tokens + start
+    index = tile * ROWS + tl.arange(0, ROWS)
+    lives = tl.load(new_lives + first + index, index < tl.load(keeps + sequence), 0)
+    survives = lives > 0
+    source = tl.where(survives, index, -1)
+    while tl.max(source) >= 0:
+        source = tl.where(source >= 0, tl.load(evicted + first + source, source >= 0), source)
+    place = _places(tl.load(slots + sequence), WINDOW) + WINDOW + source
+    tl.store(held_lives + place, lives, survives)
+    tl.store(held_gates + place, tl.load(gates + first + index, survives), survives)
+    token, channel = (start + index).to(tl.int64)[:, None], tl.arange(0, PADDED)[None, :]
+    moved, column = survives[:, None] & (channel < DIM), tl.program_id(1) * DIM + channel
+    target = place[:, None] * DIM + channel
+    tl.store(held_keys + target, tl.load(k + token * k_stride + column, moved), moved)
+    tl.store(held_values + target, tl.load(v + token * v_stride + column, moved), moved)
+
+
+_HELD = ("held_keys", "held_values", "held_gates", "held_lives")
+
+
+@torch.library.custom_op("longreach::continue_keep_window", mutates_args=_HELD)
+def continue_window(
+    q: Tensor, k: Tensor, v: Tensor, gates: Tensor,
+    held_keys: Tensor, held_values: Tensor, held_gates: Tensor, held_lives: Tensor,
+    positions: Tensor, query_bounds: Tensor, bounds: Tensor,
+    slots: Tensor, lengths: Tensor, keep: Tensor,
+    most_queries: int, longest: int, block_size: int, keep_own: bool, commits: bool, scale: float,
+) -> Tensor:  # fmt: skip
+    """`positions` and `query_bounds` describe the rows of q, and `bounds` those of k and v."""
+    q, k, v = (t if t[:1].is_contiguous() else t.contiguous() for t in (q, k, v))
+    gates, out = gates.contiguous(), q.new_empty(q.shape)
+    (heads, tokens), window, sequences = gates.shape, held_lives.shape[2], len(slots)
+    expiry, new_lives, evicted = (held_lives.new_empty(gates.shape) for _ in range(3))
+    held_expiry = held_lives.new_empty(sequences, heads, window)
+    dim, group = q.shape[2], q.shape[1] // heads
+    shapes = {"WINDOW": window, "DIM": dim, "PADDED": max(16, triton.next_power_of_2(dim))}
+
+    tiles = triton.cdiv(window, TILE) + triton.cdiv(longest, TILE)
+    launch(
+        _judge, (sequences * tiles, heads), gates, held_gates, held_lives, held_expiry,
+        expiry, new_lives, evicted, bounds, slots, lengths, keep, tokens, tiles,
+        WINDOW=window, TILE=TILE, PLACES=min(2048, triton.next_power_of_2(window)), num_warps=1,
+    )  # fmt: skip
+    if len(q):
+        rows = 16 if most_queries * group <= 16 else 64
+        tiles = triton.cdiv(most_queries * group, rows)
+        launch(
+            _read, (sequences * tiles, heads), q, k, v, gates, expiry,
+            held_keys, held_values, held_gates, held_expiry, out,
+            positions, query_bounds, bounds, slots, lengths, scale, tokens, tiles,
+            q.stride(0), k.stride(0), v.stride(0), **shapes,
+            BLOCK=block_size, KEEP_OWN=keep_own, GROUP=group, ROWS=rows,
+            KEYS=64 if dim * q.itemsize <= 256 else 16,
+        )  # fmt: skip
+    if commits:
+        tiles = triton.cdiv(longest, 16)
+        launch(
+            _admit, (sequences * tiles, heads), k, v, gates, new_lives, evicted,
+            held_keys, held_values, held_gates, held_lives, bounds, slots, keep, tokens, tiles,
+            k.stride(0), v.stride(0), **shapes, ROWS=16,
+        )  # fmt: skip
+    return out
+
+
+continue_window.register_fake(lambda q, *_: q.new_empty(q.shape))
