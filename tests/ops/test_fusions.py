@@ -22,7 +22,9 @@ def random(dtype, **shapes):
 
 
 @dtypes
-@pytest.mark.parametrize(("width", "bias", "update"), [(20, True, True), (1100, False, True), (8, False, False)])
+@pytest.mark.parametrize(
+    ("width", "bias", "update"), [(20, True, True), (1100, False, True), (8, False, False)]
+)
 def test_residual_sum_and_norm(width, bias, update, dtype, kernel_device):
     inputs = random(dtype, weight=width, bias=width, update=(37, width))
     inputs["residual"] = torch.randn(37, width) + 1

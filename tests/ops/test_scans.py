@@ -116,7 +116,11 @@ def test_a_short_prompt_needs_little_scratch():
 
 @both_scans
 def test_compiles_into_one_graph(scan, make, backend_device):
-    if scan is ops.ssd and backend_device.type == "cpu" and not ops.backend.pick(torch.empty(0)) == "triton":
+    if (
+        scan is ops.ssd
+        and backend_device.type == "cpu"
+        and not ops.backend.pick(torch.empty(0)) == "triton"
+    ):
         pytest.skip("the portable path reads lengths on the host")
     inputs = {name: tensor.to(backend_device) for name, tensor in make([9]).items()}
     expected = results(scan, inputs, dt_softplus=True)

@@ -74,7 +74,9 @@ def test_new_lengths_compile_nothing(scan, make, monkeypatch):
     run([100])
     run([2000])
     compiled = []
-    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k["repr"]))
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k["repr"])
+    )
     for length in range(1, 1400, 7):
         run([length, *[3] * (length % 17)])
     assert compiled == []

@@ -79,7 +79,13 @@ def measure(device: torch.device, dtype: torch.dtype, only: str = "") -> Iterato
     for case in cases:
         row = _time(*case.make(random, case.batch, case.length), bandwidth)
         peer = case.peer if like_peer and dtype == torch.bfloat16 else None
-        yield {"name": case.name, "batch": case.batch, "length": case.length, **row, "peer_ms": peer}
+        yield {
+            "name": case.name,
+            "batch": case.batch,
+            "length": case.length,
+            **row,
+            "peer_ms": peer,
+        }
 
 
 def _time(run: Callable[..., Tensor], inputs: list[Tensor], bandwidth: float) -> dict[str, float]:

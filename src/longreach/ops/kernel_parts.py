@@ -11,14 +11,23 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 def token_rows(tensor: Tensor) -> Tensor:
-    """`tensor` with each token's values contiguous, copied only if they are not.
+    """A (T, C) or (T, H, P) tensor with each token's values contiguous, copied only if need be.
 
     Kernels take the stride between tokens as a constant, step between tiles in 64 bits, and within
     a tile in 32, which a stride of 2^20 cannot overflow.
     """
-    if len(tensor) and tensor[0].is_contiguous() and tensor.stride(0) <= 2**20:
+    stride, *inner = tensor.stride()
+    if stride <= 2**20 and inner == ([1] if tensor.ndim == 2 else [tensor.shape[2], 1]):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def tile_count(size: int, tile: int) -> int:
+    return -(-size // tile)
 
 
 def padded(width: int, least: int = 16) -> int:
@@ -32,7 +41,7 @@ def chunk_capacity(tokens: int, bounds: Tensor, size: int) -> int:
     Chunk c of sequence s has the number `bounds[s] // size + s + c`. That needs no prefix sum and
     no knowledge of the lengths on the host, at the price of one empty chunk a sequence at most.
     """
-    return tokens // size + len(bounds) - 1
+    return tokens // size + bounds.shape[0] - 1
 
 
 @cache

@@ -1,6 +1,6 @@
 """Cuts a scan that is too long, or whose state is too wide, into pieces that suit its kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -41,11 +41,19 @@ def cut(bounds: Tensor, tokens: int, length: int) -> Segments:
 
 
 def over_state_slices(
-    scan: Callable[[slice], tuple[Tensor, Tensor]], state_dim: int, widest: int
+    scan: Callable[..., Sequence[Tensor]], skip: Tensor | None, widest: int, *wide: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Run `scan` on slices of the state's last axis. They evolve apart, and their outputs add."""
+    """`scan(skip, *wide)` on slices of the last axis of `wide`, which is that of the state.
+
+    The slices evolve apart and their outputs add, so only the first gets the skip.
+    """
+    state_dim = next(tensor.shape[-1] for tensor in wide if tensor is not None)
     if state_dim <= widest:
-        return scan(slice(0, state_dim))
-    parts = [scan(slice(first, first + widest)) for first in range(0, state_dim, widest)]
-    outputs, states = zip(*parts, strict=True)
+        output, state, *_ = scan(skip, *wide)
+        return output, state
+    parts = [
+        scan(None if n else skip, *(None if t is None else t[..., n : n + widest] for t in wide))
+        for n in range(0, state_dim, widest)
+    ]
+    outputs, states, *_ = zip(*parts, strict=True)
     return precise(torch.stack(outputs)).sum(0).to(outputs[0].dtype), torch.cat(states, dim=-1)

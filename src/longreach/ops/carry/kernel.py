@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from longreach.ops.kernel_parts import dense, tile_count
+
 _TILE = 512
 
 
@@ -41,10 +43,11 @@ def triton_carry(
 ) -> tuple[Tensor, Tensor]:
     entering, final = _outputs(added, bounds)
     size = added[0].numel()
-    _carry[len(final), triton.cdiv(size, _TILE)](
-        added.contiguous(), decay.contiguous(), None if state is None else state.contiguous(),
-        bounds, entering, final, size, added.numel() // decay.numel(), reverse, _TILE,
-    )  # fmt: skip
+    with torch.cuda.device_of(added):
+        _carry[len(final), tile_count(size, _TILE)](
+            dense(added), dense(decay), dense(state), bounds, entering, final,
+            size, added.numel() // decay.numel(), reverse, _TILE,
+        )  # fmt: skip
     return entering, final
 
 

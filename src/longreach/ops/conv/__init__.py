@@ -21,7 +21,7 @@ def causal_conv(
         from longreach.ops.conv.kernel import triton_conv
 
         arguments = (x, weight, bias, tail, sequences.bounds)
-        return replayable(triton_conv(*arguments), lambda: triton_conv(*arguments))
+        return replayable(triton_conv(*arguments)[0], lambda: triton_conv(*arguments)[0])
     if tail is None:
         tail = x.new_zeros(sequences.count, weight.shape[1] - 1, x.shape[1])
     convolve = reference_conv if backend == "reference" else portable_conv

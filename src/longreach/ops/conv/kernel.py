@@ -11,7 +11,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.kernel_parts import chunk_capacity, find_chunk, sigmoid, token_rows
+from longreach.ops.kernel_operator import kernel_operator
+from longreach.ops.kernel_parts import (
+    chunk_capacity,
+    dense,
+    find_chunk,
+    sigmoid,
+    tile_count,
+    token_rows,
+)
 
 _CHUNK = 64
 _LANES = 256
@@ -50,7 +58,9 @@ def _window_before(
 def _load_rows(base, token, end, inside, STRIDE: tl.constexpr):
     rows = ()
     for i in tl.static_range(_UNROLL):
-        rows += (tl.load(base + tl.cast(token + i, tl.int64) * STRIDE, inside & (token + i < end), 0.0),)
+        rows += (
+            tl.load(base + tl.cast(token + i, tl.int64) * STRIDE, inside & (token + i < end), 0.0),
+        )
     return rows
 
 
@@ -89,7 +99,9 @@ def _convolve(
         for i in tl.static_range(_UNROLL):
             window = _slide(window, rows[i], K)
             z = _weighted(window, taps, offset, K)
-            tl.store(y + tl.cast(token + i, tl.int64) * C + c, z * sigmoid(z), inside & (token + i < end))
+            tl.store(
+                y + tl.cast(token + i, tl.int64) * C + c, z * sigmoid(z), inside & (token + i < end)
+            )
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -144,53 +156,44 @@ def _convolve_back(
 
 def _launch(
     kernel: Any, x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor | None,
-    bounds: Tensor, *rest: object, warps: int,
+    bounds: Tensor, *rest: object,
 ) -> None:  # fmt: skip
     x, (channels, size) = token_rows(x), weight.shape
     constants = (x.stride(0), channels, size, _CHUNK, _LANES)
-    kernel[(chunk_capacity(len(x), bounds, _CHUNK) * triton.cdiv(channels, _LANES),)](
-        x, *(None if t is None else t.contiguous() for t in (weight, bias, tail)),
-        bounds, len(bounds) - 1, *rest, *constants, num_warps=warps, num_stages=1,
+    kernel[(chunk_capacity(len(x), bounds, _CHUNK) * tile_count(channels, _LANES),)](
+        x, dense(weight), dense(bias), dense(tail),
+        bounds, len(bounds) - 1, *rest, *constants, num_warps=2, num_stages=1,
     )  # fmt: skip
 
 
-@torch.library.custom_op("longreach::causal_conv", mutates_args=())
-def triton_conv(
+def _forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor | None, bounds: Tensor
-) -> Tensor:
+) -> tuple[Tensor]:
     y = x.new_empty(x.shape)
-    _launch(_convolve, x, weight, bias, tail, bounds, y, warps=2)
-    return y
+    _launch(_convolve, x, weight, bias, tail, bounds, y)
+    return (y,)
 
 
-@torch.library.custom_op("longreach::causal_conv_backward", mutates_args=())
 def _backward(
     x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor | None, bounds: Tensor, dy: Tensor
 ) -> list[Tensor]:
-    """The gradients of x, of the taps and the bias as (K + 1, C), and of the tail."""
     dy, dx = token_rows(dy), x.new_empty(x.shape)
     chunks, (channels, size) = chunk_capacity(len(x), bounds, _CHUNK), weight.shape
     dtaps = x.new_empty(chunks, size + 1, channels, dtype=torch.float32)
     dtail = x.new_empty(0) if tail is None else tail.new_zeros(tail.shape)
-    _launch(_convolve_back, x, weight, bias, tail, bounds, dy, dx, dtaps, dtail, dy.stride(0), warps=2)
-    return [dx, dtaps.sum(0), dtail]
+    _launch(_convolve_back, x, weight, bias, tail, bounds, dy, dx, dtaps, dtail, dy.stride(0))
+    total = dtaps.sum(0)
+    return [dx, total[:-1].T.contiguous(), total[-1].clone(), dtail]
 
 
-@_backward.register_fake
-def _(x: Tensor, weight: Tensor, bias: object, tail: Tensor | None, *rest: object) -> list[Tensor]:
-    dtaps = x.new_empty(weight.shape[1] + 1, weight.shape[0], dtype=torch.float32)
+def _backward_shapes(
+    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor | None, *rest: object
+) -> list[Tensor]:
+    dweight, dbias = (x.new_empty(t.shape, dtype=torch.float32) for t in (weight, weight[:, 0]))
     dtail = x.new_empty(0) if tail is None else tail.new_empty(tail.shape)
-    return [x.new_empty(x.shape), dtaps, dtail]
+    return [x.new_empty(x.shape), dweight, dbias, dtail]
 
 
-def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    dx, dtaps, dtail = _backward(*saved, dy)
-    gradients = (dx, dtaps[:-1].T.contiguous(), dtaps[-1], dtail)
-    return *(None if t is None else g for t, g in zip(saved, gradients, strict=False)), None
-
-
-triton_conv.register_fake(lambda x, *rest: x.new_empty(x.shape))
-triton_conv.register_autograd(
-    _gradients, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+triton_conv = kernel_operator(
+    "causal_conv", _forward, _backward, (lambda x, *_: (x.new_empty(x.shape),), _backward_shapes)
 )

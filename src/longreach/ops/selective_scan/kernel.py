@@ -1,49 +1,42 @@
 """Launches the selective scan's Triton kernels, as torch operators."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-import triton
 from torch import Tensor
 from torch.nn import functional as F
 
 from longreach.ops.carry.kernel import triton_carry
-from longreach.ops.kernel_parts import chunk_capacity, padded, token_rows
+from longreach.ops.kernel_operator import kernel_operator
+from longreach.ops.kernel_parts import chunk_capacity, dense, tile_count, token_rows
 from longreach.ops.selective_scan.kernel_walk import walk, walk_back
 from longreach.ops.splitting import cut, over_state_slices, segment_count, segment_length
 from longreach.state.step import Sequences
 
-_WIDEST_STATE = 16
+_CELLS = 16
 _LANES = 32
 _WALKS = 1024  # warps that fill a large card: two on each scheduler
-TUNE = {"span": 8, "prefetch": False, "back_span": 4, "again": True, "back_prefetch": False, "back_regs": None, "walks": 1024}
+TUNE = {"span": 8, "back_span": 4, "again": True, "regs": None, "walks": 1024}
 
 
 def triton_selective_scan(
     u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, dt_bias: Tensor | None,
     state: Tensor | None, sequences: Sequences, softplus: bool, final: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    def scan(part: slice) -> tuple[Tensor, Tensor]:
-        BC = torch.stack([B[:, part], C[:, part]], dim=1).float()
-        spare = padded(BC.shape[-1]) - BC.shape[-1]
-        return _forward(
-            u, dt, A[:, part].float(), F.pad(BC, (0, spare)) if spare else BC,
-            None if D is None or part.start else D.float(),
-            None if dt_bias is None else dt_bias.float(),
-            None if state is None else state[..., part].float(),
-            sequences.bounds, sequences.longest, softplus, final,
-        )[:2]  # fmt: skip
+    def scan(
+        D: Tensor | None, A: Tensor, B: Tensor, C: Tensor, state: Tensor | None
+    ) -> Sequence[Tensor]:
+        BC, spare = torch.stack([B, C], dim=1).float(), _CELLS - A.shape[1]
+        BC, settings = F.pad(BC, (0, spare)) if spare else BC, (sequences.longest, softplus, final)
+        return _scan(u, dt, A, BC, D, dt_bias, state, sequences.bounds, *settings)
 
-    return over_state_slices(scan, A.shape[1], _WIDEST_STATE)
+    D, dt_bias, state = (None if t is None else t.float() for t in (D, dt_bias, state))
+    return over_state_slices(scan, D, _CELLS, A.float(), B, C, state)
 
 
 def _segment_length(u: Tensor, longest: int) -> int:
     tokens, width = u.shape
     return segment_length(tokens, longest, max(1, TUNE["walks"] // -(-width // _LANES)))
-
-
-def _dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
 
 
 class _Scan:
@@ -57,8 +50,8 @@ class _Scan:
         length = _segment_length(u, longest)
         self.bounds, self.by_sequence = cut(bounds, len(u), length) if length else (bounds, None)
         self.count = len(self.bounds) - 1
-        self.width, self.cells = len(A), BC.shape[-1]
-        self.inputs = (self.dt, BC.contiguous(), self.A, _dense(D), _dense(dt_bias), self.bounds)
+        self.width, self.cells = len(A), _CELLS
+        self.inputs = (self.dt, BC.contiguous(), self.A, dense(D), dense(dt_bias), self.bounds)
         self.constants = {
             "DT_STRIDE": self.dt.stride(0), "WIDTH": self.width, "N": A.shape[1],
             "CELLS": self.cells, "SOFTPLUS": softplus, "num_warps": 1, "num_stages": 1,
@@ -72,10 +65,10 @@ class _Scan:
         outputs: Tensor | None = None, final: Tensor | None = None,
         records: Tensor | None = None, decays: Tensor | None = None,
     ) -> None:  # fmt: skip
-        walk[(self.count * triton.cdiv(self.width, _LANES),)](
-            values, *self.inputs, _dense(initial), outputs, final, records, decays,
+        walk[(self.count * tile_count(self.width, _LANES),)](
+            values, *self.inputs, dense(initial), outputs, final, records, decays,
             U_STRIDE=values.stride(0), REVERSE=reverse, **self.constants,
-            SPAN=TUNE["span" if records is None else "back_span"], PREFETCH=TUNE["prefetch"],
+            SPAN=TUNE["span"], RECORD=TUNE["back_span"], maxnreg=TUNE["regs"],
         )  # fmt: skip
 
     def carry(self, values: Tensor, reverse: bool, state: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -88,7 +81,7 @@ class _Scan:
         self, initial: Tensor | None, dy: Tensor, dfinal: Tensor | None, dinitial: Tensor | None
     ) -> list[Tensor]:
         """The gradients of u, dt, A, BC, D and the bias."""
-        tokens, tiles = len(dy), triton.cdiv(self.width, _LANES)
+        tokens, tiles = len(dy), tile_count(self.width, _LANES)
         spans = chunk_capacity(tokens, self.bounds, TUNE["back_span"])
         dtype = torch.bfloat16 if dy.dtype == torch.bfloat16 else torch.float32  # fp16 overflows
         records = self.A.new_empty(spans, self.width * self.cells, dtype=dtype)
@@ -97,14 +90,13 @@ class _Scan:
         dBC = self.A.new_empty(tokens, tiles, 2, self.cells)
         dA, dvectors = self.states(self.count), self.A.new_empty(self.count, 2, self.width)
         walk_back[(self.count * tiles,)](
-            self.u, *self.inputs, records, dy, _dense(dfinal), du, ddt, dBC, dA, dvectors, dinitial,
+            self.u, *self.inputs, records, dy, dense(dfinal), du, ddt, dBC, dA, dvectors, dinitial,
             U_STRIDE=self.u.stride(0), DY_STRIDE=dy.stride(0), **self.constants,
-            AGAIN=TUNE["again"], SPAN=TUNE["back_span"], PREFETCH=TUNE["back_prefetch"], maxnreg=TUNE["back_regs"],
+            AGAIN=TUNE["again"], SPAN=TUNE["back_span"],
         )  # fmt: skip
         return [du, ddt, dA.sum(0), dBC.sum(1), dvectors[:, 0].sum(0), dvectors[:, 1].sum(0)]
 
 
-@torch.library.custom_op("longreach::selective_scan", mutates_args=())
 def _forward(
     u: Tensor, dt: Tensor, A: Tensor, BC: Tensor, D: Tensor | None, dt_bias: Tensor | None,
     state: Tensor | None, bounds: Tensor, longest: int, softplus: bool, final: bool,
@@ -121,8 +113,7 @@ def _forward(
     return y, last if final else scan.states(0), entering
 
 
-@_forward.register_fake
-def _(
+def _forward_shapes(
     u: Tensor, dt: Tensor, A: Tensor, BC: Tensor, D: Tensor | None, dt_bias: Tensor | None,
     state: Tensor | None, bounds: Tensor, longest: int, softplus: bool, final: bool,
 ) -> tuple[Tensor, ...]:  # fmt: skip
@@ -131,23 +122,24 @@ def _(
     return u.new_empty(u.shape), *(A.new_empty(n, *A.shape) for n in counts)
 
 
-@torch.library.custom_op("longreach::selective_scan_backward", mutates_args=())
 def _backward(
     u: Tensor, dt: Tensor, A: Tensor, BC: Tensor, D: Tensor | None, dt_bias: Tensor | None,
     state: Tensor | None, bounds: Tensor, entering: Tensor, dy: Tensor, dfinal: Tensor | None,
-    longest: int, softplus: bool,
+    longest: int, softplus: bool, final: bool,
 ) -> list[Tensor]:  # fmt: skip
     scan = _Scan(u, dt, A, BC, D, dt_bias, bounds, longest, softplus)
-    dy = token_rows(dy)
+    dy, dfinal = token_rows(dy), dfinal if final else None
     if scan.by_sequence is None:
         dstate = scan.states(0 if state is None else scan.count)
         return [*scan.gradients(state, dy, dfinal, None if state is None else dstate), dstate]
     leaving, dstate = scan.carry(dy, True, dfinal)
-    return [*scan.gradients(entering, dy, leaving, None), scan.states(0) if state is None else dstate]
+    return [
+        *scan.gradients(entering, dy, leaving, None),
+        scan.states(0) if state is None else dstate,
+    ]
 
 
-@_backward.register_fake
-def _(
+def _backward_shapes(
     u: Tensor, dt: Tensor, A: Tensor, BC: Tensor, D: Tensor | None, dt_bias: Tensor | None,
     state: Tensor | None, *rest: object,
 ) -> list[Tensor]:  # fmt: skip
@@ -155,17 +147,6 @@ def _(
     return [*(t.new_empty(t.shape) for t in (u, dt, A, BC, A[:, 0], A[:, 0])), dstate]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.longest, ctx.softplus, ctx.final = inputs
-    ctx.save_for_backward(*tensors, output[2])
-    ctx.set_materialize_grads(False)
-
-
-def _gradients(ctx: Any, dy: Tensor | None, dfinal: Tensor | None, _: object) -> tuple[Any, ...]:
-    saved = ctx.saved_tensors
-    dy = torch.zeros_like(saved[0]) if dy is None else dy
-    gradients = _backward(*saved, dy, dfinal if ctx.final else None, ctx.longest, ctx.softplus)
-    return *(None if t is None else g for t, g in zip(saved, gradients, strict=False)), *[None] * 4
-
-
-_forward.register_autograd(_gradients, setup_context=_save)
+_scan = kernel_operator(
+    "selective_scan", _forward, _backward, (_forward_shapes, _backward_shapes), settings=3, kept=1
+)

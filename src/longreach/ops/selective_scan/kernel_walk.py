@@ -56,7 +56,14 @@ def _layout(tile, WIDTH: tl.constexpr, N: tl.constexpr, CELLS: tl.constexpr):
     quad, k = tl.arange(0, CELLS // 4)[None, :, None], tl.arange(0, 4)[None, None, :]
     n = quad * 4 + k
     in_state = inside[:, None, None] & ((n < N) | (N == CELLS))
-    return d, inside, n, d[:, None, None] * N + n, in_state, (quad * WIDTH + d[:, None, None]) * 4 + k
+    return (
+        d,
+        inside,
+        n,
+        d[:, None, None] * N + n,
+        in_state,
+        (quad * WIDTH + d[:, None, None]) * 4 + k,
+    )
 
 
 @triton.jit
@@ -65,24 +72,28 @@ def _sum_cells(values):
 
 
 @triton.jit
-def _prefetch(BC, first, start, end, CELLS: tl.constexpr, SPAN: tl.constexpr):
-    token = _token(first + tl.arange(0, 32) % SPAN, start, end)
-    tl.inline_asm_elementwise("prefetch.global.L1 [$1]; mov.u32 $0, 0;", "=r,l", [BC + token * (2 * CELLS)], tl.int32, False, 1)
+def _spread(row):
+    """B and C, for every thread, from a row of which each thread holds one value."""
+    pairs = tl.permute(tl.reshape(row, (1, 2, row.shape[0] // 8, 4)), (0, 2, 3, 1))
+    b, c = tl.split(pairs)
+    return b, c
 
 
 @triton.jit
 def walk(
     u, dt, BC, A, D, dt_bias, bounds, initial, y, final, records, decays,
     U_STRIDE: tl.constexpr, DT_STRIDE: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr,
-    CELLS: tl.constexpr, SPAN: tl.constexpr, SOFTPLUS: tl.constexpr, REVERSE: tl.constexpr, PREFETCH: tl.constexpr,
+    CELLS: tl.constexpr, SPAN: tl.constexpr, SOFTPLUS: tl.constexpr, REVERSE: tl.constexpr,
+    RECORD: tl.constexpr,
 ):  # fmt: skip
-    """Writes whichever is not None of y, the final state, the state entering each span (`records`)
+    """Writes whichever is not None of y, the final state, the state at every `RECORD`-th token
     and the decay over the whole sequence. In `REVERSE`, u is dy and the state is its gradient."""
     tiles: tl.constexpr = (WIDTH + LANES - 1) // LANES
     sequence = tl.program_id(0) // tiles
     start, end = tl.load(bounds + sequence), tl.load(bounds + sequence + 1)
     d, inside, n, cell, in_state, recorded = _layout(tl.program_id(0) % tiles, WIDTH, N, CELLS)
     own = sequence.to(tl.int64) * (WIDTH * N)
+    BC += tl.arange(0, 2 * CELLS)
 
     rate = tl.load(A + cell, in_state, 0.0) * LOG2_E
     skip, bias = _per_channel(D, d, inside), _per_channel(dt_bias, d, inside)
@@ -94,33 +105,33 @@ def walk(
     if spans > 0:
         stride: tl.constexpr = -SPAN if REVERSE else SPAN
         first = start + (spans - 1) * SPAN if REVERSE else start
+        next_bc = _load_span(BC, first, start, end, True, 2 * CELLS, SPAN)
         next_u = _load_span(u + d, first, start, end, inside, U_STRIDE, SPAN)
         next_dt = _load_span(dt + d, first, start, end, inside, DT_STRIDE, SPAN)
         for span in range(spans):
-            us, dts = next_u, next_dt
+            us, dts, bcs = next_u, next_dt, next_bc
             next_u = _load_span(u + d, first + stride, start, end, inside, U_STRIDE, SPAN)
             next_dt = _load_span(dt + d, first + stride, start, end, inside, DT_STRIDE, SPAN)
-            if PREFETCH:
-                _prefetch(BC, first + stride, start, end, CELLS, SPAN)
-            entering, ys = S, ()
+            next_bc = _load_span(BC, first + stride, start, end, True, 2 * CELLS, SPAN)
+            ys = ()
             for j in tl.static_range(SPAN):
                 token = first + (SPAN - 1 - j if REVERSE else j)
-                row = BC + _token(token, start, end) * (2 * CELLS) + n
+                if records is not None and j % RECORD == 0:
+                    number = start // RECORD + sequence + span * (SPAN // RECORD) + j // RECORD
+                    place = records + number.to(tl.int64) * (WIDTH * CELLS) + recorded
+                    tl.store(place, S, inside[:, None, None] & (token < end))
+                b, c = _spread(bcs[SPAN - 1 - j if REVERSE else j])
                 value = us[SPAN - 1 - j if REVERSE else j].to(tl.float32)
                 step = _step_size(dts[SPAN - 1 - j if REVERSE else j], bias, token < end, SOFTPLUS)
                 kept = tl.exp2(step[:, None, None] * rate)
                 elapsed += step
                 if REVERSE:
                     value = tl.where(token < end, value, 0.0)
-                    S = kept * (S + value[:, None, None] * tl.load(row + CELLS))
+                    S = kept * (S + value[:, None, None] * c)
                 else:
-                    S = kept * S + (step * value)[:, None, None] * tl.load(row)
+                    S = kept * S + (step * value)[:, None, None] * b
                 if y is not None:
-                    ys += (_sum_cells(S * tl.load(row + CELLS)) + skip * value,)
-            # Stores come last, since a load cannot be moved ahead of one.
-            if records is not None:
-                record = (start // SPAN + sequence + span).to(tl.int64) * (WIDTH * CELLS)
-                tl.store(records + record + recorded, entering, inside[:, None, None])
+                    ys += (_sum_cells(S * c) + skip * value,)
             if y is not None:
                 out = y + first.to(tl.int64) * WIDTH + d
                 for i in tl.static_range(SPAN):
@@ -142,7 +153,9 @@ def _sum_channels(values, totals, i: tl.constexpr, OPERAND: tl.constexpr):
     """
     ones = tl.broadcast_to((tl.arange(0, 8) == i)[None, :], (LANES // 2, 8))
     pairs = tl.reshape(values.to(OPERAND), (LANES // 2, totals.shape[0]))
-    return tl.dot(tl.trans(pairs), ones.to(tl.float32).to(OPERAND), totals, input_precision="tf32x3")
+    return tl.dot(
+        tl.trans(pairs), ones.to(tl.float32).to(OPERAND), totals, input_precision="tf32x3"
+    )
 
 
 @triton.jit
@@ -150,7 +163,7 @@ def walk_back(
     u, dt, BC, A, D, dt_bias, bounds, records, dy, dfinal, du, ddt, dBC, dA, dvectors, dinitial,
     U_STRIDE: tl.constexpr, DT_STRIDE: tl.constexpr, DY_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr, N: tl.constexpr, CELLS: tl.constexpr, SPAN: tl.constexpr,
-    SOFTPLUS: tl.constexpr, PREFETCH: tl.constexpr, AGAIN: tl.constexpr,
+    SOFTPLUS: tl.constexpr, AGAIN: tl.constexpr,
 ):  # fmt: skip
     """Last span first: replays a span from its record into registers, then unwinds it.
 
@@ -163,6 +176,7 @@ def walk_back(
     start, end = tl.load(bounds + sequence), tl.load(bounds + sequence + 1)
     d, inside, n, cell, in_state, recorded = _layout(tile, WIDTH, N, CELLS)
     own = sequence.to(tl.int64) * (WIDTH * N)
+    BC += tl.arange(0, 2 * CELLS)
     records += (start // SPAN + sequence).to(tl.int64) * (WIDTH * CELLS) + recorded
 
     rate = tl.load(A + cell, in_state, 0.0) * LOG2_E
@@ -176,35 +190,38 @@ def walk_back(
     if span >= 0:
         first = start + span * SPAN
         next_S = tl.load(records + span.to(tl.int64) * (WIDTH * CELLS), inside[:, None, None], 0.0)
+        next_bc = _load_span(BC, first, start, end, True, 2 * CELLS, SPAN)
         next_u = _load_span(u + d, first, start, end, inside, U_STRIDE, SPAN)
         next_dt = _load_span(dt + d, first, start, end, inside, DT_STRIDE, SPAN)
         next_dy = _load_span(dy + d, first, start, end, inside, DY_STRIDE, SPAN)
         for _ in range(span + 1):
             S, us, dts, dys = next_S.to(tl.float32), next_u, next_dt, next_dy
+            bcs = next_bc
             span = tl.maximum(span - 1, 0)
-            next_S = tl.load(records + span.to(tl.int64) * (WIDTH * CELLS), inside[:, None, None], 0.0)
+            next_S = tl.load(
+                records + span.to(tl.int64) * (WIDTH * CELLS), inside[:, None, None], 0.0
+            )
             next_u = _load_span(u + d, first - SPAN, start, end, inside, U_STRIDE, SPAN)
             next_dt = _load_span(dt + d, first - SPAN, start, end, inside, DT_STRIDE, SPAN)
             next_dy = _load_span(dy + d, first - SPAN, start, end, inside, DY_STRIDE, SPAN)
-            if PREFETCH:
-                _prefetch(BC, first - SPAN, start, end, CELLS, SPAN)
+            next_bc = _load_span(BC, first - SPAN, start, end, True, 2 * CELLS, SPAN)
             db, dc = tl.zeros([2 * CELLS, 8], tl.float32), tl.zeros([2 * CELLS, 8], tl.float32)
             decayed, steps, douts = (), (), ()
             for i in tl.static_range(SPAN):
                 step = _step_size(dts[i], bias, first + i < end, SOFTPLUS)
                 dout = tl.where(first + i < end, dys[i].to(tl.float32), 0.0)
-                b = tl.load(BC + _token(first + i, start, end) * (2 * CELLS) + n, eviction_policy="evict_last")
+                b, _c = _spread(bcs[i])
                 S *= tl.exp2(step[:, None, None] * rate)
                 decayed, steps, douts = decayed + (S,), steps + (step,), douts + (dout,)
                 S += (step * us[i].to(tl.float32))[:, None, None] * b
                 dc = _sum_channels(dout[:, None, None] * S, dc, i, OPERAND)
             dus, ddts = (), ()
             for i in tl.static_range(SPAN - 1, -1, -1):
-                row = BC + _token(first + i, start, end) * (2 * CELLS) + n
+                b, c = _spread(tl.where(first >= start, bcs[i], 0.0))
                 step, dout, value = steps[i], douts[i], us[i].to(tl.float32)
-                dS += dout[:, None, None] * tl.load(row + CELLS)
+                dS += dout[:, None, None] * c
                 db = _sum_channels(dS * (step * value)[:, None, None], db, i, OPERAND)
-                dadded = _sum_cells(dS * tl.load(row))
+                dadded = _sum_cells(dS * b)
                 dlog = dS * decayed[i]
                 drate += dlog * step[:, None, None]
                 dstep = _sum_cells(dlog * rate) * (1 / LOG2_E) + dadded * value

@@ -1,14 +1,22 @@
 """Launches SSD's Triton kernels, as torch operators."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from longreach.ops.carry.kernel import triton_carry
-from longreach.ops.kernel_parts import chunk_capacity, has_large_shared_memory, padded, token_rows
+from longreach.ops.kernel_operator import kernel_operator
+from longreach.ops.kernel_parts import (
+    chunk_capacity,
+    dense,
+    has_large_shared_memory,
+    padded,
+    tile_count,
+    token_rows,
+)
 from longreach.ops.splitting import cut, over_state_slices, segment_count, segment_length
 from longreach.ops.ssd.kernel_gradients import across_chunks, within_chunks
 from longreach.ops.ssd.kernel_steps import prepare_steps, step_gradients
@@ -24,22 +32,26 @@ _ARITHMETIC = {
     torch.float16: (32, torch.float32, "tf32"),
     torch.float32: (32, torch.float32, "tf32x3"),
 }
-TUNE = {"form": 0, "out": (4, 2), "rev": (4, 2), "state": (4, 3), "within": (4, 3), "across": (4, 2), "tile_n": 64, "state_form": 1, "rev_form": 0}
+TUNE = {
+    "out": (4, 1),
+    "rev": (4, 2),
+    "state": (4, 3),
+    "within": (4, 1),
+    "across": (4, 3),
+    "tile_n": 64,
+}
 
 
 def triton_ssd(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
     sequences: Sequences, softplus: bool, final: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    def scan(part: slice) -> tuple[Tensor, Tensor]:
-        return _forward(
-            x, dt, A.float(), B[..., part].to(x.dtype), C[..., part].to(x.dtype),
-            None if D is None or part.start else D.float(),
-            None if state is None else state[..., part].float(),
-            sequences.bounds, sequences.longest, softplus, final,
-        )[:2]  # fmt: skip
+    def scan(D: Tensor | None, B: Tensor, C: Tensor, state: Tensor | None) -> Sequence[Tensor]:
+        settings = (sequences.longest, softplus, final)
+        return _scan(x, dt, A.float(), B, C, D, state, sequences.bounds, *settings)
 
-    return over_state_slices(scan, B.shape[-1], _WIDEST_STATE)
+    D, state = (None if tensor is None else tensor.float() for tensor in (D, state))
+    return over_state_slices(scan, D, _WIDEST_STATE, B.to(x.dtype), C.to(x.dtype), state)
 
 
 def _segment_length(x: Tensor, longest: int) -> int:
@@ -55,7 +67,7 @@ class _Scan:
         bounds: Tensor, longest: int, softplus: bool,
     ) -> None:  # fmt: skip
         self.x, self.B, self.C = token_rows(x), token_rows(B), token_rows(C)
-        self.dt, self.A, self.D = dt.contiguous(), A.contiguous(), D if D is None else D.contiguous()
+        self.dt, self.A, self.D = dt.contiguous(), A.contiguous(), dense(D)
         (tokens, H, P), (G, N) = x.shape, B.shape[1:]
         Q, self.operand, precision = _ARITHMETIC[x.dtype]
         self.state_shape = (H, P, N)
@@ -67,7 +79,7 @@ class _Scan:
             "H": H, "G": G, "P": P, "N": N, "Q": Q, "PRECISION": precision,
             "OPERAND": tl.bfloat16 if self.operand == torch.bfloat16 else tl.float32,
         }  # fmt: skip
-        self.step_grid = (self.chunks, triton.cdiv(H, _HEADS_PER_STEP_TILE))
+        self.step_grid = (self.chunks, tile_count(H, _HEADS_PER_STEP_TILE))
         self.step_constants = {"H": H, "Q": Q, "HEADS": _HEADS_PER_STEP_TILE, "SOFTPLUS": softplus}
         self.spans = bounds.new_empty(self.chunks, 2)
         self.dts = A.new_empty(self.chunks, H, Q)
@@ -94,12 +106,11 @@ class _Scan:
         queries, keys = (self.B, self.C) if reverse else (self.C, self.B)
         H, P, N = self.state_shape
         tile = min(padded(P), self.constants["Q"])
-        walk[(self.count * H * triton.cdiv(P, tile),)](
+        walk[(self.count * H * tile_count(P, tile),)](
             queries, keys, values, self.dts, self.logs, None if outputs is None else self.D,
-            self.bounds, None if initial is None else initial.contiguous(),
+            self.bounds, dense(initial),
             outputs, final, records, decays, queries.stride(0), keys.stride(0), values.stride(0),
             TILE_P=tile, TILE_N=padded(N), REVERSE=reverse, **self.constants,
-            FORM=TUNE["state_form" if outputs is None else "rev_form" if reverse else "form"],
             **self._launch("state" if outputs is None else "rev" if reverse else "out"),
         )  # fmt: skip
 
@@ -116,7 +127,7 @@ class _Scan:
         while shares * self.chunks < 2 * _WALKS and H // shares % 2 == 0:
             shares *= 2
         tile_n = min(padded(N), TUNE["tile_n"])
-        tiles = triton.cdiv(N, tile_n)
+        tiles = tile_count(N, tile_n)
         inputs = (self.x, dy, self.B, self.C)
         common = (*inputs, self.dts, self.logs, self.spans)
         strides = [tensor.stride(0) for tensor in inputs]
@@ -127,7 +138,9 @@ class _Scan:
             TILE_P=Q, TILE_N=padded(N), **self.constants, **self._launch("within"),
         )  # fmt: skip
         outer = self.A.new_empty(self.chunks, H, tiles, 3, Q)
-        dB, dC = (self.A.new_empty(len(dy), G, shares // G, N) for _ in range(2))
+        whole = shares == G  # Otherwise each share writes a part of the sum, in fp32.
+        shape, like = ((len(dy), G, N), dy) if whole else ((len(dy), G, shares // G, N), self.A)
+        dB, dC = like.new_empty(shape), like.new_empty(shape)
         across_chunks[self.chunks * tiles, shares](
             *common, states, dstates, dscores, dB, dC, outer, shares, *strides,
             TILE_P=Q, TILE_N=tile_n, **self.constants, **self._launch("across"),
@@ -137,11 +150,11 @@ class _Scan:
             self.dt, self.A, self.spans, self.dts, inner, outer, ddt, totals,
             TILES=tiles, **self.step_constants,
         )  # fmt: skip
-        dB, dC = ((t.sum(2) if shares > G else t.squeeze(2)).to(dy.dtype) for t in (dB, dC))
+        if not whole:
+            dB, dC = dB.sum(2).to(dy.dtype), dC.sum(2).to(dy.dtype)
         return [ddt, totals[:, 0].sum(0), dB, dC, totals[:, 1].sum(0)]
 
 
-@torch.library.custom_op("longreach::ssd", mutates_args=())
 def _forward(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
     bounds: Tensor, longest: int, softplus: bool, final: bool,
@@ -158,8 +171,7 @@ def _forward(
     return y, last if final else scan.states(0), entering
 
 
-@_forward.register_fake
-def _(
+def _forward_shapes(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
     bounds: Tensor, longest: int, softplus: bool, final: bool,
 ) -> tuple[Tensor, ...]:  # fmt: skip
@@ -168,21 +180,20 @@ def _(
     return x.new_empty(x.shape), *(A.new_empty(n, *x.shape[1:], B.shape[-1]) for n in counts)
 
 
-@torch.library.custom_op("longreach::ssd_backward", mutates_args=())
 def _backward(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
     bounds: Tensor, entering: Tensor, dy: Tensor, dfinal: Tensor | None,
-    longest: int, softplus: bool,
+    longest: int, softplus: bool, final: bool,
 ) -> list[Tensor]:  # fmt: skip
     """Two walks record the state and its gradient at every chunk; the rest runs in parallel."""
     scan = _Scan(x, dt, A, B, C, D, bounds, longest, softplus)
-    dy, dx = token_rows(dy), x.new_empty(x.shape)
+    dy, dx, dfinal = token_rows(dy), x.new_empty(x.shape), dfinal if final else None
     states, dstates = (scan.states(scan.chunks, scan.operand) for _ in range(2))
     if scan.by_sequence is None:
         dstate = scan.states(0 if state is None else scan.count)
         scan.walk(scan.x, False, state, records=states)
-        final = None if state is None else dstate
-        scan.walk(dy, True, dfinal, outputs=dx, records=dstates, final=final)
+        wanted = None if state is None else dstate
+        scan.walk(dy, True, dfinal, outputs=dx, records=dstates, final=wanted)
     else:
         leaving, dstate = scan.carry(dy, True, dfinal)
         dstate = scan.states(0) if state is None else dstate
@@ -191,8 +202,7 @@ def _backward(
     return [dx, *scan.parallel_gradients(dy, states, dstates), dstate]
 
 
-@_backward.register_fake
-def _(
+def _backward_shapes(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
     *rest: object,
 ) -> list[Tensor]:  # fmt: skip
@@ -200,17 +210,6 @@ def _(
     return [*(t.new_empty(t.shape) for t in (x, dt, A, B, C, A)), dstate]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.longest, ctx.softplus, ctx.final = inputs
-    ctx.save_for_backward(*tensors, output[2])
-    ctx.set_materialize_grads(False)
-
-
-def _gradients(ctx: Any, dy: Tensor | None, dfinal: Tensor | None, _: object) -> tuple[Any, ...]:
-    saved = ctx.saved_tensors
-    dy = torch.zeros_like(saved[0]) if dy is None else dy
-    gradients = _backward(*saved, dy, dfinal if ctx.final else None, ctx.longest, ctx.softplus)
-    return *(None if t is None else g for t, g in zip(saved, gradients, strict=False)), *[None] * 4
-
-
-_forward.register_autograd(_gradients, setup_context=_save)
+_scan = kernel_operator(
+    "ssd", _forward, _backward, (_forward_shapes, _backward_shapes), settings=3, kept=1
+)

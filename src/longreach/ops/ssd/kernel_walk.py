@@ -8,6 +8,10 @@ With l the running log-decay in a chunk of Q tokens, and S the (P, N) state ente
 The state stays in registers, so the forward pass moves only x and y. The gradients of x and of the
 state obey the same two equations backward in time, with dy for x and with B and C exchanged. So
 the kernel speaks of queries, keys and values, and serves both directions.
+
+Outputs are computed transposed, (P, Q). The state is then the left operand of its product, which
+Hopper reads from registers, and no product's result is ever transposed into another, which Triton
+can miscompile.
 """
 
 import triton
@@ -31,7 +35,7 @@ def walk(
     QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr,
     H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
     Q: tl.constexpr, TILE_P: tl.constexpr, TILE_N: tl.constexpr,
-    OPERAND: tl.constexpr, PRECISION: tl.constexpr, REVERSE: tl.constexpr, FORM: tl.constexpr,
+    OPERAND: tl.constexpr, PRECISION: tl.constexpr, REVERSE: tl.constexpr,
 ):  # fmt: skip
     """Writes whichever is not None of the outputs, the final state, the state entering each chunk
     (`records`) and the decay over the whole sequence."""
@@ -42,12 +46,8 @@ def walk(
     i = tl.arange(0, Q)
     p = tl.program_id(0) % tiles * TILE_P + tl.arange(0, TILE_P)
     n = tl.arange(0, TILE_N)
-    if FORM == 0:
-        cell = p[None, :] * N + n[:, None]
-        in_state = (p[None, :] < P) & (n[:, None] < N)
-    else:
-        cell = p[:, None] * N + n[None, :]
-        in_state = (p[:, None] < P) & (n[None, :] < N)
+    cell = p[:, None] * N + n[None, :]
+    in_state = (p[:, None] < P) & (n[None, :] < N)
     own = (sequence.to(tl.int64) * H + head) * (P * N)
     group = head // (H // G) * N
 
@@ -66,45 +66,33 @@ def walk(
         entry = (start // Q + sequence + chunk).to(tl.int64) * H + head
         dt, log = tl.load(dts + entry * Q + i), tl.load(logs + entry * Q + i)
         last = tl.load(logs + entry * Q + Q - 1)
-        k = load_tile(keys + first * KEY_STRIDE + group, i[:, None], n[None, :], length, KEY_STRIDE, N).to(OPERAND)
-        v = load_tile(values + first * VALUE_STRIDE + head * P, i[:, None], p[None, :], length, VALUE_STRIDE, P).to(OPERAND)
+        rows = i[:, None]
+        k = load_tile(keys + first * KEY_STRIDE + group, rows, n[None, :], length, KEY_STRIDE, N)
+        v_base = values + first * VALUE_STRIDE + head * P
+        v = load_tile(v_base, rows, p[None, :], length, VALUE_STRIDE, P)
+        k, v, rounded = k.to(OPERAND), tl.trans(v.to(OPERAND)), S.to(OPERAND)
         read, write = decay(log), decay(last - log) * dt
         if REVERSE:
             read, write = write, read
-        rounded = S.to(OPERAND)
         if records is not None:
             tl.store(records + entry * (P * N) + cell, rounded, in_state)
         if outputs is not None:
-            q = load_tile(queries + first * QUERY_STRIDE + group, i[:, None], n[None, :], length, QUERY_STRIDE, N).to(OPERAND)
-            if FORM == 1:
-                scores = tl.dot(k, tl.trans(q), input_precision=PRECISION)
-            else:
-                scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
-            if REVERSE != (FORM == 1):
-                scores *= decay(log[None, :] - log[:, None]) * dt[:, None]
-                scores = tl.where(i[None, :] >= i[:, None], scores, 0.0)
-            else:
+            q_base = queries + first * QUERY_STRIDE + group
+            q = tl.trans(load_tile(q_base, rows, n[None, :], length, QUERY_STRIDE, N).to(OPERAND))
+            scores = tl.dot(k, q, input_precision=PRECISION)  # (keys, queries)
+            if REVERSE:
                 scores *= decay(log[:, None] - log[None, :]) * dt[None, :]
-                scores = tl.where(i[:, None] >= i[None, :], scores, 0.0)
-            if D is not None:
-                scores = tl.where(i[:, None] == i[None, :], scores + skip, scores)
-            if FORM == 1:
-                y = tl.dot(rounded, tl.trans(q), input_precision=PRECISION) * read[None, :]
-                y = tl.dot(tl.trans(v), scores.to(OPERAND), y, input_precision=PRECISION)
-                place = outputs + (first * H + head) * P + i[None, :] * (H * P) + p[:, None]
-                tl.store(place, y, (i[None, :] < length) & (p[:, None] < P))
+                scores = tl.where(rows >= i[None, :], scores, 0.0)
             else:
-                if FORM == 0:
-                    y = tl.dot(q, rounded, input_precision=PRECISION) * read[:, None]
-                else:
-                    y = tl.dot(q, tl.trans(rounded), input_precision=PRECISION) * read[:, None]
-                y = tl.dot(scores.to(OPERAND), v, y, input_precision=PRECISION)
-                place = outputs + (first * H + head) * P + i[:, None] * (H * P) + p[None, :]
-                tl.store(place, y, (i[:, None] < length) & (p[None, :] < P))
-        if FORM == 0:
-            S = tl.dot(tl.trans(k), (v * write[:, None]).to(OPERAND), S * decay(last), input_precision=PRECISION)
-        else:
-            S = tl.dot((tl.trans(v) * write[None, :]).to(OPERAND), k, S * decay(last), input_precision=PRECISION)
+                scores *= decay(log[None, :] - log[:, None]) * dt[:, None]
+                scores = tl.where(rows <= i[None, :], scores, 0.0)
+            if D is not None:
+                scores = tl.where(rows == i[None, :], scores + skip, scores)
+            y = tl.dot(rounded, q, input_precision=PRECISION) * read[None, :]
+            y = tl.dot(v, scores.to(OPERAND), y, input_precision=PRECISION)
+            place = outputs + (first * H + head) * P + i[None, :] * (H * P) + p[:, None]
+            tl.store(place, y, (i[None, :] < length) & (p[:, None] < P))
+        S = tl.dot((v * write[None, :]).to(OPERAND), k, S * decay(last), input_precision=PRECISION)
         total += last.to(tl.float32)
     if final is not None:
         tl.store(final + own + cell, S, in_state)
