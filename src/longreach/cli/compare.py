@@ -36,7 +36,7 @@ def command(
     match: Annotated[str | None, typer.Option(help="parameters (default) or flops.")] = None,
     seeds: Annotated[int | None, typer.Option(help="Runs of each arm; 3 by default.")] = None,
     steps: Annotated[int | None, typer.Option(help="Steps of each run.")] = None,
-    data: Annotated[str | None, typer.Option(help="Text, as `train` takes it.")] = None,
+    data: Annotated[str | None, typer.Option(help="Text, or a task's haystack.")] = None,
     task: Annotated[
         str | None, typer.Option(help="Train and test on a generated task, not on text.")
     ] = None,
@@ -71,10 +71,11 @@ def command(
         sizes=size and values.items(size, "--size"),
         match=match,
         seeds=seeds,
-        task=task and {"name": task},
+        task=task and {"name": task, "haystack": data},
         learning_rates=learning_rates and values.numbers(learning_rates, "--learning-rates"),
     )
-    shared = _given(steps=steps, data=data, tokenizer=tokenizer, objective=objective)
+    text = None if task else data
+    shared = _given(steps=steps, data=text, tokenizer=tokenizer, objective=objective)
     shared = dotted_keys(shared | {"system": _given(device=device)})
     shared |= parse_overrides(settings or [])
     sources, out = sources or [], out.expanduser()

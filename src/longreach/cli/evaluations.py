@@ -156,6 +156,8 @@ def _judged(request: Request) -> Outcome:
     if request.judge is None:
         raise LongreachError("gen-ppl needs --judge, a model that scores the samples")
     sampling = Sampling.parse({"max_tokens": 256} | parse_overrides(request.set or []))
+    if sampling.seed is not None:
+        raise LongreachError("each sample gets a seed of its own, from --seed; use that option")
     result = judge_samples(
         request.load(),
         request.load(request.judge),

@@ -84,7 +84,9 @@ class _Painter:
             if legend:
                 lines = [Line2D([], [], **self._style(arm)) for arm in self._arms]
                 names = [_short(arm) for arm in self._arms]
-                grid[0].figure.legend(lines, names, loc="outside right upper", fontsize=9)
+                figure = grid[0].figure
+                figure.set_figwidth(figure.get_figwidth() + 0.07 * max(map(len, names)))
+                figure.legend(lines, names, loc="outside right upper", fontsize=9)
         return Chart(section, caption, image.getvalue())
 
     def _style(self, arm: str) -> dict[str, Any]:

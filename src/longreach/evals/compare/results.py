@@ -32,7 +32,7 @@ class Metric:
     places: int
 
     def shown(self, value: float, sign: str = "") -> str:
-        return f"{value * self.scale:{sign}.{self.places}f}"
+        return f"{value * self.scale:{sign}z.{self.places}f}"
 
     def interval(self, estimate: Estimate, sign: str = "") -> str:
         ends = estimate.interval
