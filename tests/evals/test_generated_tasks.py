@@ -85,6 +85,14 @@ def test_examples_nearly_fill_their_length_and_end_with_a_right_answer(name, set
             assert task.mark(answer, example.expected) == 1
 
 
+def test_a_tokenizer_that_marks_the_start_of_a_text_still_gets_its_length():
+    class Marking(ByteTokenizer):
+        def encode(self, text):
+            return [32, 32, *super().encode(text)]
+
+    assert 3970 < len(task_named("passkey").example(Materials(Marking()), 4000, 0).ids) <= 4000
+
+
 @pytest.mark.parametrize("name", TASKS)
 def test_an_untrained_model_is_at_chance(name):
     solver = ModelSolver(micro_model("transformer"))

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -8,12 +9,14 @@ from longreach import load
 from longreach.errors import LongreachError
 from tests.models import micro_model
 
-pytest.importorskip("lm_eval")
+lm_eval = pytest.importorskip("lm_eval")
 transformers = pytest.importorskip("transformers")
 
 from lm_eval.models.huggingface import HFLM  # noqa: E402
+from lm_eval.tasks import TaskManager  # noqa: E402
 
 from longreach.evals.harness import HarnessModel  # noqa: E402
+from longreach.evals.suites import SUITES  # noqa: E402
 from longreach.text import ByteTokenizer  # noqa: E402
 
 PAIRS = [("The sky is", " blue"), ("", "Start"), ("Ends in a space ", "so"), ("long " * 20, "cut")]
@@ -63,6 +66,23 @@ def test_each_generation_has_its_own_stops_and_limit(both):
     theirs, ours = (lm.generate_until(mixed) for lm in both)
     assert ours == theirs == [both[1].generate_until([request])[0] for request in mixed]
     assert len(ours[0]) <= 4 < len(ours[1])
+
+
+def test_a_chat_is_rendered_as_the_model_would_be_prompted():
+    model = micro_model("transformer")
+    lm, chat = HarnessModel(model), [{"role": "user", "content": "Hé?"}]
+    prompt = lm.apply_chat_template(chat)
+    assert lm.tok_encode(prompt) == model.tokenizer.encode_chat(chat)
+    begun = [*chat, {"role": "assistant", "content": " So"}]
+    assert lm.apply_chat_template(begun, add_generation_prompt=False) == prompt + " So"
+
+
+def test_the_suites_name_tasks_that_the_harness_has():
+    folders = "lambada hellaswag piqa arc winogrande openbookqa super_glue/boolq longbench"
+    root = Path(lm_eval.__file__).parent / "tasks"
+    known = TaskManager(include_path=[root / f for f in folders.split()], include_defaults=False)
+    assert [len(suite.tasks) for suite in SUITES.values()] == [8, 16]
+    assert {name for suite in SUITES.values() for name in suite.tasks} <= set(known.all_tasks)
 
 
 def test_middle_truncation_keeps_both_ends():

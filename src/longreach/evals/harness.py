@@ -4,15 +4,16 @@ Importing this module registers it with the harness as `longreach`.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 from zlib import crc32
 
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from tqdm import tqdm
 
 from longreach.api import Model, load
 from longreach.engine import Sampling
@@ -20,7 +21,9 @@ from longreach.errors import LongreachError, unknown
 from longreach.objectives import likelihoods
 
 Truncation = Literal["left", "middle"]
+T = TypeVar("T")
 
+_BATCHES_A_GROUP = 8
 _ROLLING_WINDOW = 2048
 _GENERATED_TOKENS = 256
 _SAMPLING_KEYS = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
@@ -109,8 +112,12 @@ class HarnessModel(TemplateLM):
             sampling = self._sampling(options, crc32(f"{self.seed}/{len(prompts)}".encode()))
             prompts.append(self._cut(self.model.tokenizer.encode_prompt(text), sampling.max_tokens))
             samplings.append(sampling)
-        replies = self.model.complete(prompts, samplings, max_batch=self.batch_size)
-        texts = [reply.text for reply in replies]
+
+        def complete(group: list[int]) -> list[str]:
+            asked = [prompts[i] for i in group], [samplings[i] for i in group]
+            return [reply.text for reply in self.model.complete(*asked, max_batch=self.batch_size)]
+
+        texts = self._in_groups(complete, [len(prompt) for prompt in prompts], "generating")
         self._remember("generate_until", [r.args for r in requests], texts)
         return texts
 
@@ -132,10 +139,31 @@ class HarnessModel(TemplateLM):
             ]
         # The options of one question share their noise, which then cancels between them.
         seeds = [crc32(f"{self.seed}/{given}".encode()) for given, _ in pairs]
-        scores = likelihoods(
-            self.model.network, pairs, batch_size=self.batch_size, samples=self.samples, seed=seeds
-        )
-        return [(scored.log_prob, scored.greedy) for scored in scores]
+
+        def score(group: list[int]) -> list[tuple[float, bool]]:
+            scores = likelihoods(
+                self.model.network,
+                [pairs[i] for i in group],
+                batch_size=self.batch_size,
+                samples=self.samples,
+                seed=[seeds[i] for i in group],
+            )
+            return [(scored.log_prob, scored.greedy) for scored in scores]
+
+        return self._in_groups(score, [len(given) + len(rest) for given, rest in pairs], "scoring")
+
+    def _in_groups(
+        self, answer: Callable[[list[int]], list[T]], lengths: Sequence[int], doing: str
+    ) -> list[T]:
+        """Answer requests by index, with progress. The longest go first, to fail early."""
+        order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+        size = _BATCHES_A_GROUP * self.batch_size
+        answers: dict[int, T] = {}
+        with tqdm(total=len(order), desc=doing, disable=None) as bar:
+            for group in (order[first : first + size] for first in range(0, len(order), size)):
+                answers.update(zip(group, answer(group), strict=True))
+                bar.update(len(group))
+        return [answers[index] for index in range(len(order))]
 
     def _sampling(self, options: dict[str, Any], seed: int) -> Sampling:
         given = dict(normalize_gen_kwargs(options, _GENERATED_TOKENS))

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from longreach.errors import LongreachError
 from longreach.evals.tasks import Task, task_named
@@ -59,6 +59,17 @@ class Plan(Record):
     learning_rates: tuple[PositiveFloat, ...] = ()
     search_seeds: int = Field(1, ge=1, le=1000)
     task: TaskPlan | None = None
+
+    @field_validator("arms", mode="before")
+    @classmethod
+    def _names_alone(cls, arms: Any) -> Any:
+        listed = isinstance(arms, list) and all(isinstance(name, str) for name in arms)
+        return dict.fromkeys(arms) if listed else arms
+
+    @field_validator("task", mode="before")
+    @classmethod
+    def _name_alone(cls, task: Any) -> Any:
+        return {"name": task} if isinstance(task, str) else task
 
     @model_validator(mode="after")
     def _check(self) -> Self:

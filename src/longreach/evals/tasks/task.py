@@ -1,7 +1,7 @@
 """What every generated task does: draw an example of a given length, and mark a model on it."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import ClassVar, Protocol
@@ -96,6 +96,24 @@ class Draft:
             pieces.insert(round(depth * len(hay)), needle)
         return self.preamble + self.separator.join(pieces) + self.question
 
+    def filled(self, encode: Callable[[str], list[int]], room: int) -> list[int]:
+        """The prompt's ids, with as much hay as fits in `room` tokens.
+
+        Pieces are counted apart, which errs either way where a tokenizer joins them, so the
+        count is corrected on the whole text.
+        """
+        costed = ((piece, max(1, len(encode(self.separator + piece)))) for piece in self.hay)
+        hay: list[str] = []
+        piece, cost = next(costed)
+        while (used := len(ids := encode(self.prompt(hay)))) + cost <= room:
+            while (used := used + cost) <= room:
+                hay.append(piece)
+                piece, cost = next(costed)
+        while len(ids) > room:
+            del hay[-max(1, len(hay) * (len(ids) - room) // len(ids)) :]
+            ids = encode(self.prompt(hay))
+        return ids
+
 
 class TextTask(Task):
     """Facts among other text, then a question that the model answers by generating."""
@@ -123,15 +141,7 @@ class TextTask(Task):
                 f"a length of {length} is too short for {self.name}: its facts, question and "
                 f"answer alone take about {length - room + used} tokens"
             )
-        hay: list[str] = []
-        for piece in draft.hay:
-            used += max(1, len(encode(draft.separator + piece)))
-            if used > room:
-                break
-            hay.append(piece)
-        # Pieces were counted apart, and a tokenizer may split their joins another way.
-        while len(prompt := encode(draft.prompt(hay))) > room:
-            del hay[-max(1, len(hay) * (len(prompt) - room) // len(prompt)) :]
+        prompt = draft.filled(encode, room)
         ids = [*opening, *prompt, *answer]
         answer_at = len(ids) - len(answer)
         scored = range(answer_at - asked * draft.teach_question, len(ids))
