@@ -168,6 +168,18 @@ def test_arms_train_and_are_tested_on_a_generated_task(tmp_path):
     assert (results["metric"], results["warnings"]) == ("accuracy", [])
 
 
+def test_a_setting_is_varied_from_a_trained_model(cli, done, text, tmp_path, no_report):
+    start = done[0].groups[0].runs[0]
+    options = ["--vary", "optimizer.learning_rate=1e-9,1e-2", "--seeds", 1, "--steps", 4]
+    settings = [f"--set={s}" for s in (f"init={start.folder}", "batch.rows=2", "batch.length=32")]
+    run = cli("compare", *options, *settings, "--data", text, "--out", tmp_path, "--jobs", 1)
+    assert "one seed cannot tell" in run.out
+    unmoved, moved = sorted(
+        (read_run(path).score for path in tmp_path.glob("runs/*")), reverse=True
+    )
+    assert moved < unmoved == pytest.approx(start.score, rel=1e-2)
+
+
 def test_matching_by_operations_resizes_arms_and_keeps_their_data(text, tmp_path):
     arms = {"transformer": {}, "mamba2": {}, "diffusion-attention": {}}
     shared = {"data": text, "batch.length": 1024}

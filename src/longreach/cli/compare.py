@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -66,18 +67,18 @@ def command(
     from longreach.evals.compare.plan import dotted_keys
     from longreach.train.config import parse_overrides
 
+    text = None if task else data
+    shared = _given(steps=steps, data=text, tokenizer=tokenizer, objective=objective)
+    shared = dotted_keys(shared | {"system": _given(device=device)})
+    shared |= parse_overrides(settings or [])
     changes = _given(
-        arms=_arms(arch, vary),
+        arms=_arms(arch, vary, shared),
         sizes=size and values.items(size, "--size"),
         match=match,
         seeds=seeds,
         task=task and {"name": task, "haystack": data},
         learning_rates=learning_rates and values.numbers(learning_rates, "--learning-rates"),
     )
-    text = None if task else data
-    shared = _given(steps=steps, data=text, tokenizer=tokenizer, objective=objective)
-    shared = dotted_keys(shared | {"system": _given(device=device)})
-    shared |= parse_overrides(settings or [])
     sources, out = sources or [], out.expanduser()
     file = sources[0] if len(sources) == 1 and sources[0].suffix in (".yaml", ".yml") else None
     if sources and file is None:
@@ -108,24 +109,23 @@ def _given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _arms(arch: str | None, vary: str | None) -> dict[str, dict[str, Any]] | None:
+def _arms(arch: str | None, vary: str | None, shared: dict[str, Any]) -> dict[str, Any] | None:
     """Every architecture with every value of the setting."""
     from longreach.train.config import parse_overrides
     from longreach.train.defaults import DEFAULT_ARCH
 
     if arch is None and vary is None:
         return None
-    names = [DEFAULT_ARCH] if arch is None else values.items(arch, "--arch")
-    choices: list[list[str]] = [[]]
-    if vary is not None:
-        key, equals, listed = vary.partition("=")
-        if not equals:
-            raise LongreachError(f"--vary needs key=a,b as in model.window=16,64; got {vary!r}")
-        choices = [[f"{key}={value}"] for value in values.items(listed, "--vary")]
+    key, equals, listed = (vary or "").partition("=")
+    if vary is not None and not equals:
+        raise LongreachError(f"--vary needs key=a,b as in model.window=16,64; got {vary!r}")
+    choices = [[f"{key}={value}"] for value in values.items(listed, "--vary")] if vary else [[]]
+    names = [[name] for name in values.items(DEFAULT_ARCH if arch is None else arch, "--arch")]
+    if arch is None and {"arch", "init"} & {key, *shared}:
+        names = [[]]
     arms = {
-        " ".join([name, *choice]): {"arch": name} | parse_overrides(choice)
-        for name in names
-        for choice in choices
+        " ".join(name + choice): dict(zip(["arch"], name, strict=False)) | parse_overrides(choice)
+        for name, choice in product(names, choices)
     }
     if len(arms) < len(names) * len(choices):
         raise LongreachError("--arch or --vary has an entry twice")

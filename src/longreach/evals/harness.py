@@ -107,9 +107,9 @@ class HarnessModel(TemplateLM):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         prompts, samplings = [], []
-        for request in requests:
+        for index, request in enumerate(requests):
             text, options = request.args
-            sampling = self._sampling(options, crc32(f"{self.seed}/{len(prompts)}".encode()))
+            sampling = self._sampling(options, crc32(f"{self.seed}/{index}".encode()))
             prompts.append(self._cut(self.model.tokenizer.encode_prompt(text), sampling.max_tokens))
             samplings.append(sampling)
 

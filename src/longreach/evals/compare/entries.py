@@ -19,6 +19,7 @@ from longreach.evals.tasks import Haystack, Materials
 from longreach.spec.model import ModelSpec
 from longreach.text import Tokenizer
 from longreach.train import TrainConfig, defaults
+from longreach.train.setup import Initial
 
 # Nine tiny runs of this length take about twelve minutes at 2,500 tokens a second.
 _CPU_STEPS = 300
@@ -40,7 +41,7 @@ class Entry:
         given = self.config.flat(given_only=True)
         given["data.path"] = Path(self.config.data.path).name
         terms = {key: value for key, value in given.items() if not key.startswith("system.")}
-        parts = [self.arm[-40:], self.size, rate and f"lr{rate:g}", f"seed{seed}"]
+        parts = [self.arm[-40:], self.size, f"lr{rate:g}" if rate else None, f"seed{seed}"]
         words = re.sub(r"[^A-Za-z0-9.+]+", "-", "-".join(filter(None, parts))).strip("-.")
         return f"{words}-{_digest([self.arm, rate, terms, self.spec.model_dump(mode='json')])}"
 
@@ -80,6 +81,11 @@ def settle(plan: Plan, data_folder: Path, device: str) -> list[Entry]:
     return entries
 
 
+def initial_model(config: TrainConfig) -> Initial:
+    model = load(str(config.init), dtype="float32", tokenizer=config.tokenizer)
+    return model.network, model.tokenizer
+
+
 def materials_for(task: TaskPlan, tokenizer: Tokenizer) -> Materials:
     if task.haystack is None:
         return Materials(tokenizer)
@@ -88,13 +94,13 @@ def materials_for(task: TaskPlan, tokenizer: Tokenizer) -> Materials:
 
 def _arm(config: TrainConfig, on_text: bool, data_folder: Path) -> _Arm:
     """Arms that read the same text with the same tokenizer share one prepared corpus."""
-    data, initial = config.data, load(config.init) if config.init else None
+    data, initial = config.data, initial_model(config) if config.init else None
     reading = Reading(field=data.field, encoding=data.encoding)
-    start = initial.spec if initial else None
+    start = initial[0].spec if initial else None
 
     def tokenizer() -> Tokenizer:
         if initial:
-            return initial.tokenizer
+            return initial[1]
         return tokenizer_for(config.tokenizer or "bytes", data.path, reading)
 
     if not on_text:

@@ -36,7 +36,7 @@ def compare_runs(folders: Sequence[Path], out: Path, title: str = "Comparison") 
 
 
 def _run_folders(folders: Sequence[Path]) -> list[Path]:
-    found = {}
+    found: dict[Path, Path] = {}
     for folder in folders:
         inside = sorted(identity.parent for identity in folder.glob("**/run.json"))
         if not inside:

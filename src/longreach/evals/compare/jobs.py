@@ -7,7 +7,7 @@ import torch
 
 from longreach.api import load
 from longreach.evals.accuracy import measure_accuracy
-from longreach.evals.compare.entries import materials_for
+from longreach.evals.compare.entries import initial_model, materials_for
 from longreach.evals.compare.plan import TaskPlan
 from longreach.evals.compare.runs import TRIAL, Trial
 from longreach.evals.solver import ModelSolver, TaskBatches
@@ -16,7 +16,6 @@ from longreach.spec.model import ModelSpec
 from longreach.text import Tokenizer
 from longreach.train import Diverged, TrainConfig, train
 from longreach.train.folder import write_record
-from longreach.train.setup import Initial
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Job:
         trial = Trial(jobs=self.jobs, device=name, task=self.task and self.task.model_dump())
         try:
             if self.task is None:
-                train(self.config, self.folder, resume=True, load=_initial)
+                train(self.config, self.folder, resume=True, load=initial_model)
             else:
                 trial = self._on_task(self.task, trial, device)
         except Diverged:
@@ -51,15 +50,10 @@ class Job:
         task, materials = plan.task(), materials_for(plan, self.tokenizer)
         length, seed = self.config.batch.length or 0, self.config.seed
         batches = TaskBatches(task, materials, self.spec, length, plan.shortest or length, seed)
-        train(self.config, self.folder, resume=True, load=_initial, batches=batches)
+        train(self.config, self.folder, resume=True, load=initial_model, batches=batches)
         solver = ModelSolver(load(self.folder, device, "auto"), batch_size=32)
         lengths = plan.lengths or [length]
         cells = measure_accuracy(
             solver, task, materials, lengths, plan.depths, samples=plan.samples
         )
         return trial.replace(cells=cells)
-
-
-def _initial(name: str) -> Initial:
-    model = load(name)
-    return model.network, model.tokenizer

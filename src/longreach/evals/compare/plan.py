@@ -129,7 +129,7 @@ class Plan(Record):
 
 def dotted_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Sections as dotted keys, so that overriding one of their entries keeps the others."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         if isinstance(value, dict) and key != "arch" and "." not in key:
             flat |= {f"{key}.{inner}": item for inner, item in value.items()}
