@@ -100,7 +100,7 @@ def test_a_field_and_an_encoding_can_be_named(tmp_path):
         ("a.jsonl", lines() + '{"text": null}', "line 4, field 'text': expected text, found null"),
         ("a.jsonl", '{"text": ["a"]}', "line 1, field 'text': expected text, found list"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1, .*surrogate"),
-        ("a.jsonl", lines("story"), "line 1: cannot tell which of the fields 'id', 'story'"),
+        ("a.jsonl", lines("story"), "line 1: no field 'text' among 'id', 'story'; name"),
         ("a.parquet", parquet(text=["a", None]), "a.parquet, row 2, field 'text'"),
         ("a.parquet", parquet(text=DOCUMENTS)[:-9], "cannot read .*a.parquet"),
     ],
@@ -111,18 +111,29 @@ def test_a_bad_file_is_named_with_its_line_and_the_cause(tmp_path, name, content
         read(tmp_path, name, content)
 
 
+def test_a_stray_nul_does_not_make_text_binary(tmp_path):
+    assert read(tmp_path, "a.txt", "\0" + TEXT * 9) == ["\0" + TEXT * 9]
+
+
 def test_empty_documents_are_counted_aloud(tmp_path, caplog):
     assert read(tmp_path, "a.jsonl", lines() + '{"text": ""}') == DOCUMENTS
     assert "skipped 1 empty of 4 documents" in caplog.text
 
 
 def test_folders_and_globs_are_read_in_order_without_hidden_files_or_runs(tmp_path):
-    files = {"b.txt": "b", "a/z.md": "z", "c[1].txt": "c", ".DS_Store": "\0", "run/run.json": "{}"}
+    files = {
+        "b.txt": "b",
+        "a/z.md": "z",
+        "c[1].txt": "c",
+        ".DS_Store": "\0",
+        "d/corpus.json": '"d"',
+    }
+    files["run/run.json"] = '{"format": "longreach-run"}'
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     (tmp_path / "a" / "loop").symlink_to(tmp_path)
-    assert list(read_documents(tmp_path)) == ["z", "b", "c"]
+    assert list(read_documents(tmp_path)) == ["z", "b", "c", "d"]
     assert list(read_documents(tmp_path / "*.txt")) == ["b", "c"]
     assert list(read_documents(tmp_path / "c[1].txt")) == ["c"]
     with pytest.raises(LongreachError, match="matches no files"):

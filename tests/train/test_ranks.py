@@ -7,6 +7,7 @@ import yaml
 
 from longreach.train import train
 from longreach.train.world import World
+from tests.models import micro_spec
 from tests.train import children
 from tests.train.runs import assert_same_run, micro_config, processes
 
@@ -40,6 +41,10 @@ def runs(text, tmp_path_factory):
         for parallel in STRATEGIES:
             split = config(text, objective, system__parallel=parallel, batch__micro_rows=1)
             jobs.append((split, folder / f"{objective}-{parallel}", None))
+    # Blocks that read what earlier blocks export are the hard case for FSDP's hooks.
+    sharing = config(text, arch=micro_spec("sambay-2"), steps=2)
+    train(sharing, folder / "sharing")
+    jobs.append((sharing.overridden({"system.parallel": "fsdp"}), folder / "sharing-fsdp", None))
     sharded = config(text, system__parallel="fsdp", system__recompute=True)
     launch(children.as_rank, 4, folder / "store4", [(sharded, folder / "from-four", 3)])
     jobs.append((sharded, folder / "from-four", None))
@@ -60,6 +65,10 @@ def test_a_run_saved_on_two_ranks_resumes_on_one(runs, text, parallel):
     assert not (runs / f"half-{parallel}" / "result.json").exists()
     train(config(text), runs / f"half-{parallel}", resume=True)
     assert_same_run(runs / f"half-{parallel}", runs / "ar", 1e-4)
+
+
+def test_sharded_blocks_share_memory_and_keys_as_whole_ones_do(runs):
+    assert_same_run(runs / "sharing-fsdp", runs / "sharing", 1e-4)
 
 
 def test_a_run_saved_on_four_ranks_resumes_on_two(runs):

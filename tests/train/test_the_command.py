@@ -99,6 +99,8 @@ def test_tensorboard_gets_the_metrics(run, text, tmp_path):
         ("--data short.txt", "short.txt is too short: it has 13 tokens"),
         ("--arch sanbay", "did you mean 'sambay'"),
         ("--size 10", "cannot have 10 parameters"),
+        ("--size 2t", "takes at least"),
+        ("--resume", "run holds no run to resume"),
         ("--steps 0", "steps: input should be greater than 0"),
         ("--objective masked", "objective: input should be 'ar' or 'diffusion'"),
         ("--set optimizer.learning_rat=1", "did you mean 'learning_rate'"),

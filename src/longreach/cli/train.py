@@ -89,6 +89,8 @@ def command(
     if out is None and (resume or "WORLD_SIZE" in os.environ):
         raise LongreachError(f"{'--resume' if resume else 'a run under torchrun'} needs --out")
     run = RunFolder((out or _new_folder()).expanduser())
+    if resume and not (config or given or assignments or run.identity.exists()):
+        raise LongreachError(f"{run.path} holds no run to resume")
     with TrainingProgress() as progress:
         result = train(settings, run.path, resume=resume, load=_load, observer=progress)
     if int(os.environ.get("RANK", 0)):

@@ -41,14 +41,15 @@ def shard_name(index: int) -> str:
 
 
 def is_corpus(source: str | Path) -> bool:
-    return (Path(source) / MANIFEST).is_file()
+    folder = Path(source).expanduser()
+    return (folder / MANIFEST).is_file() and any(folder.glob("*.bin"))
 
 
 class Corpus:
     """Reads any stretch of a prepared folder's tokens, through memory maps."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder = folder = folder.expanduser()
         self.manifest = manifest = read_record(Manifest, folder / MANIFEST)
         self._check_size(ENDS, 8 * manifest.documents)
         for index, start in enumerate(range(0, manifest.tokens, manifest.shard_tokens)):

@@ -19,8 +19,6 @@ from typing import Any
 from longreach.errors import LongreachError
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-# A folder with one of these is a run or a prepared corpus, and so no part of the text around it.
-_OWN_FOLDERS = ("run.json", "corpus.json")
 _SNIFFED_BYTES = 4096
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
@@ -57,6 +55,8 @@ def find_files(source: str | Path) -> list[Path]:
 
 
 def _below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if _is_our_own(folder):
+        raise LongreachError(f"{folder} is a run or a prepared corpus, where text is needed")
     if folder.resolve() in above:  # A link to a folder that is already being read.
         return
     for entry in os.scandir(folder):
@@ -65,8 +65,18 @@ def _below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
             continue
         if not entry.is_dir():
             yield path
-        elif not any((path / marker).exists() for marker in _OWN_FOLDERS):
+        elif not _is_our_own(path):
             yield from _below(path, (*above, folder.resolve()))
+
+
+def _is_our_own(folder: Path) -> bool:
+    """Whether `folder` is a run or a prepared corpus, and so no part of the text around it."""
+    records = (folder / name for name in ("run.json", "corpus.json"))
+    for path in filter(Path.is_file, records):
+        with path.open("rb") as file:
+            if b'"format": "longreach-' in file.read(64):
+                return True
+    return False
 
 
 def optional_module(name: str, purpose: str) -> ModuleType:
@@ -147,6 +157,8 @@ def _choose_encoding(path: Path, head: bytes, named: str | None) -> str:
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 100:
         return "utf-16-le" if odd > even else "utf-16-be"
+    if even + odd < len(head) / 100 and "\ufffd" not in head[:-3].decode(errors="replace")[:-1]:
+        return "utf-8"  # Text with a stray NUL.
     raise LongreachError(
         f"{path} is not text, JSON Lines or Parquet; unpack it, or choose the text files with a "
         "glob such as 'folder/**/*.txt'"

@@ -53,7 +53,8 @@ def _guess_field(place: str, record: Mapping[str, Any]) -> str:
     candidates = usual or [key for key, value in record.items() if isinstance(value, str)]
     if len(candidates) != 1:
         raise LongreachError(
-            f"{place}: cannot tell which of the fields {_listed(record)} holds the text; name it"
+            f"{place}: no field 'text' among {_listed(record)}; name the one to read with "
+            "data.field or --field"
         )
     _log.warning("%s: reading the text from the field %r", place, candidates[0])
     return candidates[0]

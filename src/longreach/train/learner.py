@@ -67,7 +67,7 @@ class Learner:
             network.to_empty(device=world.device)
         if world.distributed and system.parallel == "ddp":
             self._synchronised = DistributedDataParallel(  # type: ignore[assignment]
-                self._scorer, gradient_as_bucket_view=True, find_unused_parameters=True
+                self._scorer, gradient_as_bucket_view=True
             )
         groups = parameter_groups(network, optimizer.learning_rate or 0.0, optimizer.weight_decay)
         self._peak_rates = [group["lr"] for group in groups]

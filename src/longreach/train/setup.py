@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from longreach.data import Corpus, Reading, is_corpus, prepare
 from longreach.data.documents import is_named_source
 from longreach.data.packing import Part, Split, split, whole
@@ -12,11 +14,13 @@ from longreach.data.vocabulary import tokenizer_for
 from longreach.errors import LongreachError
 from longreach.network import Network
 from longreach.objectives import objective_for
+from longreach.spec.model import ModelSpec
 from longreach.text import Tokenizer, load_tokenizer
 from longreach.train import defaults
 from longreach.train.config import TrainConfig, load_config
 from longreach.train.folder import Identity, RunFolder, write_record
 from longreach.train.results import Observer
+from longreach.train.world import World
 
 Initial = tuple[Network, Tokenizer]
 
@@ -48,7 +52,7 @@ def create(
     folder: RunFolder,
     config: TrainConfig,
     initial: Initial | None,
-    device: str,
+    world: World,
     with_data: bool,
     observer: Observer,
 ) -> None:
@@ -59,7 +63,10 @@ def create(
     tokenizer = initial[1] if initial else _tokenizer(config, reading)
     spec = defaults.model_spec(config, tokenizer.size, initial[0].spec if initial else None)
     objective_for(spec, tokenizer.eos_id, config.diffusion.form, config.diffusion.mask_rates)
-    fingerprint = tokenizer.fingerprint
+    _require_room(spec, config, world)
+    fingerprint, device = tokenizer.fingerprint, world.device.type
+    if device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        config = config.overridden({"system.precision": config.system.precision or "fp32"})
 
     def corpus(source: str, target: Path, max_tokens: int | None = None) -> Corpus:
         if not is_corpus(source):
@@ -75,6 +82,7 @@ def create(
         return found
 
     data, training, held_out = config.data, None, None
+    defaults.resolved(config, spec, device, None, False)  # Any fault, before the long wait.
     if with_data:
         training = corpus(data.path, folder.corpus, data.max_tokens)
         held_out = corpus(data.validation, folder.validation) if data.validation else None
@@ -132,6 +140,23 @@ def opened(folder: RunFolder, config: TrainConfig, with_data: bool) -> Run:
         raise LongreachError(f"{folder.path} was started on {source}, and must resume on the same")
     text = _split(config, training, held_out) if training else None
     return Run(folder, config, identity, load_tokenizer(folder.tokenizer), text)
+
+
+def _require_room(spec: ModelSpec, config: TrainConfig, world: World) -> None:
+    """Weights, gradients and AdamW's two moments take 16 bytes a parameter."""
+    if world.device.type == "cuda":
+        room = torch.cuda.get_device_properties(world.device).total_memory
+    elif hasattr(os, "sysconf"):
+        room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    else:
+        return
+    needed = 16 * spec.parameter_count() / (world.size if config.system.parallel == "fsdp" else 1)
+    if needed > room:
+        raise LongreachError(
+            f"training {spec.parameter_count():,} parameters takes at least {needed / 1e9:,.0f} "
+            f"GB, and {world.device} has {room / 1e9:,.0f}; choose a smaller size, or shard over "
+            "more GPUs with system.parallel=fsdp"
+        )
 
 
 def _tokenizer(config: TrainConfig, reading: Reading) -> Tokenizer:

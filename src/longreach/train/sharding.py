@@ -1,5 +1,6 @@
 """FSDP2, and tensors that may be one rank's share of a whole."""
 
+import warnings
 from collections.abc import Iterable
 
 import torch
@@ -17,6 +18,8 @@ def shard(root: nn.Module, blocks: Iterable[nn.Module], world: World) -> None:
     Weights are gathered in fp32 and autocast does the rest, so that decay rates and the residual
     stream keep their precision and a sharded run computes what a single process does.
     """
+    # The warning is about changing a block's outputs in place, which the network never does.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     mesh = init_device_mesh(world.device.type, (world.size,))
     for block in blocks:
         fully_shard(block, mesh=mesh)

@@ -74,8 +74,9 @@ def train(
         def settle() -> TrainConfig:
             stack.enter_context(folder.claimed(resume))
             if not folder.identity.exists():
-                kind = world.device.type
-                setup.create(folder, config, start(config), kind, with_data, watcher)
+                if resume:
+                    watcher.note(f"{folder.path} holds no run yet, so this one starts there")
+                setup.create(folder, config, start(config), world, with_data, watcher)
             return setup.reconciled(folder, config, watcher)
 
         run = setup.opened(folder, world.first(settle), with_data)
