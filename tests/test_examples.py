@@ -22,6 +22,27 @@ def test_an_example_keeps_the_contract(file, settings, device):
     check_contract(architecture(file, width=32, window=6, **settings), device)
 
 
+@pytest.mark.parametrize("objective", ["ar", "diffusion"])
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
+def test_an_example_trains_and_generates(cli, tmp_path, file, objective):
+    run, settings = tmp_path / "run", ["model.width=32", "batch.length=32", "data.max_tokens=20000"]
+    trained = cli(
+        *["--plugin", PLUGIN, "train", "--arch", file, "--objective", objective, "--out", run],
+        *["--steps", 12, *(f"--set={setting}" for setting in settings)],
+    )
+    assert trained.code == 0, trained.err
+    first, *_, last = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    assert last["held_out"]["loss"] < 0.9 * first["loss"]
+    generated = cli("--plugin", PLUGIN, "generate", run, "--max-tokens", 5, "--seed", 0, "--json")
+    assert len(json.loads(generated.out)["token_ids"]) == 5
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
+def test_the_manual_shows_the_file_as_it_is(file):
+    manual = (ROOT / "docs" / "custom-architectures.md").read_text("utf-8")
+    assert file.read_text("utf-8") in manual
+
+
 def test_a_kind_is_known_only_through_its_plugin(cli, tmp_path):
     file, plugin = tmp_path / "mine.yaml", tmp_path / "idle.py"
     file.write_text("width: 8\nblocks: [mixer: idle]")

@@ -49,7 +49,8 @@ def test_learning_rates_and_decay(name, kind, hidden, other):
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("kind", ["sp", "mup", "mup++"])
 def test_initial_values(kind, tied):
-    network = Network(spec_under(kind, width=128, tied=tied))
+    spec = spec_under(kind, width=128, tied=tied)
+    network = Network(spec.replace(parameterization=spec.parameterization.replace(deviation=0.02)))
     for path, weight in network.blocks.named_parameters():
         if path.endswith("_proj.weight"):
             expected = 0.02 if kind == "sp" else 1 / sqrt(3 * weight.shape[1])
@@ -88,6 +89,14 @@ def test_multipliers_act_and_are_saved(kind, residual, logit, attention, tmp_pat
         gate, up = block.ffn.in_proj(norm(x, block.ffn_norm)).chunk(2, -1)
         x = x + residual * block.ffn.out_proj(F.silu(gate) * up)
     torch.testing.assert_close(model(ids[None])[0], logit * network.head(norm(x, network.norm)))
+
+
+def test_only_narrow_models_start_wider_than_usual():
+    narrow = Network(preset("transformer", depth=2, width=192))
+    assert narrow.blocks[0].ffn.in_proj.weight.std().item() == pytest.approx(0.04, rel=0.02)
+    for kind in ("sp", "mup++"):
+        member = preset("mambay", depth=8, parameterization=kind)
+        assert member.parameterization.initial_deviation(member.width) == 0.02
 
 
 class Assorted(FeedForwardSpec):

@@ -7,10 +7,11 @@ m is an earlier layer's output for the same token, so the unit re-reads that lay
 price of two products, and caches nothing.
 """
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from longreach.layers.base import Layer, implements
 from longreach.layers.context import Context
+from longreach.layers.linear import Linear
 from longreach.layers.norm import RMSNorm
 from longreach.ops.gate import silu_gate
 from longreach.spec.layer import Site
@@ -23,9 +24,9 @@ class GatedMemoryUnit(Layer):
         super().__init__()
         self.source = spec.memory
         inner = site.memory(spec.memory).width
-        self.in_proj = nn.Linear(site.width, inner, bias=False)
+        self.in_proj = Linear(site.width, inner, bias=False)
         self.norm = RMSNorm(inner, site.norm_eps) if spec.normalized else None
-        self.out_proj = nn.Linear(inner, site.width, bias=False)
+        self.out_proj = Linear(inner, site.width, bias=False)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         memory, gate = context.wanted(context.shared[self.source]), self.in_proj(x)

@@ -1,9 +1,10 @@
 """SwiGLU: out = W_out (SiLU(g) ⊙ u), where (g, u) = W_in x, each (T, hidden)."""
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from longreach.layers.base import Layer, implements
 from longreach.layers.context import Context
+from longreach.layers.linear import Linear
 from longreach.ops.gate import swiglu
 from longreach.spec.layer import Site
 from longreach.spec.mlp import MLP
@@ -14,8 +15,8 @@ class SwiGLU(Layer):
     def __init__(self, spec: MLP, site: Site) -> None:
         super().__init__()
         self.export_memory = spec.export_memory
-        self.in_proj = nn.Linear(site.width, 2 * spec.hidden, spec.bias)
-        self.out_proj = nn.Linear(spec.hidden, site.width, spec.bias)
+        self.in_proj = Linear(site.width, 2 * spec.hidden, spec.bias)
+        self.out_proj = Linear(spec.hidden, site.width, spec.bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         projected = self.in_proj(x)

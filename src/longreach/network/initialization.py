@@ -7,16 +7,20 @@ from torch import nn
 from longreach.network.roles import parameter_roles
 from longreach.spec.model import ModelSpec
 
-_DEVIATION = 0.02
+
+def _deviation(spec: ModelSpec) -> float:
+    return spec.parameterization.initial_deviation(spec.width)
 
 
 def initialize_embedding(embedding: nn.Embedding, spec: ModelSpec) -> nn.Embedding:
-    nn.init.normal_(embedding.weight, std=_DEVIATION if spec.tie_embeddings else 1e-4)
+    nn.init.normal_(embedding.weight, std=_deviation(spec) if spec.tie_embeddings else 1e-4)
     return embedding
 
 
 def initialize_head(head: nn.Linear, spec: ModelSpec) -> nn.Linear:
-    nn.init.normal_(head.weight, std=_DEVIATION if spec.parameterization.kind == "sp" else 0.0)
+    nn.init.normal_(
+        head.weight, std=_deviation(spec) if spec.parameterization.kind == "sp" else 0.0
+    )
     return head
 
 
@@ -29,7 +33,7 @@ def initialize_block(block: nn.Module, spec: ModelSpec) -> nn.Module:
         shrunk = path.endswith("out_proj") and (standard or spec.tie_embeddings)
         gain = 1 / sqrt(2 * spec.depth) if shrunk else 1.0
         if standard:
-            nn.init.normal_(linear.weight, std=gain * _DEVIATION)
+            nn.init.normal_(linear.weight, std=gain * _deviation(spec))
         else:
             bound = gain / sqrt(linear.in_features)
             nn.init.uniform_(linear.weight, -bound, bound)

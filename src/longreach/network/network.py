@@ -6,11 +6,11 @@ from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from longreach.network.block import Block, Stream, residual_norm
 from longreach.network.initialization import initialize_block, initialize_embedding, initialize_head
 from longreach.ops.backend import precise
+from longreach.ops.linear import linear
 from longreach.spec.model import ModelSpec
 from longreach.state.step import Step
 
@@ -81,4 +81,4 @@ class Network(nn.Module):
         return Output(hidden, {name: torch.stack(v).mean(0) for name, v in reports.items()})
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.head_weight)
+        return linear(hidden, self.head_weight)

@@ -34,11 +34,21 @@ class Parameterization(Record):
     base_width: PositiveInt = 256
     base_depth: PositiveInt = 8
     base_learning_rate: PositiveFloat | None = None
+    deviation: PositiveFloat | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, data: Any) -> Any:
         return {"kind": data} if isinstance(data, str) else data
+
+    def initial_deviation(self, width: int) -> float:
+        """σ, of tied embeddings and under `sp` of every matrix, unless `deviation` states it.
+
+        The usual 0.02 dates from a width of 768. A narrower model learns much faster if its
+        products keep the size that they have there. Under µP, σ must not follow the width.
+        """
+        tuned_width = width if self.kind == "sp" else self.base_width
+        return self.deviation or 0.02 * sqrt(max(768 / tuned_width, 1))
 
     def width_multiplier(self, width: int) -> float:
         """Scales the logits, and the learning rate of hidden matrices."""

@@ -4,7 +4,16 @@ from importlib import import_module
 
 import typer
 
-BENCHMARKS: list[str] = ["attention", "experts", "kernels", "train", "cpu", "decode", "objectives"]
+BENCHMARKS: list[str] = [
+    "attention",
+    "experts",
+    "kernels",
+    "train",
+    "cpu",
+    "decode",
+    "objectives",
+    "coordinates",
+]
 
 command = typer.Typer(help="Measure speed and memory.", no_args_is_help=True)
 for _name in BENCHMARKS:
