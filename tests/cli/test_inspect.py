@@ -58,7 +58,7 @@ def test_the_picture_folds_repeats_and_shows_what_is_shared(cli):
     [
         (["sambayy"], "did you mean 'sambay'"),
         (["absent.yaml"], "cannot read absent.yaml"),
-        (["sambay", "--context", "-4"], "--context takes a count"),
+        (["sambay", "--context", "-4"], "--context needs a count"),
         (["sambay", "--dtype", "int4"], "unknown dtype"),
         (["sambay", "--set", "window"], "KEY=VALUE"),
         (["sambay", "--set", "window=["], "KEY=VALUE"),

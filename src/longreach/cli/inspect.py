@@ -1,6 +1,5 @@
 """`longreach inspect`: an architecture's layers and what they cost, from its spec alone."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +9,7 @@ from rich import box
 from rich.table import Table
 
 from longreach.cli.common import JsonOption, print_json, stdout
+from longreach.cli.values import token_count
 from longreach.errors import LongreachError, unknown
 from longreach.spec import ModelSpec, architecture, preset_names
 from longreach.spec.source import is_architecture_file
@@ -45,7 +45,9 @@ def command(
     chosen = {"size": size, "depth": depth, "objective": objective}
     chosen |= dict(map(_setting, settings or []))
     spec = _resolve(source, {key: value for key, value in chosen.items() if value is not None})
-    summary = {"dtype": dtype} | summarize(spec, _tokens(context), _ITEMSIZES[dtype])
+    summary = {"dtype": dtype} | summarize(
+        spec, token_count(context, "--context"), _ITEMSIZES[dtype]
+    )
     if as_json:
         print_json(summary)
     else:
@@ -60,13 +62,6 @@ def _setting(text: str) -> tuple[str, Any]:
     except yaml.YAMLError:
         pass
     raise LongreachError(f"--set takes KEY=VALUE with a YAML value, got {text!r}")
-
-
-def _tokens(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,12})([km]?)", text.strip().lower().replace("_", ""))
-    if not match:
-        raise LongreachError(f"--context takes a count of tokens such as 4096 or 64k, got {text!r}")
-    return int(match[1]) * {"": 1, "k": 2**10, "m": 2**20}[match[2]]
 
 
 def _resolve(source: str, chosen: dict[str, Any]) -> ModelSpec:
