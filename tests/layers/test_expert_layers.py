@@ -1,0 +1,126 @@
+"""The expert layers against a sum over all of their experts, and what they report."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from longreach.errors import LongreachError
+from longreach.layers import Context
+from longreach.spec import PEER, CrossDomainExperts, RoutedExperts, preset
+from longreach.state import Sequences, Step
+from longreach.testing import assert_close, check_contract, random_model
+from tests.models import micro_spec
+
+TOKENS = 9
+KINDS = {
+    "cdmoe": CrossDomainExperts(experts=25, heads=2, top_k=3, key_dim=8, hidden=8, balance=0.5),
+    "linear router": CrossDomainExperts(
+        experts=16, heads=1, top_k=6, key_dim=None, hidden=8, bias=True, balance=0.5
+    ),
+    "peer": PEER(experts=25, heads=2, top_k=3, key_dim=8, balance=0.5),
+    "routed": RoutedExperts(experts=5, hidden=8, balance=0.5),
+    "routed-shared": RoutedExperts(experts=5, hidden=8, shared=12, balance=0.5),
+}
+
+
+def spec_with(ffn):
+    spec = micro_spec("doge")
+    return spec.replace(blocks=[spec.blocks[0].replace(ffn=ffn)])
+
+
+def layer_of(ffn):
+    return random_model(spec_with(ffn)).network.blocks[0].ffn.double()
+
+
+def run(layer, x):
+    context = Context(Step.whole(Sequences.equal(1, len(x), x.device), len(x)))
+    return layer(x, context), context.reports
+
+
+def swiglu(x, first, second):
+    gate, up = F.linear(x, first).chunk(2, -1)
+    return F.linear(F.silu(gate) * up, second)
+
+
+def all_logits(layer, spec, x):
+    """Every expert's score for every token and head, (T, heads, E)."""
+    routed = layer.router(x)
+    if isinstance(spec, RoutedExperts):
+        return routed[:, None]
+    halves = routed.view(len(x), spec.heads, 2, -1)
+    if spec.key_dim:
+        keys = layer.keys.weight.view(spec.heads, 2, spec.side, -1)
+        halves = torch.einsum("thsr,hsnr->thsn", halves, keys)
+    return (halves[:, :, 0, :, None] + halves[:, :, 1, None, :]).flatten(2)
+
+
+def every_expert(layer, spec, x):
+    logits = all_logits(layer, spec, x)
+    picked = logits >= logits.topk(spec.top_k).values[..., -1:]
+    if isinstance(spec, RoutedExperts):
+        matrices = (p.weight.chunk(spec.experts) for p in (layer.in_proj, layer.out_proj))
+        outputs = torch.stack([swiglu(x, *pair) for pair in zip(*matrices, strict=True)], 1)
+        out = ((logits.softmax(-1) * picked) @ outputs)[:, 0]
+        if spec.shared:
+            shared = swiglu(x, layer.shared.in_proj.weight, layer.shared.out_proj.weight)
+            out = out + layer.shared_gate(x).sigmoid() * shared
+        return out, picked
+    weights = logits.masked_fill(~picked, -torch.inf).softmax(-1).sum(1)
+    if isinstance(spec, PEER):
+        return (weights * F.gelu(layer.down(x))) @ layer.up.weight, picked
+    return (weights * F.silu(layer.down(x))) @ layer.up.weight + run(layer.dense, x)[0], picked
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_layer_and_its_reports_equal_the_sum_over_every_expert(kind):
+    spec = KINDS[kind]
+    layer, x = layer_of(spec), torch.randn(TOKENS, 32).double()
+    (out, reports), (expected, picked) = run(layer, x), every_expert(layer, spec, x)
+    assert_close(out, expected, "the output", 1e-10)
+    shares = picked.sum((0, 1)) / picked.sum()
+    loss = 0.5 * spec.experts * (shares * all_logits(layer, spec, x).softmax(-1).mean((0, 1))).sum()
+    assert_close(reports["balance_loss"], loss, "the balance loss")
+    gradients = [torch.autograd.grad(t, layer.router.weight) for t in (reports["balance_loss"], loss)]
+    assert_close(gradients[0][0], gradients[1][0], "the balance loss's gradient")
+    assert reports["expert_usage"].item() == pytest.approx((shares > 0).sum() / spec.experts)
+
+
+@pytest.mark.parametrize("favourite", [0, 6, 15])
+def test_a_collapse_costs_the_same_whichever_expert_wins(favourite):
+    layer = layer_of(PEER(experts=16, heads=1, top_k=1, key_dim=None, balance=1.0))
+    with torch.no_grad():
+        layer.router.weight.zero_()[[favourite // 4, 4 + favourite % 4]] = 1
+    reports = {k: v.item() for k, v in run(layer, torch.ones(TOKENS, 32).double())[1].items()}
+    expected = {"balance_loss": 16, "expert_usage": 1 / 16, "expert_evenness": 1 / 16}
+    assert reports == pytest.approx(expected)
+
+
+def test_there_is_no_loss_unless_asked_for_and_no_report_outside_training():
+    layer, x = layer_of(PEER(experts=16)), torch.randn(TOKENS, 32).double()
+    assert set(run(layer, x)[1]) == {"expert_usage", "expert_evenness"}
+    with torch.no_grad():
+        assert not run(layer, x)[1]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", ["linear router", "peer", "routed-shared"])
+def test_every_kind_keeps_the_contract(kind, device):
+    check_contract(spec_with(KINDS[kind]), device)
+
+
+@pytest.mark.parametrize("ffn", ["cdmoe", "peer", "routed", "routed-shared", "mlp"])
+def test_the_baselines_are_matched_by_count(ffn):
+    assert preset("cheems", "320m", ffn=ffn).parameter_count() == pytest.approx(320e6, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("cheems", {"experts": 1000}, "such as 961 or 1024"),
+        ("jamba", {"experts": 2, "top_k": 3}, "top_k: is 3, of only 2 experts"),
+        ("doge", {"experts": 16}, "experts: needs an ffn with experts"),
+    ],
+)
+def test_impossible_experts_are_refused(name, settings, message):
+    with pytest.raises(LongreachError, match=message):
+        preset(name, "tiny", **settings)
