@@ -5,9 +5,12 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.interpreter import patch_language_once_per_launch
+
 if not torch.cuda.is_available():
     # Read when a kernel is defined, so it must be set before any is imported.
     os.environ["TRITON_INTERPRET"] = "1"
+    patch_language_once_per_launch()
 
 from longreach.cli import main
 from longreach.ops.backend import forced

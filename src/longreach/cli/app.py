@@ -25,6 +25,7 @@ COMMANDS = [
     "inspect",
     "export",
     "bench",
+    "doctor",
 ]
 
 

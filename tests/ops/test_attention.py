@@ -1,0 +1,71 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from longreach.ops.attention import KeyValues, attend
+from longreach.ops.backend import forced
+from longreach.state import Sequences, Step
+from longreach.testing import assert_close
+from tests.ops.scan_cases import TOLERANCE, assert_matches_float64
+
+
+def attention(q, k, v, lengths, window=None, block=1, streams=1):
+    layout = Step.whole if streams == 1 else Step.clean_and_noised
+    step = layout(Sequences.of_lengths(lengths, q.device), sum(lengths), block)
+    return attend(q, KeyValues(k, v, window), step, None, 0.25)
+
+
+def heads(tokens, dtype=torch.float32, width=16):
+    counts = {"q": 4, "k": 2, "v": 2}
+    return {name: torch.randn(tokens, count, width).to(dtype) for name, count in counts.items()}
+
+
+@pytest.mark.parametrize(
+    ("window", "block", "seen_by_token_5"),
+    [(None, 1, [0, 1, 2, 3, 4, 5]), (3, 1, [3, 4, 5]), (1, 1, [5]), (3, 4, [2, 3, 4, 5, 6, 7])],
+)
+def test_a_query_sees_its_block_and_the_window_before_it(window, block, seen_by_token_5):
+    zeros, marks = torch.zeros(9, 1, 9), torch.eye(9)[:, None]
+    with forced("reference"):
+        weights = attention(zeros, zeros, marks, [9], window, block)[5, 0]
+    expected = torch.eye(9)[seen_by_token_5].mean(0)
+    assert_close(weights, expected, "weights")
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [("cpu", torch.float32), pytest.param("cuda", torch.bfloat16, marks=pytest.mark.gpu)],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"lengths": [300, 300]},
+        {"lengths": [1, 400, 199]},
+        {"lengths": [1, 400, 199], "window": 150},
+        {"lengths": [599, 1], "block": 4},
+        {"lengths": [20, 280], "block": 4, "streams": 2},
+    ],
+    ids=str,
+)
+def test_masks_over_several_tiles_match_float64(layout, device, dtype):
+    assert_matches_float64(attention, heads(600, dtype), device, TOLERANCE[dtype], **layout)
+
+
+@pytest.mark.parametrize("layout", [{}, {"window": 64}, {"block": 32}], ids=str)
+def test_nothing_as_large_as_length_squared_is_made_or_kept(layout):
+    length, made, kept = 4096, [], []
+
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **options or {})
+            made.extend(t.numel() for t in tree_leaves(result) if isinstance(t, torch.Tensor))
+            return result
+
+    inputs = {name: tensor.requires_grad_() for name, tensor in heads(length, width=4).items()}
+    saving = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()), id)
+    with Sizes(), saving:
+        attention(**inputs, lengths=[length], **layout)
+    assert max(made) <= length**2 / 16
+    assert sum(kept) <= length**2 / 8
