@@ -9,14 +9,17 @@ that it writes nothing, and reads nothing that the previous kernel may write. It
 earlier ones, because a kernel lets its successor start only after its own wait.
 """
 
-from functools import cache
-from typing import Any
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any, TypeVar, cast
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra import cuda
+
+Launches = TypeVar("Launches", bound=Callable[..., Any])
 
 
 @triton.jit
@@ -36,3 +39,24 @@ def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **cons
     overlap = overlaps(first.device)
     with torch.cuda.device_of(first):
         kernel[grid](first, *rest, **constants, OVERLAP=overlap, launch_pdl=overlap)
+
+
+def inference_operator(
+    name: str, shapes: Callable[..., Any], mutates: tuple[str, ...] = ()
+) -> Callable[[Launches], Launches]:
+    """Shows launches that have no gradient to `torch.compile`, as `longreach::name`.
+
+    `shapes` only allocates their outputs. Eager calls go around the dispatcher.
+    """
+
+    def define(launches: Launches) -> Launches:
+        operator = torch.library.custom_op(f"longreach::{name}", launches, mutates_args=mutates)
+        operator.register_fake(shapes)
+
+        @wraps(launches)
+        def call(*arguments: Any) -> Any:
+            return (operator if torch.compiler.is_compiling() else launches)(*arguments)
+
+        return cast(Launches, call)
+
+    return define

@@ -63,7 +63,7 @@ def cached_attention(
     queries = step.sequences if rows is None else rows.sequences
     if queries.longest <= _FEW_QUERIES and loops_suit(q):
         return _in_place(q, source, step, history, positions, queries, scale)
-    if pick(q) != "triton":
+    if pick(q) != "triton" or q.requires_grad:
         return _by_sequence(q, source, step, history, positions, queries, scale)
     from longreach.ops.attention.kernel_paged import paged_attention
 

@@ -18,7 +18,8 @@ import triton.language as tl
 from torch import Tensor
 
 from longreach.ops.attention.tiling import MOST_SPLITS, choose_splits, choose_tiles
-from longreach.ops.kernel_launch import await_inputs, launch
+from longreach.ops.kernel_launch import await_inputs, inference_operator, launch
+from longreach.ops.kernel_parts import padded, token_rows
 
 _LENGTHS = ["bounds", "lengths", "table", "table_stride", "count"]
 
@@ -202,15 +203,7 @@ def _commit(
         tl.store(held_v + at * V_WIDTH + channels, value, channels < V_WIDTH)
 
 
-def _heads_adjacent(x: Tensor) -> Tensor:
-    return x if x[0].is_contiguous() else x.contiguous()
-
-
-def _padded(width: int) -> int:
-    return max(16, triton.next_power_of_2(width))
-
-
-@torch.library.custom_op("longreach::paged_attention", mutates_args=())
+@inference_operator("paged_attention", lambda q, k, v, *_: q.new_empty(*q.shape[:2], v.shape[-1]))
 def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, held_k: Tensor, held_v: Tensor,
     positions: Tensor, query_bounds: Tensor, bounds: Tensor, lengths: Tensor, table: Tensor,
@@ -220,10 +213,10 @@ def paged_attention(
 
     No sequence has more than `most_queries` queries, and no query sees more than `most_keys` keys.
     """
-    q, k, v = map(_heads_adjacent, (q, k, v))
+    q, k, v = map(token_rows, (q, k, v))
     (queries, query_heads, head_dim), (_, heads, v_dim) = q.shape, v.shape
     group, k_dim, count = query_heads // heads, k.shape[1] // heads * head_dim, len(lengths)
-    k_pad, v_pad, span = _padded(k_dim), _padded(v_dim), held_k.shape[1]
+    k_pad, v_pad, span = padded(k_dim), padded(v_dim), held_k.shape[1]
     tiles = choose_tiles(most_queries * group, max(k_pad, v_pad), q.dtype, q.device)
     assert ring or span % tiles.keys == 0, "a tile of keys must lie in one page"
     row_tiles = min(
@@ -252,12 +245,12 @@ def paged_attention(
     return out
 
 
-@torch.library.custom_op("longreach::paged_commit", mutates_args=("held_k", "held_v"))
+@inference_operator("paged_commit", lambda *_: None, mutates=("held_k", "held_v"))
 def paged_commit(
     k: Tensor, v: Tensor, held_k: Tensor, held_v: Tensor,
     keep: Tensor, bounds: Tensor, lengths: Tensor, table: Tensor, ring: bool,
 ) -> None:  # fmt: skip
-    k, v = map(_heads_adjacent, (k, v))
+    k, v = map(token_rows, (k, v))
     k_width, v_width = k[0].numel(), v[0].numel()
     width = max(k_width, v_width)
     channels = min(1024, triton.next_power_of_2(width))
@@ -266,6 +259,3 @@ def paged_commit(
         keep, bounds, lengths, table, table.stride(0), len(lengths), k.stride(0), v.stride(0),
         K_WIDTH=k_width, V_WIDTH=v_width, SPAN=held_k.shape[1], RING=ring, CHANNELS=channels,
     )  # fmt: skip
-
-
-paged_attention.register_fake(lambda q, k, v, *_: q.new_empty(*q.shape[:2], v.shape[-1]))

@@ -1,11 +1,10 @@
 """λ, the difference of the maps and its norm in one pass. A program takes a few heads."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.kernel_launch import await_inputs, launch
+from longreach.ops.kernel_launch import await_inputs, inference_operator, launch
 
 _HEADS = 4
 
@@ -40,7 +39,7 @@ def _output(maps: Tensor, *_: object) -> Tensor:
     return maps.new_empty(rows, groups * group, width)
 
 
-@torch.library.custom_op("longreach::normed_difference", mutates_args=())
+@inference_operator("normed_difference", _output)
 def fused_difference(
     maps: Tensor, lambda_q: Tensor, lambda_k: Tensor, lambda_init: float, gain: Tensor, eps: float
 ) -> Tensor:
@@ -51,6 +50,3 @@ def fused_difference(
         lambda_init, eps, GROUP=maps.shape[3], WIDTH=maps.shape[4], HEADS=_HEADS, num_warps=1,
     )  # fmt: skip
     return out
-
-
-fused_difference.register_fake(_output)

@@ -75,7 +75,7 @@ def mamba2(
 ) -> tuple[Tensor, Tensor]:
     """All of Mamba-2 between its projections. Returns the normalised output and the memory."""
     return _backend(projected).mamba2(
-        projected, *convolutions, *scans, *dt_limits, gains, norm_groups, eps,
+        projected, gains, *convolutions, *scans, *dt_limits, norm_groups, eps,
         *_layout(step), step.sequences.longest,
     )  # fmt: skip
 

@@ -47,9 +47,10 @@ def mamba(
 
 @torch.compiler.disable
 def mamba2(
-    projected: Tensor, weights: list[Tensor], biases: list[Tensor], tails: Tensor,
+    projected: Tensor, gains: list[Tensor],
+    weights: list[Tensor], biases: list[Tensor], tails: Tensor,
     dt_bias: list[Tensor], A_log: list[Tensor], D: list[Tensor], states: Tensor,
-    dt_min: float, dt_max: float, gains: list[Tensor], norm_groups: int, eps: float,
+    dt_min: float, dt_max: float, norm_groups: int, eps: float,
     bounds: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     inner, layout = gains[0].shape[0], (bounds, slots, keep)

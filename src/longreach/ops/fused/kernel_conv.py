@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from longreach.ops.kernel_launch import await_inputs
+from longreach.ops.kernel_parts import sigmoid
 
 LAYOUT = ["bounds", "slots", "keep"]
 
@@ -37,15 +38,7 @@ def load_float(pointer, live):
 
 @triton.jit
 def silu(x):
-    return x / (1 + tl.exp(-x))
-
-
-@triton.jit
-def softplus(x):
-    """log(1 + e) would round a small e away, so a series takes over there."""
-    e = tl.exp(-tl.abs(x))
-    series = e * (1 - e * (1 / 2 - e * (1 / 3 - e / 4)))
-    return tl.maximum(x, 0.0) + tl.where(e < 0.03, series, tl.log(1 + e))
+    return x * sigmoid(x)
 
 
 @triton.jit

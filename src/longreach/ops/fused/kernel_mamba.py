@@ -12,9 +12,9 @@ from longreach.ops.fused.kernel_conv import (
     of_direction,
     sequence_layout,
     silu,
-    softplus,
 )
 from longreach.ops.kernel_launch import await_inputs
+from longreach.ops.kernel_parts import softplus
 
 
 @triton.jit(do_not_specialize=LAYOUT)

@@ -16,10 +16,10 @@ from longreach.ops.fused.kernel_conv import (
     of_direction,
     sequence_layout,
     silu,
-    softplus,
     tail_taps,
 )
 from longreach.ops.kernel_launch import await_inputs
+from longreach.ops.kernel_parts import softplus
 
 
 @triton.jit

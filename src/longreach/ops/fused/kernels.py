@@ -7,12 +7,13 @@ because a layer's projection always runs between them and whatever wrote those.
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import cdiv
 
 from longreach.ops.fused.kernel_conv import convolve_step
 from longreach.ops.fused.kernel_mamba import selective_step
 from longreach.ops.fused.kernel_mamba2 import chunk_step, norm_step, token_step
-from longreach.ops.kernel_launch import launch
+from longreach.ops.kernel_launch import inference_operator, launch
+from longreach.ops.kernel_parts import padded
 
 # For each tile of tokens: the channels of a convolving program, and the channels and warps of one
 # that scans for Mamba-2.
@@ -26,7 +27,8 @@ def _tile(longest: int) -> int:
     return next(tokens for tokens in _CONVOLVED if longest <= tokens)
 
 
-def _convolve(
+@inference_operator("convolve_step", lambda x, *_: x.new_empty(x.shape), mutates=("tails",))
+def convolve(
     x: Tensor, weights: list[Tensor], biases: list[Tensor], tails: Tensor,
     bounds: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
 ) -> Tensor:  # fmt: skip
@@ -40,16 +42,17 @@ def _convolve(
     return out
 
 
-convolve = torch.library.custom_op("longreach::convolve_step", _convolve, mutates_args=("tails",))
+def _mamba_outputs(u: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return u.new_empty(u.shape), u.new_empty(u.shape)
 
 
-@torch.library.custom_op("longreach::mamba_step", mutates_args=("states",))
+@inference_operator("mamba_step", _mamba_outputs, mutates=("states",))
 def mamba(
     u: Tensor, z: Tensor, delta: list[Tensor], B: list[Tensor], C: list[Tensor],
     dt_bias: list[Tensor], A_log: list[Tensor], D: list[Tensor], states: Tensor,
     bounds: Tensor, slots: Tensor, keep: Tensor, block_size: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    gated, memory = torch.empty_like(u), torch.empty_like(u)
+    gated, memory = _mamba_outputs(u)
     _, width, state = states.shape
     launch(
         selective_step, (cdiv(width, _SELECTED), len(slots), len(D)),
@@ -61,11 +64,17 @@ def mamba(
     return gated, memory
 
 
-@torch.library.custom_op("longreach::mamba2_step", mutates_args=("tails", "states"))
+def _mamba2_outputs(projected: Tensor, gains: list[Tensor], *_: object) -> tuple[Tensor, Tensor]:
+    shape = (*projected.shape[:2], len(gains[0]))
+    return projected.new_empty(shape), projected.new_empty(shape)
+
+
+@inference_operator("mamba2_step", _mamba2_outputs, mutates=("tails", "states"))
 def mamba2(
-    projected: Tensor, weights: list[Tensor], biases: list[Tensor], tails: Tensor,
+    projected: Tensor, gains: list[Tensor],
+    weights: list[Tensor], biases: list[Tensor], tails: Tensor,
     dt_bias: list[Tensor], A_log: list[Tensor], D: list[Tensor], states: Tensor,
-    dt_min: float, dt_max: float, gains: list[Tensor], norm_groups: int, eps: float,
+    dt_min: float, dt_max: float, norm_groups: int, eps: float,
     bounds: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     (count, heads, head_dim, state), (width, taps) = (
@@ -78,7 +87,7 @@ def mamba2(
     gated = torch.empty_like(out, dtype=torch.float32)
     tokens = _tile(max(longest, directions))
     channels, warps = _SCANNED[tokens]
-    channels = min(channels, max(16, next_power_of_2(head_dim)))
+    channels = min(channels, padded(head_dim))
     programs = heads * cdiv(head_dim, channels)
     sizes = {"HEADS": heads, "HEAD_DIM": head_dim, "STATE": state, "CHANNELS": channels}
     sizes["GROUPS"] = (width - inner) // (2 * state)
@@ -89,12 +98,12 @@ def mamba2(
             *layout, projected.stride(0), dt_min, dt_max, TAPS=taps, **sizes, num_warps=warps,
         )  # fmt: skip
     else:
-        convolved = _convolve(inputs, weights, biases, tails, *layout, block_size, tokens)
+        convolved = convolve(inputs, weights, biases, tails, *layout, block_size, tokens)
         launch(
             chunk_step, (programs, count, directions), projected, convolved, gated, memory,
             tuple(dt_bias), tuple(A_log), tuple(D), states, *layout, *projected.stride()[:2],
             dt_min, dt_max, BLOCK=block_size, TOKENS=tokens, **sizes, num_warps=warps,
-            STATES=min(64, max(16, next_power_of_2(state))),
+            STATES=min(64, padded(state)),
             # A state may be too large for fp16.
             OPERAND=tl.bfloat16 if projected.dtype == torch.bfloat16 else tl.float32,
             PRECISION="tf32x3" if projected.dtype == torch.float32 else "tf32",
@@ -107,13 +116,3 @@ def mamba2(
         CHANNELS=_TAIL_CHANNELS, num_warps=4 if run <= 2048 else 8,
     )  # fmt: skip
     return out, memory
-
-
-def _mamba2_outputs(projected: Tensor, gains: list[Tensor]) -> tuple[Tensor, Tensor]:
-    shape = (*projected.shape[:2], len(gains[0]))
-    return projected.new_empty(shape), projected.new_empty(shape)
-
-
-convolve.register_fake(lambda x, *_: x.new_empty(x.shape))
-mamba.register_fake(lambda u, *_: (torch.empty_like(u), torch.empty_like(u)))
-mamba2.register_fake(lambda projected, *rest: _mamba2_outputs(projected, rest[9]))

@@ -4,12 +4,11 @@ A program loads a few whole rows of the matrix into registers before it waits fo
 first wave of programs streams weights while the small kernels before it run.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.kernel_launch import await_inputs, launch
+from longreach.ops.kernel_launch import await_inputs, inference_operator, launch
 
 _ROWS = 4
 _LOADS = 5  # The most 16-byte loads that a thread makes in a row, while there are warps to add.
@@ -41,7 +40,7 @@ def _product(
     tl.store(out + rows, tl.sum(total, 1) + offset, rows < HEIGHT)
 
 
-@torch.library.custom_op("longreach::row_product", mutates_args=())
+@inference_operator("row_product", lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)))
 def row_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     height, width = weight.shape
     per_warp = 32 * 16 // weight.itemsize
@@ -53,6 +52,3 @@ def row_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         HEIGHT=height, WIDTH=width, ROWS=rows, COLUMNS=warps * per_warp, num_warps=warps,
     )  # fmt: skip
     return out
-
-
-row_product.register_fake(lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)))

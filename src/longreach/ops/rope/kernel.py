@@ -37,8 +37,7 @@ def _turn(
         tl.store(out + rest, tl.load(x + rest, still), still)
 
 
-@torch.library.custom_op("longreach::turn", mutates_args=())
-def turn(x: Tensor, table: Tensor, sign: float) -> Tensor:
+def _turned(x: Tensor, table: Tensor, sign: float) -> Tensor:
     """x (T, heads, h) turned by the angles of `table`, or with a `sign` of −1 turned back."""
     x = x if x.stride(-1) == 1 else x.contiguous()
     (tokens, heads, head_dim), out = x.shape, x.new_empty(x.shape)
@@ -50,12 +49,15 @@ def turn(x: Tensor, table: Tensor, sign: float) -> Tensor:
     return out
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor, float], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[1])
-    ctx.sign = inputs[2]
+class Turn(torch.autograd.Function):
+    """The gradient of a turn is the opposite turn."""
 
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, table: Tensor, sign: float) -> Tensor:
+        ctx.save_for_backward(table)
+        ctx.sign = sign
+        return _turned(x, table, sign)
 
-turn.register_fake(lambda x, table, sign: x.new_empty(x.shape))
-turn.register_autograd(
-    lambda ctx, grad: (turn(grad, ctx.saved_tensors[0], -ctx.sign), None, None), setup_context=_save
-)
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        return Turn.apply(grads[0], *ctx.saved_tensors, -ctx.sign), None, None

@@ -5,32 +5,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
-def _run(name: str, *tensors: Tensor) -> None:
-    from longreach.ops.selective_scan import loops  # numba takes a second to import
-
-    loops.use_threads(torch.get_num_threads())
-    getattr(loops, name)(*(tensor.detach().contiguous().numpy() for tensor in tensors))
+from longreach.ops.compiled import run
 
 
 @torch.library.custom_op("longreach::cpu_selective_scan", mutates_args=())
 def cpu_selective_scan(
     u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor, bounds: Tensor
 ) -> tuple[Tensor, Tensor]:
+    from longreach.ops.selective_scan.loops import forward
+
     y, final = u.new_empty(u.shape), state.new_empty(state.shape)
-    _run("forward", u, dt, A, B, C, state, bounds, y, final)
+    run(forward, u, dt, A, B, C, state, bounds, y, final)
     return y, final
 
 
 @torch.library.custom_op("longreach::cpu_selective_scan_backward", mutates_args=())
 def _backward(inputs: list[Tensor], dy: Tensor, dfinal: Tensor) -> list[Tensor]:
-    from longreach.ops.selective_scan.loops import LANES
+    from longreach.ops.selective_scan.loops import LANES, backward
 
     u, _, _, B, _, state, _ = inputs
     du, ddt = u.new_empty(u.shape), u.new_empty(u.shape)
     dA, dstate = state.new_empty(state.shape), state.new_empty(state.shape)
     dB, dC = B.new_empty(2, -(-u.shape[1] // LANES), *B.shape)
-    _run("backward", *inputs, dy, dfinal, du, ddt, dA, dB, dC, dstate)
+    run(backward, *inputs, dy, dfinal, du, ddt, dA, dB, dC, dstate)
     return [du, ddt, dA.sum(0), dB.sum(0), dC.sum(0), dstate]
 
 

@@ -5,87 +5,23 @@ runs over channels and vectorises. The backward pass stores one state per `SPAN`
 each span, which keeps its scratch in cache at any length.
 """
 
-import math
-from collections.abc import Callable
-from typing import Any
-
-import numba
 import numpy as np
-from numba import float32, int32, njit, prange
-from numba.extending import intrinsic, overload
+from numba import prange
+
+from longreach.ops.compiled.parts import Array, by_channel, by_lane, exp, parallel, task
 
 LANES = 64
 SPAN = 16
 
-Array = np.ndarray
-# Every fast-math licence but those that assume there is no NaN or infinity.
-_FAST = {"contract", "reassoc", "nsz", "arcp"}
-_task = njit(fastmath=_FAST, error_model="numpy", cache=True)
-_parallel = njit(parallel=True, cache=True)
 
-
-def use_threads(count: int) -> None:
-    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
-
-
-@intrinsic
-def _as_float(context: Any, bits: Any) -> tuple[Any, Callable[..., Any]]:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.bitcast(args[0], context.get_value_type(float32))
-
-    return float32(int32), emit
-
-
-def _exp(x: Any) -> Any:
-    return math.exp(x)
-
-
-@overload(_exp, jit_options={"fastmath": {"contract"}, "forceinline": True})
-def _inline_exp(x: Any) -> Callable[[Any], Any]:
-    """In fp32, 2^k times a polynomial: a call to libm would stop the loop from vectorising."""
-
-    def polynomial(x: Any) -> Any:
-        z = float32(88.0) if x > float32(88.0) else x
-        z = float32(-60.0) if z < float32(-60.0) else z
-        k = np.floor(z * float32(1.4426950408889634) + float32(0.5))
-        r = z - k * float32(0.693359375) + k * float32(2.1219444005469057e-4)
-        p = float32(1 / 120) + r * (float32(1 / 720) + r * float32(1 / 5040))
-        p = float32(0.5) + r * (float32(1 / 6) + r * (float32(1 / 24) + r * p))
-        p = float32(1.0) + r * (float32(1.0) + r * p)
-        scale = _as_float(int32((int32(k) + int32(127)) << int32(23)))
-        return float32(0.0) if x < float32(-60.0) else p * scale
-
-    def library(x: Any) -> Any:
-        return math.exp(x)
-
-    return polynomial if x == float32 else library
-
-
-@_task
-def _by_lane(source: Array, first: int, width: int) -> Array:
-    """Channels `first:first + width` of a (D, N) array, as (N, width)."""
-    out = np.empty((source.shape[1], width), source.dtype)
-    for d in range(width):
-        for n in range(source.shape[1]):
-            out[n, d] = source[first + d, n]
-    return out
-
-
-@_task
-def _by_channel(source: Array, out: Array, first: int) -> None:
-    for d in range(source.shape[1]):
-        for n in range(source.shape[0]):
-            out[first + d, n] = source[n, d]
-
-
-@_task
+@task
 def _copy(source: Array, out: Array) -> None:
     for n in range(source.shape[0]):
         for d in range(source.shape[1]):
             out[n, d] = source[n, d]
 
 
-@_task
+@task
 def _scan(
     u: Array, dt: Array, a: Array, B: Array, C: Array, h: Array, y: Array, t0: int, t1: int, c0: int
 ) -> None:
@@ -98,27 +34,27 @@ def _scan(
         for n in range(h.shape[0]):
             b, c = B[t, n], C[t, n]
             for d in range(width):
-                value = _exp(dt_t[d] * a[n, d]) * h[n, d] + dt_t[d] * u_t[d] * b
+                value = exp(dt_t[d] * a[n, d]) * h[n, d] + dt_t[d] * u_t[d] * b
                 h[n, d] = value
                 y_t[d] += value * c
 
 
-@_parallel
+@parallel
 def forward(
     u: Array, dt: Array, A: Array, B: Array, C: Array, state: Array, bounds: Array,
     y: Array, final: Array,
 ) -> None:  # fmt: skip
     tiles = -(-u.shape[1] // LANES)
-    for task in prange(len(state) * tiles):
-        s, c0 = np.int64(task) // tiles, np.int64(task) % tiles * LANES
+    for index in prange(len(state) * tiles):
+        s, c0 = np.int64(index) // tiles, np.int64(index) % tiles * LANES
         width = min(LANES, u.shape[1] - c0)
-        h = _by_lane(state[s], c0, width)
+        h = by_lane(state[s], c0, width)
         t0, t1 = np.int64(bounds[s]), np.int64(bounds[s + 1])
-        _scan(u, dt, _by_lane(A, c0, width), B, C, h, y, t0, t1, c0)
-        _by_channel(h, final[s], c0)
+        _scan(u, dt, by_lane(A, c0, width), B, C, h, y, t0, t1, c0)
+        by_channel(h, final[s], c0)
 
 
-@_task
+@task
 def _unscan(
     u: Array, dt: Array, a: Array, B: Array, C: Array, h: Array, dy: Array, dh: Array,
     du: Array, ddt: Array, da: Array, dB: Array, dC: Array, start: int, end: int, c0: int,
@@ -144,7 +80,7 @@ def _unscan(
             for n in range(states):
                 b = B[t0 + i, n]
                 for d in range(width):
-                    kept = _exp(dt_t[d] * a[n, d])
+                    kept = exp(dt_t[d] * a[n, d])
                     decay[n, d] = kept
                     after[n, d] = kept * before[n, d] + dt_t[d] * u_t[d] * b
         for i in range(count - 1, -1, -1):
@@ -173,7 +109,7 @@ def _unscan(
                 du_t[d] *= dt_t[d]
 
 
-@_parallel
+@parallel
 def backward(
     u: Array, dt: Array, A: Array, B: Array, C: Array, state: Array, bounds: Array,
     dy: Array, dfinal: Array,
@@ -181,13 +117,13 @@ def backward(
 ) -> None:  # fmt: skip
     """dA comes per sequence, and dB and dC per tile of channels, for the caller to sum."""
     tiles = -(-u.shape[1] // LANES)
-    for task in prange(len(state) * tiles):
-        s, tile = np.int64(task) // tiles, np.int64(task) % tiles
+    for index in prange(len(state) * tiles):
+        s, tile = np.int64(index) // tiles, np.int64(index) % tiles
         c0 = tile * LANES
         width = min(LANES, u.shape[1] - c0)
-        a, h = _by_lane(A, c0, width), _by_lane(state[s], c0, width)
-        dh, da = _by_lane(dfinal[s], c0, width), np.zeros_like(a)
+        a, h = by_lane(A, c0, width), by_lane(state[s], c0, width)
+        dh, da = by_lane(dfinal[s], c0, width), np.zeros_like(a)
         t0, t1 = np.int64(bounds[s]), np.int64(bounds[s + 1])
         _unscan(u, dt, a, B, C, h, dy, dh, du, ddt, da, dB[tile], dC[tile], t0, t1, c0)
-        _by_channel(dh, dstate[s], c0)
-        _by_channel(da, dA[s], c0)
+        by_channel(dh, dstate[s], c0)
+        by_channel(da, dA[s], c0)
