@@ -41,12 +41,24 @@ def reporting(config, out, pipe, most):
     train(config, out, resume=True, observer=Reporter(pipe, most))
 
 
-def with_small_disk(config, out, pipe, most_bytes):
-    """No file can grow past `most_bytes`, so writes fail part-way as they do on a full disk."""
+class DiskFiller(Observer):
+    """After `step`, no file can grow past `most_bytes`: writes fail part-way, as on a full disk."""
+
+    def __init__(self, step, most_bytes):
+        self.step, self.most_bytes = step, most_bytes
+
+    def started(self, config, spec, step):
+        self.stepped({"step": step})
+
+    def stepped(self, metrics):
+        if metrics["step"] == self.step:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (self.most_bytes, self.most_bytes))
+
+
+def filling_the_disk(config, out, pipe, step, most_bytes):
     torch.set_num_threads(1)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
     try:
-        train(config, out, resume=True)
+        train(config, out, resume=True, observer=DiskFiller(step, most_bytes))
     except LongreachError as error:
         pipe.send(str(error))
 

@@ -111,16 +111,21 @@ def test_two_processes_cannot_write_one_run(text, tmp_path):
     child.kill()
 
 
-@pytest.mark.parametrize(("most_bytes", "file"), [(50_000, "step-00000006"), (0, "config.yaml")])
-def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint(text, tmp_path, most_bytes, file):
+@pytest.mark.parametrize(
+    ("step", "most_bytes", "file"),
+    [(3, 5_000, "model"), (4, 50_000, "step-00000006"), (4, 1_000, "metrics.jsonl")],
+)
+def test_a_full_disk_stops_the_run_and_leaves_the_last_checkpoint(
+    text, tmp_path, step, most_bytes, file
+):
     config = micro_config(text)
     train(config, tmp_path / "unbroken")
     run = stopped(config, tmp_path / "run", 3)
     before = contents(run / "checkpoints"), contents(run / "model")
-    child, pipe = start(children.with_small_disk, config, run, most_bytes)
+    child, pipe = start(children.filling_the_disk, config, run, step, most_bytes)
     message = pipe.recv()
     child.join()
-    assert file in message and "File too large" in message
+    assert file in message and "File too large" in message and "step-00000003 is whole" in message
     assert (contents(run / "checkpoints"), contents(run / "model")) == before
     train(config, run, resume=True)
     assert_same_run(run, tmp_path / "unbroken")

@@ -52,14 +52,14 @@ class Optimizer(Record):
 class Schedule(Record):
     """A linear rise over `warmup` of the steps, and a fall to `floor` over the last `decay`."""
 
-    warmup: Fraction = 0.05
+    warmup: Fraction | None = None
     decay: Fraction = 1.0
     shape: Literal["linear", "cosine", "sqrt"] = "linear"
     floor: Fraction = 0.0
 
     def factor(self, step: int, steps: int) -> float:
         """The share of the peak rate for the step that follows `step` finished ones."""
-        warmup = round(self.warmup * steps)
+        warmup = round((self.warmup or 0) * steps)
         if step < warmup:
             return (step + 1) / warmup
         start = max(warmup, steps - round(self.decay * steps))

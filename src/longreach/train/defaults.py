@@ -18,6 +18,8 @@ _TOKENS_PER_PARAMETER, _EPOCHS, _FEWEST_STEPS = 20, 4, 100
 _MICRO_TOKENS = {"cpu": 4096, "cuda": 16384}
 # Compiling takes about a minute, which only a run of some minutes wins back.
 _COMPILE_FLOPS = 1e17
+# After a shorter rise, small attention models stall at the loss of letter frequencies.
+_WARMUP_STEPS = 150
 _FINE_TUNING_RATE = 0.1
 
 
@@ -77,6 +79,7 @@ def resolved(
         "batch.length": length,
         "batch.micro_rows": min(rows, max(1, _MICRO_TOKENS[device] // length)),
         "optimizer.learning_rate": float(f"{rate:.3g}"),
+        "schedule.warmup": round(min(max(_WARMUP_STEPS / steps, 0.02), 0.3), 3),
         # Validation takes about a tenth of a short run, and far less of a long one.
         "validation.every": min(max(ceil(steps / 5), 20), 1000),
         "validation.tokens": min(max(run_tokens // 32, 2 * length), 1 << 20),

@@ -59,7 +59,7 @@ class Learner:
         self.world = world = world or World(network.device)
         self._system, self._clip = system, optimizer.clip or float("inf")
         for block in network.blocks:
-            block.forward = _training_forward(block.forward, system)  # type: ignore[method-assign]
+            block.forward = _training_forward(block.forward, system)
         self._scorer = self._synchronised = _Scorer(network)
         if world.distributed and system.parallel == "fsdp":
             sharding.shard(self._scorer, network.blocks, world)

@@ -3,6 +3,7 @@
 import math
 import signal
 import time
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -75,15 +76,10 @@ class Loop:
             metrics = {"step": step} | values | self._rates(step, factor, took, seconds)
             if last or step % cast(int, config.validation.every) == 0:
                 metrics |= self._held_out(step, last)
-            failure = self._record(metrics)
+            world.first(partial(self._record, metrics))
 
-            overdue = time.monotonic() - saved_at > 60 * config.checkpoint.minutes
-            stop, overdue, failed = world.most([self._stop.number, overdue, bool(failure)])
-            if failed:
-                raise LongreachError(
-                    f"cannot write {self._run.folder.metrics}: {world.first(lambda f=failure: f)}; "
-                    f"{checkpoints.kept(self._run.folder)}"
-                )
+            late = time.monotonic() - saved_at > 60 * config.checkpoint.minutes
+            stop, overdue = world.most([self._stop.number, late])
             if last or stop or overdue or step % (config.checkpoint.every or math.inf) == 0:
                 self._save(step, seconds)
                 saved_at = time.monotonic()
@@ -126,19 +122,19 @@ class Loop:
                     f"try a lower optimizer.learning_rate; {checkpoints.kept(self._run.folder)}"
                 )
 
-    def _record(self, metrics: dict[str, Any]) -> str | None:
-        """Returns why the line could not be written, for all ranks to stop over."""
+    def _record(self, metrics: dict[str, Any]) -> None:
+        folder = self._run.folder
         try:
-            if self._log:
-                self._log.write(metrics)
+            cast(MetricsLog, self._log).write(metrics)
         except OSError as error:
-            return error.strerror
+            raise LongreachError(
+                f"cannot write {folder.metrics}: {error.strerror}; {checkpoints.kept(folder)}"
+            ) from None
         self._observer.stepped(metrics)
-        return None
 
     def _save(self, step: int, seconds: float) -> None:
         run = self._run
-        size = self._world.first(lambda: self._log.settle() if self._log else 0)
+        size = self._world.first(lambda: cast(MetricsLog, self._log).settle())
         progress = Progress(step=step, seconds=seconds, metrics_bytes=size)
         checkpoints.save(run.folder, self._learner, progress, run.config.checkpoint.keep)
         checkpoints.export(run.folder, self._learner, run.tokenizer)
@@ -157,5 +153,6 @@ class Loop:
             plan += (
                 f", {tokens * self._length / training.tokens:,.3g} epochs of {training.tokens:,}"
             )
-            plan += f"; {held_out.tokens:,} held out ({description})" * bool(held_out.tokens)
+            if held_out.tokens:
+                plan += f"; {held_out.tokens:,} held out ({description})"
         self._observer.note(plan)
