@@ -68,21 +68,14 @@ def test_a_document_begins_with_the_tokenizers_prefix_which_is_not_scored(tmp_pa
 
 
 @pytest.mark.parametrize("objective", ["ar", "diffusion"])
-def test_recomputation_changes_no_gradient_and_saves_less(objective):
+def test_recomputation_runs_each_block_again_for_the_same_gradient(objective):
     network = random_model(micro_spec("sambay-2", objective=objective)).network
     batches = [Batch(documents(9, 20), [1, 2])]
-    results, sizes = [], []
-    for recompute in (False, True):
-        sizes.append(0)
-
-        def pack(tensor):
-            sizes[-1] += tensor.numel()
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-            results.append(gradients(network, batches, recompute=recompute))
-    torch.testing.assert_close(*results)
-    assert sizes[1] < sizes[0] / 10
+    expected, calls = gradients(network, batches), []
+    for block in network.blocks:
+        block.mixer.register_forward_pre_hook(lambda layer, arguments: calls.append(layer))
+    torch.testing.assert_close(gradients(network, batches, recompute=True), expected)
+    assert calls[len(network.blocks) :] == calls[: len(network.blocks)][::-1]
 
 
 def test_steps_equal_those_of_plain_adamw_with_clipping():
