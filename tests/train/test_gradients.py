@@ -117,9 +117,9 @@ def test_reports_named_as_losses_join_the_loss_and_others_do_not():
 @pytest.mark.parametrize("recompute", [False, True])
 def test_compiled_blocks_match_and_never_recompile_for_other_documents(recompute):
     torch._dynamo.reset()
-    network = random_model(micro_spec("sambay")).network.cuda()
+    network = random_model(hybrid()).network
     system = System(compile=True, recompute=recompute)
-    learner = Learner(copy.deepcopy(network), NextToken(), Optimizer(), system, length=128)
+    learner = Learner(copy.deepcopy(network).cuda(), NextToken(), Optimizer(), system, length=128)
 
     def packed(*lengths):
         return [Batch(documents(*(length + 1 for length in lengths)), [0] * len(lengths))]
@@ -130,4 +130,6 @@ def test_compiled_blocks_match_and_never_recompile_for_other_documents(recompute
             batches = packed(*lengths)
             loss = learner.accumulate(batches)["loss"]
     found = loss, {name: weight.grad for name, weight in learner.network.named_parameters()}
-    torch.testing.assert_close(found, gradients(network, batches), rtol=2e-2, atol=1e-3)
+    torch.testing.assert_close(
+        found, gradients(network, batches), rtol=2e-2, atol=1e-3, check_device=False
+    )

@@ -52,8 +52,9 @@ def command(
     if as_json:
         print_json(manifest.model_dump() | {"vocab_size": chosen.size, "out": str(out)})
         return
+    plural = "" if manifest.documents == 1 else "s"
     stdout.print(
-        f"{out}: {manifest.documents:,} documents, {manifest.tokens:,} tokens from "
+        f"{out}: {manifest.documents:,} document{plural}, {manifest.tokens:,} tokens from "
         f"{manifest.bytes:,} bytes, vocabulary {chosen.size:,}, fingerprint "
         f"{manifest.fingerprint[:16]}\nNext: longreach train --data {out}",
         soft_wrap=True,

@@ -142,7 +142,7 @@ class Loop:
     def _describe(self) -> None:
         run, world = self._run, self._world
         spec, system, tokens = run.identity.spec, run.config.system, self._steps * self._rows
-        ranks = f", {world.size} ranks under {system.parallel}" if world.distributed else ""
+        ranks = f", {system.parallel} with world size {world.size}" if world.distributed else ""
         self._observer.note(
             f"{spec.name}, {spec.parameter_count():,} parameters, on {world.device} in "
             f"{system.precision}{', compiled' if system.compile else ''}{ranks}"

@@ -99,10 +99,7 @@ def train(
             initial = None
             Loop(run, learner, batches or _batches(run, learner), watcher, request).go(progress)
         except torch.OutOfMemoryError:
-            raise LongreachError(
-                f"out of GPU memory at batch.micro_rows={run.config.batch.micro_rows}; resume with "
-                "a lower one, with system.recompute=true, or on more GPUs with system.parallel=fsdp"
-            ) from None
+            raise _out_of_memory(run.config, world) from None
         return world.first(lambda: _finish(run))
 
 
@@ -154,6 +151,22 @@ def _batches(run: Run, learner: Learner) -> Batches:
     part, seed = run.text.training, run.config.seed
     rows = ShuffledRows(part, run.config.batch.length, seed)
     return corpus_batches(part.corpus, rows, run.tokenizer, learner.objective, seed)
+
+
+def _out_of_memory(config: TrainConfig, world: World) -> LongreachError:
+    free, total = torch.cuda.mem_get_info(world.device)
+    held = torch.cuda.memory_reserved(world.device)
+    rows = config.batch.micro_rows or 1
+    remedies = {
+        f"batch.micro_rows below {rows}": rows > 1,
+        "system.recompute=true": not config.system.recompute,
+        "system.parallel=fsdp on more GPUs": True,
+    }
+    return LongreachError(
+        f"out of GPU memory: of {total / 1e9:.1f} GB this run holds {held / 1e9:.1f}, and others "
+        f"{(total - free - held) / 1e9:.1f}; resume with "
+        + ", or ".join(remedy for remedy, applies in remedies.items() if applies)
+    )
 
 
 def _finish(run: Run) -> Result:
