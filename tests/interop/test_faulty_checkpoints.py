@@ -93,6 +93,8 @@ def test_a_key_of_no_known_meaning_is_reported(folder, caplog):
     edit_config(folder, logit_cap=30)
     longreach.load(folder)
     assert "ignoring the config keys logit_cap" in caplog.text
+    with pytest.raises(LongreachError, match="did you mean 'rms_norm_eps'"):
+        longreach.load(folder, config={"rms_eps": 0.1})
 
 
 def test_without_a_tokenizer_ids_work_and_text_says_why_not(folder, tmp_path):

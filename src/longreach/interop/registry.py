@@ -6,7 +6,7 @@ from typing import Any
 
 from longreach.checkpoint.config import MODEL_TYPE, native_spec
 from longreach.checkpoint.layout import Layout
-from longreach.errors import LongreachError
+from longreach.errors import LongreachError, unknown
 from longreach.interop.bamba import Bamba
 from longreach.interop.doge import Doge
 from longreach.interop.family import Family
@@ -35,14 +35,22 @@ def identify(
     config, where = source.json("config.json") | dict(changes or {}), f"{source.label}/config.json"
     model_type = config.get("model_type")
     if model_type == MODEL_TYPE:
+        _check_changes(changes, ["spec"])
         return native_spec(config, where), None
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         found = "no model_type" if model_type is None else f"the unknown model_type {model_type!r}"
         raise LongreachError(
             f"{where} has {found}; Longreach reads its own models, and {', '.join(FAMILIES)}"
         )
+    _check_changes(changes, ["model_type", *FAMILIES[model_type].model_fields])
     try:
         family = FAMILIES[model_type].read(config, source)
         return family.spec(), family.layout
     except LongreachError as error:
         raise LongreachError(f"{where}: {error}") from None
+
+
+def _check_changes(changes: Mapping[str, Any] | None, keys: list[str]) -> None:
+    for key in changes or ():
+        if key not in keys:
+            raise unknown("config key", key, keys)
