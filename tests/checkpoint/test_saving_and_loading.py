@@ -128,6 +128,10 @@ def test_a_tokenizer_may_be_smaller_than_the_vocabulary_but_not_larger(saved, tm
     assert longreach.load(saved).tokenizer.fingerprint == model.tokenizer.fingerprint
 
 
+def test_rope_can_be_stretched_at_load(saved):
+    assert longreach.load(saved, ntk_factor=4).spec == micro_model("transformer", ntk_factor=4).spec
+
+
 def test_a_loaded_model_does_not_depend_on_its_files(saved):
     model = longreach.load(saved)
     before = model.network.embedding.weight.clone()

@@ -38,7 +38,7 @@ def test_smollm2_gives_transformers_logits_and_chat_replies(cli, monkeypatch):
         assert turn["token_ids"] == [token for token in reply if token != 2]
     with torch.no_grad():
         actual, expected = longreach.load(SMOL)(ids), theirs(ids).logits
-    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+    assert (actual - expected).abs().max() < 1e-5 * expected.abs().max()
 
 
 def test_gpt2s_tokenizer_finds_its_end_of_text_in_the_config():

@@ -28,17 +28,20 @@ def load(
     revision: str | None = None,
     tokenizer: str | Path | Tokenizer | None = None,
     config: Mapping[str, Any] | None = None,
+    ntk_factor: float | None = None,
 ) -> Model:
     """The model in a run folder, a saved model's folder or a hub repository.
 
     `dtype` defaults to the stored type, and on a CPU to at least float32. `revision` is a branch,
     tag or commit, and may also be written `name@revision`. `tokenizer` replaces the model's own,
-    and `config` some keys of its config.json.
+    and `config` some keys of its config.json. `ntk_factor` stretches RoPE's context.
     """
     device = resolve_device(device)
     dtype = None if dtype is None else resolve_dtype(dtype, device)
     files = open_source(source, revision)
     spec, layout_of = identify(files, config)
+    if ntk_factor is not None:
+        spec = spec.with_ntk_factor(ntk_factor)
     if isinstance(tokenizer, str | Path):
         tokenizer = byte_tokenizer(spec) if tokenizer == "bytes" else load_tokenizer(tokenizer)
     tokenizer = tokenizer or _own_tokenizer(files, spec)

@@ -63,7 +63,8 @@ class LongreachForCausalLM(PreTrainedModel, GenerationMixin):
         # Kept out of the module tree, where it would list every weight twice.
         model = vars(self).get("_model")
         if model is None or model.network is not self.network:
-            model = vars(self)["_model"] = Model(self.network)
+            model = Model(self.network)
+            object.__setattr__(self, "_model", model)
         return model
 
     def forward(

@@ -69,14 +69,21 @@ class MissingTokenizer(Tokenizer):
         self.size, self._label = size, source.label
         self.stop_ids, self.defaults = frozenset(generation.end_ids), generation.defaults
 
-    def _refuse(self, *_: object) -> NoReturn:
+    def _refuse(self) -> NoReturn:
         raise LongreachError(
             f"{self._label} has no {TOKENIZER}, so it cannot read or write text; put the model's "
             "own there, as written by transformers' `AutoTokenizer.save_pretrained`"
         )
 
-    encode = decode = _refuse
-    fingerprint = property(_refuse)  # type: ignore[assignment]
+    def encode(self, text: str) -> NoReturn:
+        self._refuse()
+
+    def decode(self, ids: Iterable[int]) -> NoReturn:
+        self._refuse()
+
+    @property
+    def fingerprint(self) -> NoReturn:
+        self._refuse()
 
     def _files(self) -> dict[str, str]:
         return {}
@@ -102,7 +109,9 @@ def _named_tokens(
     backend: tokenizers.Tokenizer, settings: dict[str, Any], generation: GenerationConfig
 ) -> dict[str, str]:
     """Special tokens by role: the settings', else those that the model's config gives by id."""
-    added = {i: token.content for i, token in backend.get_added_tokens_decoder().items()}
+    added: dict[int | None, str] = {
+        i: token.content for i, token in backend.get_added_tokens_decoder().items()
+    }
     ends = [*map(added.get, generation.end_ids), *(t for t in _USUAL_ENDS if t in added.values())]
     named = {
         "bos_token": added.get(generation.bos_token_id),

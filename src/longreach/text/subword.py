@@ -24,8 +24,8 @@ class SubwordTokenizer(Tokenizer):
         backend.no_truncation()
         backend.no_padding()
         self.backend, self.named = backend, dict(named)
-        if eos_id is not None:
-            self.named["eos_token"] = backend.id_to_token(eos_id)
+        if eos_id is not None and (spelling := backend.id_to_token(eos_id)):
+            self.named["eos_token"] = spelling
         if "bos_token" in named:
             self.bos_id = backend.token_to_id(named["bos_token"])
         self.size = max(backend.get_vocab().values(), default=0) + 1
