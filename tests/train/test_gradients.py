@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from longreach import LongreachError
 from longreach.data import prepare
 from longreach.data.packing import ShuffledRows, whole
 from longreach.objectives import Batch, NextToken, objective_for
@@ -111,6 +112,13 @@ def test_reports_named_as_losses_join_the_loss_and_others_do_not():
     square = weight.square().sum()
     torch.testing.assert_close(figures, {"loss": loss, "size_loss": square, "size": 3 * square})
     torch.testing.assert_close(weight.grad, expected["blocks.1.mixer.out_proj.weight"] + 2 * weight)
+
+
+def test_a_buffer_that_filling_would_leave_uninitialised_is_refused():
+    network = random_model(hybrid()).network.to("meta")
+    network.blocks[1].mixer.register_buffer("table", torch.ones(3), persistent=False)
+    with pytest.raises(LongreachError, match=r"blocks\.1\.mixer\.table must be persistent"):
+        Learner(network, NextToken(), Optimizer(), System())
 
 
 @pytest.mark.gpu

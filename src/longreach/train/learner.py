@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
+from longreach.errors import LongreachError
 from longreach.network import Network, parameter_groups
 from longreach.objectives import Batch, Objective, Problem, Score, score
 from longreach.ops.replay import replaying
@@ -58,12 +59,13 @@ class Learner:
         self.network, self.objective = network, objective
         self.world = world = world or World(network.device)
         self._system, self._clip = system, optimizer.clip or float("inf")
-        for block in network.blocks:
+        for block in network.blocks if system.compile or system.recompute else ():
             block.forward = _training_forward(block.forward, system)
         self._scorer = self._synchronised = _Scorer(network)
         if world.distributed and system.parallel == "fsdp":
             sharding.shard(self._scorer, network.blocks, world)
         if network.device.type == "meta":
+            _require_stored_buffers(network)
             network.to_empty(device=world.device)
         if world.distributed and system.parallel == "ddp":
             self._synchronised = DistributedDataParallel(  # type: ignore[assignment]
@@ -155,6 +157,16 @@ class Learner:
         return nullcontext()
 
 
+def _require_stored_buffers(network: Network) -> None:
+    """What no state dict holds would stay as the uninitialised memory that `to_empty` gives."""
+    stored = network.state_dict()
+    for name, _ in network.named_buffers():
+        if name not in stored:
+            raise LongreachError(
+                f"the buffer {name} must be persistent, or it would lose its value"
+            )
+
+
 def _training_forward(forward: Callable[..., Any], system: System) -> Callable[..., Any]:
     """A block's forward, compiled and recomputed as asked whenever it records gradients."""
     training = forward
@@ -164,8 +176,6 @@ def _training_forward(forward: Callable[..., Any], system: System) -> Callable[.
         training = settings(torch.compile(training))
     if system.recompute:
         training = partial(checkpoint, training, use_reentrant=False)
-    if training is forward:
-        return forward
     return lambda *arguments: (training if torch.is_grad_enabled() else forward)(*arguments)
 
 
