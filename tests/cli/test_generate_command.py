@@ -40,9 +40,9 @@ def test_json_and_plain_output_are_the_librarys_text(generate, saved, name, opti
 
 
 def test_a_prompt_file_a_draft_model_and_log_probabilities(generate, saved, tmp_path):
-    (tmp_path / "prompt").write_text("Hi", encoding="utf-8-sig")
+    (tmp_path / "prompt").write_text("Hi\r\n", encoding="utf-16")
     options = ["--seed", 1, "--json", "--logprobs", 2]
-    plain = json.loads(generate("sambay", "--prompt", "Hi", *options).out)
+    plain = json.loads(generate("sambay", "--prompt", "Hi\n", *options).out)
     drafted = generate(
         "sambay", "--prompt-file", tmp_path / "prompt", "--draft", saved["sambay"][1], *options
     )

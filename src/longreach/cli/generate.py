@@ -3,8 +3,10 @@
 import sys
 import time
 from collections.abc import Iterable
+from contextlib import nullcontext
+from io import BufferedReader
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -29,9 +31,7 @@ def _option(help: str, *names: str, metavar: str | None = None) -> object:
 def command(
     source: ModelArgument,
     prompt: Annotated[str | None, _option("The text to continue.", "--prompt", "-p")] = None,
-    prompt_file: Annotated[
-        Path | None, _option("A UTF-8 file with the prompt; - is stdin.")
-    ] = None,
+    prompt_file: Annotated[Path | None, _option("A text file with the prompt; - is stdin.")] = None,
     max_tokens: Annotated[int | None, _option("The most new tokens. [default: 128]")] = None,
     temperature: Annotated[float | None, _option("0 is greedy. [default: 1]")] = None,
     top_k: Annotated[int | None, _option("Sample among the k likeliest tokens.")] = None,
@@ -118,13 +118,12 @@ def command(
 
 
 def _read(path: Path) -> str:
-    data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise LongreachError(f"{path} is not UTF-8 text: see byte {error.start}") from None
-    if "\0" in text:
-        raise LongreachError(f"{path} is not UTF-8 text: it holds NUL bytes")
+    """The text as training would read it, whatever its line endings and byte order mark."""
+    from longreach.data.files import TextFile, open_bytes
+
+    stdin = str(path) == "-"
+    with nullcontext(cast(BufferedReader, sys.stdin.buffer)) if stdin else open_bytes(path) as raw:
+        text = TextFile(path, raw, None).read()
     if not text:
         raise LongreachError(f"{path} is empty")
     return text
