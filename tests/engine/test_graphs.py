@@ -25,6 +25,7 @@ class EagerGraphs:
     def capture(self, forward, shape, harmless):
         forward(harmless.views(harmless.buffer), shape)
         self.captured[shape] = forward, harmless
+        return True
 
     def replay(self, shape, packed):
         forward, harmless = self.captured[shape]

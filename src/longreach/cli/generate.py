@@ -32,7 +32,9 @@ def command(
     source: ModelArgument,
     prompt: Annotated[str | None, _option("The text to continue.", "--prompt", "-p")] = None,
     prompt_file: Annotated[Path | None, _option("A text file with the prompt; - is stdin.")] = None,
-    max_tokens: Annotated[int | None, _option("The most new tokens. [default: 128]")] = None,
+    max_tokens: Annotated[
+        int | None, _option("The most new tokens. [default: 128; 512 with --chat]")
+    ] = None,
     temperature: Annotated[float | None, _option("0 is greedy. [default: 1]")] = None,
     top_k: Annotated[int | None, _option("Sample among the k likeliest tokens.")] = None,
     top_p: Annotated[float | None, _option("Sample among the likeliest of this mass.")] = None,

@@ -1,10 +1,11 @@
 """CUDA graphs: a few padded shapes, each captured once over a buffer of its own."""
 
 import gc
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from threading import Lock
+from threading import Lock, get_ident
 from typing import NamedTuple
 
 import torch
@@ -74,19 +75,24 @@ class Graphs:
         self._pool = torch.cuda.graph_pool_handle()
         self.captured: dict[Shape, _Captured] = {}
 
-    def capture(self, forward: Forward, shape: Shape, harmless: Packed) -> None:
-        """`harmless` is run once first, to compile and load the kernels."""
+    def capture(self, forward: Forward, shape: Shape, harmless: Packed) -> bool:
+        """`harmless` is run first, to compile the kernels. False if `forward` waits for the device.
+
+        That is found out beforehand, because a capture that fails leaves torch unfit for use.
+        """
         buffer = harmless.buffer.to(self._device)
         inputs, graph = harmless.views(buffer), torch.cuda.CUDAGraph()
         with _capture_stream(self._device) as stream:
-            forward(inputs, shape)
-            stream.synchronize()
+            # A first run may wait while it fills a cache.
+            if all(_waits(lambda: forward(inputs, shape)) for _ in range(2)):
+                return False
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 outputs = forward(inputs, shape)
             finally:
                 graph.capture_end()
         self.captured[shape] = _Captured(graph, buffer, outputs)
+        return True
 
     def replay(self, shape: Shape, packed: Packed) -> tuple[Tensor, ...]:
         graph, buffer, outputs = self.captured[shape]
@@ -106,8 +112,22 @@ def _capture_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
             with torch.cuda.stream(stream):
                 yield stream
         finally:
+            stream.synchronize()
             if collecting:
                 gc.enable()
+
+
+def _waits(run: Callable[[], object]) -> bool:
+    """Run something, and say whether it made this thread wait for the device."""
+    heard, mode = [], torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda text, *_, **__: heard.append((get_ident(), str(text)))
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            run()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return any(who == get_ident() and "called a synchronizing" in text for who, text in heard)
 
 
 def graphs_for(weight: Tensor) -> Graphs | None:

@@ -149,15 +149,11 @@ class Runner:
     def _capture(self, shape: Shape) -> None:
         if self._graphs is None or shape in self._graphs.captured:
             return
-        try:
-            self._graphs.capture(self._forward, shape, self._pack([], shape))
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
+        if not self._graphs.capture(self._forward, shape, self._pack([], shape)):
             self._graphs = None
             warn_slow(
-                "decoding without CUDA graphs, which need layers that never wait for the device "
-                f"(pass graphs=False to ask for this): {error.__context__ or error}"
+                "decoding without CUDA graphs, because a layer waits for the device; "
+                'torch.cuda.set_sync_debug_mode("error") shows where'
             )
 
     def _pack(self, feeds: Sequence[Feed], shape: Shape) -> Packed:
