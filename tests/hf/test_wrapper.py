@@ -44,7 +44,9 @@ def test_generate_and_pipeline_give_our_greedy_text(preset, tmp_path):
     expected = model.complete(PROMPTS, model.sampling(max_tokens=9, temperature=0))
     batch = tokenizer(PROMPTS, padding=True, return_tensors="pt")
     new = theirs.generate(**batch, max_new_tokens=9)[:, batch.input_ids.shape[1] :]
-    assert new.tolist() == [completion.token_ids for completion in expected]
+    ended = [[*completion.token_ids, *[tokenizer.eos_token_id] * 9] for completion in expected]
+    assert new.tolist() == [row[: new.shape[1]] for row in ended]
+    assert new.shape[1] == min(9, 1 + max(len(completion.token_ids) for completion in expected))
     pipeline = transformers.pipeline("text-generation", model=str(tmp_path), device="cpu")
     [result] = pipeline(PROMPTS[0], max_new_tokens=9, do_sample=False, return_full_text=False)
     assert result["generated_text"] == expected[0].text
