@@ -1,12 +1,12 @@
 """`longreach bench decode`: latency, throughput and memory against context and batch size."""
 
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from longreach.cli.common import DeviceOption, DtypeOption, JsonOption, print_json, stderr, stdout
+from longreach.cli.values import items, token_counts
 from longreach.errors import LongreachError
 
 if TYPE_CHECKING:
@@ -50,10 +50,8 @@ def command(
     """Sweep the engine over context and batch size, and write JSON and plots."""
     from longreach.bench.decoding_report import Report, plot
 
-    contexts = None if context is None else [_count("context", c) for c in _items(context)]
-    batches: list[int | Literal["max"]] = [
-        "max" if item == "max" else _count("batch", item) for item in _items(batch)
-    ]
+    contexts = None if context is None else sorted(set(token_counts(context, "--context")))
+    batches = [_batch_size(item) for item in dict.fromkeys(items(batch, "--batch"))]
     settings = {"vocab_size": vocab_size, "objective": objective, "block_size": block_size}
     earlier = [Path(name) for name in models if name.endswith(".json")]
     sweeps = [sweep for path in earlier for sweep in Report.read(path).sweeps]
@@ -96,24 +94,22 @@ def command(
     stderr.print(f"results are in {out}")
 
 
-def _items(text: str) -> list[str]:
-    return list(dict.fromkeys(item.strip().lower() for item in text.split(",")))
-
-
-def _count(option: str, text: str) -> int:
-    match = re.fullmatch(r"([1-9][0-9]{0,8})([km]?)", text)
-    if not match:
-        raise LongreachError(f"--{option} takes positive counts such as 8 or 32k, not {text!r}")
-    return int(match[1]) * {"": 1, "k": 2**10, "m": 2**20}[match[2]]
+def _batch_size(text: str) -> int | Literal["max"]:
+    if text == "max":
+        return "max"
+    if not text.isdecimal() or not int(text):
+        raise LongreachError(f"--batch needs positive counts or max, got {text!r}")
+    return int(text)
 
 
 def _spec(name: str, size: str | None, settings: dict[str, Any]) -> "ModelSpec | None":
     """The architecture to give random weights, or None for a saved model that can be opened."""
     from longreach.interop import read_spec
-    from longreach.spec import architecture
+    from longreach.spec import architecture, preset_names
     from longreach.spec.source import is_architecture_file
 
-    if is_architecture_file(name) or not ("/" in name or Path(name).is_dir()):
+    saved = "/" in name or Path(name).exists()
+    if name in preset_names() or is_architecture_file(name) or not saved:
         return architecture(name, size, **{k: v for k, v in settings.items() if v is not None})
     read_spec(name)
     return None
