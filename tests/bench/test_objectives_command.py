@@ -2,13 +2,22 @@ import json
 
 import pytest
 
+from longreach.objectives import diffusion
 
-def test_all_blocks_scores_every_block_of_the_batch(cli):
+
+def test_both_forms_are_timed_on_the_same_batches(cli, monkeypatch):
+    seen, blocks = {}, diffusion.BlockDiffusion.blocks
+
+    def spy(objective, batch):
+        seen.setdefault(type(objective), []).append([d.tolist() for d in batch.documents])
+        return blocks(objective, batch)
+
+    monkeypatch.setattr(diffusion.BlockDiffusion, "blocks", spy)
     result = cli(
-        *("bench", "objectives", "diffusion-attention", "--size", "100k", "--block-size", "1"),
-        *("--rows", "2", "--length", "8", "--steps", "1", "--device", "cpu", "--json"),
+        *("bench", "objectives", "diffusion-attention", "--size", "100k", "--block-size", "4"),
+        *("--batch", "2", "--length", "8", "--steps", "1", "--device", "cpu", "--json"),
     )
     report = json.loads(result.out)
-    every, one = report["forms"]
-    assert (every["form"], every["targets"], one["targets"]) == ("all-blocks", 16, 2)
-    assert report["ratio"] == pytest.approx(every["step_ms"] / one["step_ms"])
+    every, one = (report["forms"][form]["step_ms"] for form in ("all-blocks", "single-frontier"))
+    assert report["ratio"] == pytest.approx(every / one)
+    assert seen[diffusion.AllBlocks] == seen[diffusion.SingleFrontier]

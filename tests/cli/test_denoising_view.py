@@ -1,4 +1,5 @@
 import io
+import json
 import re
 from types import SimpleNamespace
 
@@ -7,6 +8,7 @@ from rich.console import Console
 
 from longreach.cli.denoising import show
 from longreach.text import ByteTokenizer
+from tests.models import micro_model
 
 WIDTH = 10
 
@@ -69,3 +71,9 @@ def test_an_interruption_erases_the_draft_and_restores_the_cursor(console):
 def test_generated_control_characters_do_not_reach_the_terminal(console):
     show([event("a\x1b[2Jb", "\x1bc")], ByteTokenizer(), console)
     assert screen_of(console.file.getvalue()) == ["a\ufffd[2Jb"]
+
+
+def test_piped_output_is_the_plain_text(cli, tmp_path):
+    micro_model("diffusion-mamba").save(tmp_path / "model")
+    arguments = ("generate", tmp_path / "model", "-p", "To be", "--max-tokens", 9, "--seed", 1)
+    assert cli(*arguments).out == json.loads(cli(*arguments, "--json").out)["text"] + "\n"

@@ -146,7 +146,8 @@ class DecodingBench:
         engine = Engine(network if real else _skipping_prefill(network), **dict(options))
         if real:  # Compile every kernel that the prefill will use.
             self._submit(engine, min(context, 2 * engine.budget.chunk_tokens), min(batch, 2), 0)
-            _advance_until_idle(engine)
+            while engine.busy:
+                _raise_errors(engine.step())
         else:
             for pages in engine.cache.tensors(Page):
                 pages.normal_() if pages.is_floating_point() else pages.zero_()
@@ -216,11 +217,6 @@ def _prefill(engine: Engine) -> None:
 
 def _decode(engine: Engine, steps: int) -> None:
     for _ in range(steps):
-        _raise_errors(engine.step())
-
-
-def _advance_until_idle(engine: Engine) -> None:
-    while engine.busy:
         _raise_errors(engine.step())
 
 

@@ -9,6 +9,7 @@ import torch
 from longreach.bench.timing import seconds
 from longreach.network import Network
 from longreach.objectives import Batch, objective_for
+from longreach.objectives.choice import DiffusionForm
 from longreach.spec import MLP, Attention, BlockSpec, Mamba, Mamba2, ModelSpec, Rope
 from longreach.train.config import Optimizer, System
 from longreach.train.learner import Learner
@@ -45,9 +46,10 @@ def measure(
     length: int,
     steps: int,
     system: System,
+    form: DiffusionForm = "all-blocks",
 ) -> dict[str, Any]:
     """The median of `steps` steps after two to warm up: fp32 weights, clipping and fused AdamW."""
-    objective = objective_for(spec)
+    objective = objective_for(spec, form=form)
     with device:
         network = Network(spec)
     learner = Learner(network, objective, Optimizer(learning_rate=1e-4), system)
