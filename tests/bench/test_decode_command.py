@@ -51,7 +51,7 @@ def test_a_skipped_prefill_is_not_reported():
 
 
 def test_the_largest_batch_fits_and_the_next_does_not(monkeypatch):
-    monkeypatch.setattr(budget, "_CPU_MEMORY", 2**20)
+    monkeypatch.setattr(budget, "_spare_memory", lambda *_: 2**20)
     network = micro_model("transformer").network
     [point] = last_sweep(network, [500], ["max"], prefill=False).points
     assert 0.7 * 2**20 < point.state_bytes < 2**20
