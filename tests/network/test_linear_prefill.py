@@ -59,3 +59,13 @@ def test_prompt_tokens_skip_the_cross_decoder():
         block.ffn.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     model(torch.randint(256, (1, 40)), model.new_state(), last=1)
     assert rows == [40] * 5 + [1] * 3
+
+
+def test_the_engine_reads_a_prompt_as_cheaply():
+    model = micro_model("sambay")
+    short, long = (
+        counted(lambda length=length: model.generate("x" * length, max_tokens=1))
+        for length in (SHORT, 8 * SHORT)
+    )
+    assert long / short == pytest.approx(8, rel=0.02)
+    assert long == pytest.approx(prefill_flops(model, 8 * SHORT), rel=0.02)
