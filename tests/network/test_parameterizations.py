@@ -50,7 +50,8 @@ def test_learning_rates_and_decay(name, kind, hidden, other):
 @pytest.mark.parametrize("kind", ["sp", "mup", "mup++"])
 def test_initial_values(kind, tied):
     spec = spec_under(kind, width=128, tied=tied)
-    network = Network(spec.replace(parameterization=spec.parameterization.replace(deviation=0.02)))
+    papers = preset("sambay", depth=8, parameterization=kind).parameterization
+    network = Network(spec.replace(parameterization=papers))
     for path, weight in network.blocks.named_parameters():
         if path.endswith("_proj.weight"):
             expected = 0.02 if kind == "sp" else 1 / sqrt(3 * weight.shape[1])
@@ -92,11 +93,10 @@ def test_multipliers_act_and_are_saved(kind, residual, logit, attention, tmp_pat
 
 
 def test_only_narrow_models_start_wider_than_usual():
-    narrow = Network(preset("transformer", depth=2, width=192))
+    narrow = Network(preset("transformer", depth=2, width=192, tie_embeddings=False))
+    assert narrow.embedding.weight.std().item() == pytest.approx(0.04, rel=0.02)
     assert narrow.blocks[0].ffn.in_proj.weight.std().item() == pytest.approx(0.04, rel=0.02)
-    for kind in ("sp", "mup++"):
-        member = preset("mambay", depth=8, parameterization=kind)
-        assert member.parameterization.initial_deviation(member.width) == 0.02
+    assert narrow.spec.parameterization.initial_deviation(1024) == 0.02
 
 
 class Assorted(FeedForwardSpec):

@@ -2,6 +2,7 @@ import pytest
 import yaml
 
 from longreach import LongreachError, architecture, preset
+from longreach.spec import Rope
 
 SAMBAY = """\
 name: sambay
@@ -75,7 +76,7 @@ def test_settings_win_over_the_file_and_leave_the_rest(read):
     plain, changed = read(text), read(text, objective="ar", ntk_factor=4, parameterization="mup++")
     assert (plain.block_size, changed.block_size) == (8, 1)
     assert changed.parameterization == plain.parameterization.replace(kind="mup++")
-    assert dict(changed.blocks[0].mixer.rope) == {"base": 5e5, "fraction": 0.5, "ntk_factor": 4}
+    assert changed.blocks[0].mixer.rope == Rope(base=5e5, fraction=0.5, ntk_factor=4)
 
 
 @pytest.mark.parametrize(

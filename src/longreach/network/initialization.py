@@ -13,7 +13,8 @@ def _deviation(spec: ModelSpec) -> float:
 
 
 def initialize_embedding(embedding: nn.Embedding, spec: ModelSpec) -> nn.Embedding:
-    nn.init.normal_(embedding.weight, std=_deviation(spec) if spec.tie_embeddings else 1e-4)
+    own = None if spec.tie_embeddings else spec.parameterization.untied_deviation
+    nn.init.normal_(embedding.weight, std=own or _deviation(spec))
     return embedding
 
 

@@ -26,8 +26,9 @@ the head, gains, biases, convolutions, decay rates."""
 class Parameterization(Record):
     """The standard parameterisation, µP, or µP++, relative to a base shape (w₀, d₀).
 
-    `base_learning_rate` is a rate tuned at the base shape for batches of 2²¹ tokens. A kind's name
-    alone stands for the whole record.
+    `base_learning_rate` is a rate tuned at the base shape for batches of 2²¹ tokens.
+    `untied_deviation` replaces σ for an embedding that is not the head as well. A kind's name alone
+    stands for the whole record.
     """
 
     kind: Kind = "sp"
@@ -35,6 +36,7 @@ class Parameterization(Record):
     base_depth: PositiveInt = 8
     base_learning_rate: PositiveFloat | None = None
     deviation: PositiveFloat | None = None
+    untied_deviation: PositiveFloat | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -42,7 +44,7 @@ class Parameterization(Record):
         return {"kind": data} if isinstance(data, str) else data
 
     def initial_deviation(self, width: int) -> float:
-        """σ, of tied embeddings and under `sp` of every matrix, unless `deviation` states it.
+        """σ, of embeddings and under `sp` of every matrix, unless `deviation` states it.
 
         The usual 0.02 dates from a width of 768. A narrower model learns much faster if its
         products keep the size that they have there. Under µP, σ must not follow the width.

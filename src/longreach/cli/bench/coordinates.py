@@ -10,12 +10,13 @@ from longreach.cli.common import DeviceOption, JsonOption, print_json, stderr, s
 from longreach.errors import LongreachError
 from longreach.spec import architecture
 from longreach.spec.parameterization import Kind
+from longreach.spec.presets.family import PAPER_DEVIATIONS
 from longreach.spec.source import is_architecture_file
 
 
 def command(
     arch: Annotated[str, typer.Option(help="A preset, or a YAML file (widths only).")] = "sambay",
-    width: Annotated[int, typer.Option(min=8, help="The least width.")] = 128,
+    width: Annotated[int, typer.Option(min=8, help="The least width.")] = 64,
     depth: Annotated[int, typer.Option(min=1, help="The least depth.")] = 8,
     doublings: Annotated[int, typer.Option(min=1, max=6, help="Of each, in turn.")] = 3,
     tied: Annotated[bool, typer.Option("--tied/--untied", help="Embedding and head.")] = False,
@@ -30,7 +31,7 @@ def command(
     if plot and not plot.parent.is_dir():
         raise LongreachError(f"there is no folder {plot.parent} for the plot")
     least = {"width": width} | ({} if is_architecture_file(arch) else {"depth": depth})
-    base = {"base_width": width, "base_depth": depth, "deviation": 0.02}
+    base = {"base_width": width, "base_depth": depth} | PAPER_DEVIATIONS
     specs = {
         (dimension, kind, value): architecture(
             arch,

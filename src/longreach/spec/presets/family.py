@@ -16,6 +16,8 @@ from longreach.spec.presets.baselines import transformer
 from longreach.spec.presets.registry import Drawing, Preset
 from longreach.spec.presets.shape import Settings, Shape
 
+PAPER_DEVIATIONS: dict[str, Any] = {"deviation": 0.02, "untied_deviation": 1e-4}
+
 _HEAD_DIM = 128
 _BASE_DEPTH = 16
 # The paper's count treats the two decoders as equal halves, which they are in a very deep stack.
@@ -46,6 +48,7 @@ class FamilyShape(Shape):
             base_width=self.width // self.depth * _BASE_DEPTH,
             base_depth=_BASE_DEPTH,
             base_learning_rate=4e-4,
+            **PAPER_DEVIATIONS,
         )
         return super().defaults() | {"tie_embeddings": False, "parameterization": scaling}
 
