@@ -3,11 +3,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import tokenizers
 import torch
 
-from longreach import load
+from longreach import Model, load
 from longreach.errors import LongreachError
-from tests.models import micro_model
+from tests.models import micro_model, micro_spec
 
 lm_eval = pytest.importorskip("lm_eval")
 transformers = pytest.importorskip("transformers")
@@ -17,7 +18,7 @@ from lm_eval.tasks import TaskManager  # noqa: E402
 
 from longreach.evals.harness import HarnessModel  # noqa: E402
 from longreach.evals.suites import SUITES  # noqa: E402
-from longreach.text import ByteTokenizer  # noqa: E402
+from longreach.text import ByteTokenizer, SubwordTokenizer  # noqa: E402
 
 PAIRS = [("The sky is", " blue"), ("", "Start"), ("Ends in a space ", "so"), ("long " * 20, "cut")]
 
@@ -83,6 +84,20 @@ def test_the_suites_name_tasks_that_the_harness_has():
     known = TaskManager(include_path=[root / f for f in folders.split()], include_defaults=False)
     assert [len(suite.tasks) for suite in SUITES.values()] == [8, 16]
     assert {name for suite in SUITES.values() for name in suite.tasks} <= set(known.all_tasks)
+
+
+def test_prompts_are_split_as_transformers_rebuilds_the_tokenizer(tmp_path):
+    steps = tokenizers.pre_tokenizers
+    vocabulary = {"Ġ": 0, "1": 1, "a": 2, "ĠĠ": 3, "<|endoftext|>": 4}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("Ġ", "Ġ")]))
+    backend.pre_tokenizer = steps.Sequence(
+        [steps.Digits(), steps.ByteLevel(add_prefix_space=False)]
+    )
+    Model(micro_spec("transformer"), SubwordTokenizer(backend, 4)).save(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path).encode("a  1")
+    assert HarnessModel(tmp_path, device="cpu").tok_encode("a  1") == theirs
+    assert HarnessModel(load(tmp_path)).tok_encode("a  1") == [2, 3, 1] != theirs
 
 
 def test_middle_truncation_keeps_both_ends():

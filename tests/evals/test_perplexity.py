@@ -66,6 +66,12 @@ def test_the_command_gives_bits_per_byte_and_a_plot(cli, saved, tmp_path):
     assert "10 tokens" in cli("eval", model, "--data", text, "--max-tokens", 10).out
 
 
+def test_rope_can_be_stretched_for_a_measurement(cli, saved):
+    command = ["eval", saved[0], "--data", saved[1], "--json", "--ntk-factor"]
+    plain, stretched = (json.loads(cli(*command, factor).out)["loss"] for factor in (1, 8))
+    assert plain != stretched
+
+
 def test_a_judge_scores_the_samples(cli, saved):
     model, _ = saved
     options = ["--task", "gen-ppl", "--judge", model, "--samples", 3, "--set", "max_tokens=12"]

@@ -50,6 +50,9 @@ def command(
         typer.Option("--set", metavar="KEY=VALUE", help="A setting of the task, or of sampling."),
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="Write a plot: .png, .svg or .pdf.")] = None,
+    ntk_factor: Annotated[
+        float | None, typer.Option(help="Stretch RoPE's context by this factor, with no training.")
+    ] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Sequences at once.")] = 8,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     device: DeviceOption = "auto",
@@ -76,6 +79,7 @@ def command(
         truncation=truncation,
         set=settings or None,
         plot=plot,
+        ntk_factor=ntk_factor,
         batch_size=batch_size,
         seed=seed,
         device=device,

@@ -50,6 +50,7 @@ class Request:
     truncation: str | None
     set: list[str] | None
     plot: Path | None
+    ntk_factor: float | None
     batch_size: int
     seed: int
     device: str
@@ -57,7 +58,7 @@ class Request:
 
     def allow(self, *options: str) -> None:
         """Refuse any option that would have no effect on this task."""
-        shared = ("model", "task", "batch_size", "seed", "device", "dtype")
+        shared = ("model", "task", "ntk_factor", "batch_size", "seed", "device", "dtype")
         for name, value in vars(self).items():
             if value is not None and name not in (*shared, *options):
                 raise LongreachError(f"--{name.replace('_', '-')} does not apply to {self.task}")
@@ -74,8 +75,8 @@ class Request:
         documents = read_documents(self.data, reading)
         return chain(list(islice(documents, 1)), documents)
 
-    def load(self, source: str | None = None) -> Model:
-        return load(source or self.model, self.device, self.dtype)
+    def load(self) -> Model:
+        return load(self.model, self.device, self.dtype, ntk_factor=self.ntk_factor)
 
     def trained_length(self) -> int | None:
         """Known only of a run folder."""
@@ -160,7 +161,7 @@ def _judged(request: Request) -> Outcome:
         raise LongreachError("each sample gets a seed of its own, from --seed; use that option")
     result = judge_samples(
         request.load(),
-        request.load(request.judge),
+        load(request.judge, request.device, request.dtype),
         sampling,
         samples=request.samples or 32,
         context=request.count("context") or _DEFAULT_LENGTH,
@@ -230,6 +231,7 @@ def _harness(request: Request) -> Outcome:
     figures = run_suite(
         request.load(),
         suite,
+        source=request.model,
         limit=request.samples,
         shots=request.shots,
         batch_size=request.batch_size,

@@ -19,6 +19,8 @@ from longreach.api import Model, load
 from longreach.engine import Sampling
 from longreach.errors import LongreachError, unknown
 from longreach.objectives import likelihoods
+from longreach.source import open_source
+from longreach.text import SubwordTokenizer, Tokenizer
 
 Truncation = Literal["left", "middle"]
 T = TypeVar("T")
@@ -26,6 +28,7 @@ T = TypeVar("T")
 _BATCHES_A_GROUP = 8
 _ROLLING_WINDOW = 2048
 _GENERATED_TOKENS = 256
+_GENERIC_TOKENIZERS = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
 _SAMPLING_KEYS = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
 
 _log = logging.getLogger("longreach")
@@ -37,12 +40,16 @@ class HarnessModel(TemplateLM):
 
     Without `max_length` no prompt is cut. With it, a prompt loses its start or its middle, and
     `truncated` counts those that did. Diffusion draws `samples` masks for each block it scores.
+
+    Prompts are split as the harness's `hf` model would split them for the checkpoint `source`,
+    which is `pretrained` if that is a name. With neither, the model's own tokenizer splits them.
     """
 
     def __init__(
         self,
         pretrained: Model | str | Path,
         *,
+        source: str | Path | None = None,
         batch_size: int | str = 16,
         max_length: int | None = None,
         truncation: Truncation = "left",
@@ -56,9 +63,12 @@ class HarnessModel(TemplateLM):
             raise unknown("truncation", truncation, ["left", "middle"])
         if not str(batch_size).isdecimal() or int(batch_size) < 1:
             raise LongreachError(f"batch_size must be a positive number, got {batch_size!r}")
-        self.model = (
-            pretrained if isinstance(pretrained, Model) else load(pretrained, device, dtype)
-        )
+        if isinstance(pretrained, Model):
+            self.model = pretrained
+        else:
+            self.model, source = load(pretrained, device, dtype), source or pretrained
+        own = self.model.tokenizer
+        self._splitter = own if source is None else _as_in_transformers(own, source)
         self.batch_size, self.samples, self.seed = int(batch_size), samples, seed
         self.max_length, self.truncation, self.truncated = max_length, truncation, 0
         self._device = self.model.device
@@ -87,7 +97,7 @@ class HarnessModel(TemplateLM):
         return tokenizer.backend.decode(tokenizer.encode_chat(chat_history), False)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
-        tokenizer = self.model.tokenizer
+        tokenizer = self._splitter
         ids = tokenizer.encode_prompt(string) if string else list(tokenizer.prefix_ids)
         return ids[len(tokenizer.prefix_ids) :] if add_special_tokens is False else ids
 
@@ -110,7 +120,7 @@ class HarnessModel(TemplateLM):
         for index, request in enumerate(requests):
             text, options = request.args
             sampling = self._sampling(options, crc32(f"{self.seed}/{index}".encode()))
-            prompts.append(self._cut(self.model.tokenizer.encode_prompt(text), sampling.max_tokens))
+            prompts.append(self._cut(self._splitter.encode_prompt(text), sampling.max_tokens))
             samplings.append(sampling)
 
         def complete(group: list[int]) -> list[str]:
@@ -196,3 +206,21 @@ class HarnessModel(TemplateLM):
     def _remember(self, kind: str, questions: Sequence[Any], answers: Sequence[Any]) -> None:
         for question, answer in zip(questions, answers, strict=True):
             self.cache_hook.add_partial(kind, question, answer)
+
+
+def _as_in_transformers(own: Tokenizer, source: str | Path) -> Tokenizer:
+    """transformers rebuilds a named class of tokenizer from its vocabulary, and may drop rules that
+    tokenizer.json has: SmolLM2's loses its splitting of digits. The harness is there to compare
+    with other people's figures, so here its way wins.
+    """
+    files = open_source(source)
+    named = files.json("tokenizer_config.json", required=False).get("tokenizer_class")
+    if named in _GENERIC_TOKENIZERS or not isinstance(own, SubwordTokenizer):
+        return own
+    import transformers
+
+    if not hasattr(transformers, named):  # The class is the checkpoint's own code.
+        return own
+    folder = files.path("tokenizer.json").parent
+    theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return SubwordTokenizer(theirs.backend_tokenizer, own.eos_id, own.named)

@@ -45,12 +45,16 @@ def run_suite(
     model: "Model",
     suite: Suite,
     *,
+    source: str | None = None,
     limit: int | None = None,
     shots: int | None = None,
     batch_size: int = 16,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """Each task's metrics with their standard errors, on its first `limit` items."""
+    """Each task's metrics with their standard errors, on its first `limit` items.
+
+    `source` is where the model was loaded from, as `HarnessModel` takes it.
+    """
     if find_spec("lm_eval") is None:
         raise LongreachError("these tasks need lm-eval: pip install 'longreach[eval]'")
     from lm_eval import simple_evaluate
@@ -59,6 +63,7 @@ def run_suite(
 
     adapter = HarnessModel(
         model,
+        source=source,
         batch_size=batch_size,
         max_length=suite.max_length,
         truncation=suite.truncation,
