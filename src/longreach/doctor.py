@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from longreach import ops
+from longreach.api import Model
 from longreach.ops.attention import KeyValues, attend, commit
 from longreach.ops.backend import forced, pick, triton_obstacle
 from longreach.ops.conv import causal_conv
@@ -14,7 +15,7 @@ from longreach.ops.cross_entropy import cross_entropy
 from longreach.ops.gate import swiglu
 from longreach.ops.norm import rms_norm
 from longreach.spec import Attention, BlockSpec, ModelSpec
-from longreach.state import Sequences, State, Step
+from longreach.state import Sequences, Step
 
 _TOKENS, _CUT = 160, 70
 _TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-9, torch.float16: 5e-3, torch.bfloat16: 3e-2}
@@ -62,7 +63,8 @@ def _attention(window: int | None) -> Callable[..., Tensor]:
 @torch.no_grad()
 def _cached_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     block = BlockSpec(mixer=Attention(heads=4, kv_heads=2, head_dim=64))
-    state = State(ModelSpec(vocab_size=2, width=1, blocks=(block,)), 1, q.dtype, q.device)
+    spec = ModelSpec(vocab_size=2, width=1, blocks=(block,))
+    state = Model(spec).to(q.device, q.dtype).new_state()
     outputs = []
     for part in (slice(0, _TOKENS - 1), slice(_TOKENS - 1, _TOKENS)):
         with state.advancing([len(q[part])], [len(q[part])]) as step:

@@ -115,14 +115,8 @@ def test_a_short_prompt_needs_little_scratch():
 
 
 @both_scans
-def test_compiles_into_one_graph(scan, make, backend_device):
-    if (
-        scan is ops.ssd
-        and backend_device.type == "cpu"
-        and not ops.backend.pick(torch.empty(0)) == "triton"
-    ):
-        pytest.skip("the portable path reads lengths on the host")
-    inputs = {name: tensor.to(backend_device) for name, tensor in make([9]).items()}
+def test_compiles_into_one_graph(scan, make, kernel_device):
+    inputs = {name: tensor.to(kernel_device) for name, tensor in make([9]).items()}
     expected = results(scan, inputs, dt_softplus=True)
     compiled = torch.compile(scan, backend="aot_eager", fullgraph=True)
     for name, tensor in results(compiled, inputs, dt_softplus=True).items():

@@ -82,7 +82,8 @@ def _weighted(window, taps, total, K: tl.constexpr):
 @triton.jit(do_not_specialize=["count"])
 def _convolve(
     x, weight, bias, tail, bounds, count, y,
-    STRIDE: tl.constexpr, C: tl.constexpr, K: tl.constexpr, CHUNK: tl.constexpr, LANES: tl.constexpr,
+    STRIDE: tl.constexpr, C: tl.constexpr, K: tl.constexpr, CHUNK: tl.constexpr,
+    LANES: tl.constexpr,
 ):  # fmt: skip
     tiles: tl.constexpr = (C + LANES - 1) // LANES
     sequence, start, end, first = find_chunk(bounds, count, tl.program_id(0) // tiles, CHUNK)
@@ -107,7 +108,8 @@ def _convolve(
 @triton.jit(do_not_specialize=["count"])
 def _convolve_back(
     x, weight, bias, tail, bounds, count, dy, dx, dtaps, dtail, DY_STRIDE: tl.constexpr,
-    STRIDE: tl.constexpr, C: tl.constexpr, K: tl.constexpr, CHUNK: tl.constexpr, LANES: tl.constexpr,
+    STRIDE: tl.constexpr, C: tl.constexpr, K: tl.constexpr, CHUNK: tl.constexpr,
+    LANES: tl.constexpr,
 ):  # fmt: skip
     """Runs K − 1 tokens past the chunk, since an input's gradient is whole only that much later.
 

@@ -4,8 +4,9 @@ Every state cell has a decay of its own, so there is no matrix form, and the flo
 exponential a cell and token. The work is laid out to leave little else:
 
 - The state is (LANES, CELLS / 4, 4). For that shape Triton gives each thread all cells of one
-  channel, so sums over cells need no shuffle, and B and C arrive in 16-byte broadcast loads. They
-  come as one fp32 row a token, (2, CELLS), padded with zeros.
+  channel, so sums over cells need no shuffle.
+- B and C come as one fp32 row a token, (2, CELLS), padded with zeros. Each thread loads one value,
+  and shared memory broadcasts them: direct loads would queue behind those that wait for memory.
 - Tokens go in unrolled spans whose inputs are loaded one span ahead, since few warps run at once
   and nothing else would hide the latency.
 - Past a sequence's end, loads repeat its last token and Δ is zero, which leaves the state alone.
@@ -50,20 +51,14 @@ def _per_channel(vector, d, inside):
 
 @triton.jit
 def _layout(tile, WIDTH: tl.constexpr, N: tl.constexpr, CELLS: tl.constexpr):
-    """A tile's channels and cells; their offsets and mask in a state; their offsets in a record."""
+    """A tile's channels and mask, its cells' offsets and mask in a state, and those in a record."""
     d = tile * LANES + tl.arange(0, LANES)
     inside = (d < WIDTH) | (WIDTH % LANES.value == 0)
     quad, k = tl.arange(0, CELLS // 4)[None, :, None], tl.arange(0, 4)[None, None, :]
     n = quad * 4 + k
     in_state = inside[:, None, None] & ((n < N) | (N == CELLS))
-    return (
-        d,
-        inside,
-        n,
-        d[:, None, None] * N + n,
-        in_state,
-        (quad * WIDTH + d[:, None, None]) * 4 + k,
-    )
+    recorded = (quad * WIDTH + d[:, None, None]) * 4 + k
+    return d, inside, d[:, None, None] * N + n, in_state, recorded
 
 
 @triton.jit
@@ -74,9 +69,7 @@ def _sum_cells(values):
 @triton.jit
 def _spread(row):
     """B and C, for every thread, from a row of which each thread holds one value."""
-    pairs = tl.permute(tl.reshape(row, (1, 2, row.shape[0] // 8, 4)), (0, 2, 3, 1))
-    b, c = tl.split(pairs)
-    return b, c
+    return tl.split(tl.permute(tl.reshape(row, (1, 2, row.shape[0] // 8, 4)), (0, 2, 3, 1)))
 
 
 @triton.jit
@@ -91,7 +84,7 @@ def walk(
     tiles: tl.constexpr = (WIDTH + LANES - 1) // LANES
     sequence = tl.program_id(0) // tiles
     start, end = tl.load(bounds + sequence), tl.load(bounds + sequence + 1)
-    d, inside, n, cell, in_state, recorded = _layout(tl.program_id(0) % tiles, WIDTH, N, CELLS)
+    d, inside, cell, in_state, recorded = _layout(tl.program_id(0) % tiles, WIDTH, N, CELLS)
     own = sequence.to(tl.int64) * (WIDTH * N)
     BC += tl.arange(0, 2 * CELLS)
 
@@ -159,11 +152,20 @@ def _sum_channels(values, totals, i: tl.constexpr, OPERAND: tl.constexpr):
 
 
 @triton.jit
+def _afresh(value, first, start):
+    """`value`, in a form that the compiler cannot recognise, since `first` is never below `start`.
+
+    What follows from it is then computed again, not kept in registers that are needed for states.
+    """
+    return tl.where(first >= start, value, 0.0)
+
+
+@triton.jit
 def walk_back(
     u, dt, BC, A, D, dt_bias, bounds, records, dy, dfinal, du, ddt, dBC, dA, dvectors, dinitial,
     U_STRIDE: tl.constexpr, DT_STRIDE: tl.constexpr, DY_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr, N: tl.constexpr, CELLS: tl.constexpr, SPAN: tl.constexpr,
-    SOFTPLUS: tl.constexpr, AGAIN: tl.constexpr,
+    SOFTPLUS: tl.constexpr,
 ):  # fmt: skip
     """Last span first: replays a span from its record into registers, then unwinds it.
 
@@ -174,7 +176,7 @@ def walk_back(
     tiles: tl.constexpr = (WIDTH + LANES - 1) // LANES
     sequence, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     start, end = tl.load(bounds + sequence), tl.load(bounds + sequence + 1)
-    d, inside, n, cell, in_state, recorded = _layout(tile, WIDTH, N, CELLS)
+    d, inside, cell, in_state, recorded = _layout(tile, WIDTH, N, CELLS)
     own = sequence.to(tl.int64) * (WIDTH * N)
     BC += tl.arange(0, 2 * CELLS)
     records += (start // SPAN + sequence).to(tl.int64) * (WIDTH * CELLS) + recorded
@@ -217,7 +219,7 @@ def walk_back(
                 dc = _sum_channels(dout[:, None, None] * S, dc, i, OPERAND)
             dus, ddts = (), ()
             for i in tl.static_range(SPAN - 1, -1, -1):
-                b, c = _spread(tl.where(first >= start, bcs[i], 0.0))
+                b, c = _spread(_afresh(bcs[i], first, start))
                 step, dout, value = steps[i], douts[i], us[i].to(tl.float32)
                 dS += dout[:, None, None] * c
                 db = _sum_channels(dS * (step * value)[:, None, None], db, i, OPERAND)
@@ -225,9 +227,7 @@ def walk_back(
                 dlog = dS * decayed[i]
                 drate += dlog * step[:, None, None]
                 dstep = _sum_cells(dlog * rate) * (1 / LOG2_E) + dadded * value
-                if AGAIN:
-                    step = tl.where(first >= start, step, 0.0)
-                dS *= tl.exp2(step[:, None, None] * rate)
+                dS *= tl.exp2(_afresh(step, first, start)[:, None, None] * rate)
                 if SOFTPLUS:
                     dstep *= sigmoid(dts[i].to(tl.float32) + bias)
                 dskip += dout * value

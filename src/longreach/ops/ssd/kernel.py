@@ -7,7 +7,6 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.carry.kernel import triton_carry
 from longreach.ops.kernel_operator import kernel_operator
 from longreach.ops.kernel_parts import (
     chunk_capacity,
@@ -17,7 +16,8 @@ from longreach.ops.kernel_parts import (
     tile_count,
     token_rows,
 )
-from longreach.ops.splitting import cut, over_state_slices, segment_count, segment_length
+from longreach.ops.kernel_segments import SegmentedScan, forward_shapes
+from longreach.ops.splitting import over_state_slices, segment_length
 from longreach.ops.ssd.kernel_gradients import across_chunks, within_chunks
 from longreach.ops.ssd.kernel_steps import prepare_steps, step_gradients
 from longreach.ops.ssd.kernel_walk import walk
@@ -32,14 +32,7 @@ _ARITHMETIC = {
     torch.float16: (32, torch.float32, "tf32"),
     torch.float32: (32, torch.float32, "tf32x3"),
 }
-TUNE = {
-    "out": (4, 1),
-    "rev": (4, 2),
-    "state": (4, 3),
-    "within": (4, 1),
-    "across": (4, 3),
-    "tile_n": 64,
-}
+_TILE_N = 64  # of `across_chunks`, whose four accumulators then just fit the registers
 
 
 def triton_ssd(
@@ -59,21 +52,15 @@ def _segment_length(x: Tensor, longest: int) -> int:
     return segment_length(tokens, longest, max(1, _WALKS // (heads * -(-head_dim // 64))))
 
 
-class _Scan:
-    """One call's tensors, cut into segments and chunks, and the launches on them."""
-
+class _Scan(SegmentedScan):
     def __init__(
         self, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None,
         bounds: Tensor, longest: int, softplus: bool,
     ) -> None:  # fmt: skip
-        self.x, self.B, self.C = token_rows(x), token_rows(B), token_rows(C)
-        self.dt, self.A, self.D = dt.contiguous(), A.contiguous(), dense(D)
         (tokens, H, P), (G, N) = x.shape, B.shape[1:]
+        super().__init__(x, A, (H, P, N), bounds, _segment_length(x, longest))
+        self.dt, self.B, self.C, self.D = dt.contiguous(), token_rows(B), token_rows(C), dense(D)
         Q, self.operand, precision = _ARITHMETIC[x.dtype]
-        self.state_shape = (H, P, N)
-        length = _segment_length(x, longest)
-        self.bounds, self.by_sequence = cut(bounds, tokens, length) if length else (bounds, None)
-        self.count = len(self.bounds) - 1
         self.chunks = chunk_capacity(tokens, self.bounds, Q)
         self.constants: dict[str, Any] = {
             "H": H, "G": G, "P": P, "N": N, "Q": Q, "PRECISION": precision,
@@ -90,13 +77,10 @@ class _Scan:
             **self.step_constants,
         )  # fmt: skip
 
-    def states(self, count: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self.x.new_empty(count, *self.state_shape, dtype=dtype)
-
-    def _launch(self, name):
-        warps, stages = TUNE[name]
+    def _stages(self, best: int) -> int:
+        """Tiles in flight: the H100's best, where shared memory allows."""
         roomy = self.operand == torch.bfloat16 and has_large_shared_memory(self.x.device)
-        return {"num_warps": warps, "num_stages": stages if roomy else 1}
+        return best if roomy else 1
 
     def walk(
         self, values: Tensor, reverse: bool, initial: Tensor | None, *,
@@ -111,22 +95,26 @@ class _Scan:
             self.bounds, dense(initial),
             outputs, final, records, decays, queries.stride(0), keys.stride(0), values.stride(0),
             TILE_P=tile, TILE_N=padded(N), REVERSE=reverse, **self.constants,
-            **self._launch("state" if outputs is None else "rev" if reverse else "out"),
+            num_stages=self._stages(3 if outputs is None else 2 if reverse else 1),
         )  # fmt: skip
 
-    def carry(self, values: Tensor, reverse: bool, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The state entering each segment, and each sequence's last one."""
-        added, decays = self.states(self.count), self.A.new_empty(self.count, len(self.A))
-        self.walk(values, reverse, None, final=added, decays=decays)
-        return triton_carry(added, decays, state, self.by_sequence, reverse)
+    def gradients(
+        self, initial: Tensor | None, dy: Tensor, dfinal: Tensor | None, dinitial: Tensor | None
+    ) -> list[Tensor]:
+        """Two walks record the state and its gradient at every chunk; the rest runs in parallel."""
+        dx = self.x.new_empty(dy.shape)
+        states, dstates = (self.states(self.chunks, self.operand) for _ in range(2))
+        self.walk(self.x, False, initial, records=states)
+        self.walk(dy, True, dfinal, outputs=dx, records=dstates, final=dinitial)
+        return [dx, *self._parallel_gradients(dy, states, dstates)]
 
-    def parallel_gradients(self, dy: Tensor, states: Tensor, dstates: Tensor) -> list[Tensor]:
+    def _parallel_gradients(self, dy: Tensor, states: Tensor, dstates: Tensor) -> list[Tensor]:
         """The gradients of dt, A, B, C and D, from the states at every chunk's edges."""
         (H, _, N), G, Q = self.state_shape, self.constants["G"], self.constants["Q"]
         shares = G
         while shares * self.chunks < 2 * _WALKS and H // shares % 2 == 0:
             shares *= 2
-        tile_n = min(padded(N), TUNE["tile_n"])
+        tile_n = min(padded(N), _TILE_N)
         tiles = tile_count(N, tile_n)
         inputs = (self.x, dy, self.B, self.C)
         common = (*inputs, self.dts, self.logs, self.spans)
@@ -135,7 +123,7 @@ class _Scan:
         inner = self.A.new_empty(self.chunks, H, 3, Q)
         within_chunks[self.chunks, shares](
             *common, dscores, inner, shares, *strides,
-            TILE_P=Q, TILE_N=padded(N), **self.constants, **self._launch("within"),
+            TILE_P=Q, TILE_N=padded(N), **self.constants, num_stages=1,
         )  # fmt: skip
         outer = self.A.new_empty(self.chunks, H, tiles, 3, Q)
         whole = shares == G  # Otherwise each share writes a part of the sum, in fp32.
@@ -143,7 +131,7 @@ class _Scan:
         dB, dC = like.new_empty(shape), like.new_empty(shape)
         across_chunks[self.chunks * tiles, shares](
             *common, states, dstates, dscores, dB, dC, outer, shares, *strides,
-            TILE_P=Q, TILE_N=tile_n, **self.constants, **self._launch("across"),
+            TILE_P=Q, TILE_N=tile_n, **self.constants, num_stages=self._stages(3),
         )  # fmt: skip
         ddt, totals = torch.empty_like(self.dt), self.A.new_empty(self.chunks, 2, H)
         step_gradients[self.step_grid](
@@ -159,25 +147,15 @@ def _forward(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
     bounds: Tensor, longest: int, softplus: bool, final: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """y, the final states if asked for, and the states entering the segments if there are any."""
-    scan = _Scan(x, dt, A, B, C, D, bounds, longest, softplus)
-    y = x.new_empty(x.shape)
-    if scan.by_sequence is None:
-        last = scan.states(scan.count if final else 0)
-        scan.walk(scan.x, False, state, outputs=y, final=last if final else None)
-        return y, last, scan.states(0)
-    entering, last = scan.carry(scan.x, False, state)
-    scan.walk(scan.x, False, entering, outputs=y)
-    return y, last if final else scan.states(0), entering
+    return _Scan(x, dt, A, B, C, D, bounds, longest, softplus).forward(state, final)
 
 
 def _forward_shapes(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
     bounds: Tensor, longest: int, softplus: bool, final: bool,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    count, length = bounds.shape[0] - 1, _segment_length(x, longest)
-    counts = (count if final else 0, segment_count(x.shape[0], count, length) if length else 0)
-    return x.new_empty(x.shape), *(A.new_empty(n, *x.shape[1:], B.shape[-1]) for n in counts)
+    state_shape = (*x.shape[1:], B.shape[-1])
+    return forward_shapes(x, state_shape, bounds, _segment_length(x, longest), final)
 
 
 def _backward(
@@ -185,21 +163,8 @@ def _backward(
     bounds: Tensor, entering: Tensor, dy: Tensor, dfinal: Tensor | None,
     longest: int, softplus: bool, final: bool,
 ) -> list[Tensor]:  # fmt: skip
-    """Two walks record the state and its gradient at every chunk; the rest runs in parallel."""
     scan = _Scan(x, dt, A, B, C, D, bounds, longest, softplus)
-    dy, dx, dfinal = token_rows(dy), x.new_empty(x.shape), dfinal if final else None
-    states, dstates = (scan.states(scan.chunks, scan.operand) for _ in range(2))
-    if scan.by_sequence is None:
-        dstate = scan.states(0 if state is None else scan.count)
-        scan.walk(scan.x, False, state, records=states)
-        wanted = None if state is None else dstate
-        scan.walk(dy, True, dfinal, outputs=dx, records=dstates, final=wanted)
-    else:
-        leaving, dstate = scan.carry(dy, True, dfinal)
-        dstate = scan.states(0) if state is None else dstate
-        scan.walk(scan.x, False, entering, records=states)
-        scan.walk(dy, True, leaving, outputs=dx, records=dstates)
-    return [dx, *scan.parallel_gradients(dy, states, dstates), dstate]
+    return scan.backward(state, entering, dy, dfinal if final else None)
 
 
 def _backward_shapes(
