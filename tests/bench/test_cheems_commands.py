@@ -13,7 +13,9 @@ def test_bench_attention_times_every_gate(cli):
 
 
 def test_bench_experts_times_and_plots_every_kind(cli, tmp_path):
-    result = cli("bench", "experts", "--experts", 16, *SMALL, "--plot", tmp_path / "p.png", "--json")
+    result = cli(
+        "bench", "experts", "--experts", 16, *SMALL, "--plot", tmp_path / "p.png", "--json"
+    )
     layers = {point["layer"] for point in json.loads(result.out)["results"]}
     assert layers == {"cdmoe", "cdmoe, plain indexing", "peer", "routed", "routed-shared"}
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")

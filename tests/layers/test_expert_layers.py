@@ -80,7 +80,9 @@ def test_a_layer_and_its_reports_equal_the_sum_over_every_expert(kind):
     shares = picked.sum((0, 1)) / picked.sum()
     loss = 0.5 * spec.experts * (shares * all_logits(layer, spec, x).softmax(-1).mean((0, 1))).sum()
     assert_close(reports["balance_loss"], loss, "the balance loss")
-    gradients = [torch.autograd.grad(t, layer.router.weight) for t in (reports["balance_loss"], loss)]
+    gradients = [
+        torch.autograd.grad(t, layer.router.weight) for t in (reports["balance_loss"], loss)
+    ]
     assert_close(gradients[0][0], gradients[1][0], "the balance loss's gradient")
     assert reports["expert_usage"].item() == pytest.approx((shares > 0).sum() / spec.experts)
 
