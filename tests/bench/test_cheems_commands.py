@@ -17,7 +17,7 @@ def test_bench_experts_times_and_plots_every_kind(cli, tmp_path):
         "bench", "experts", "--experts", 16, *SMALL, "--plot", tmp_path / "p.png", "--json"
     )
     layers = {point["layer"] for point in json.loads(result.out)["results"]}
-    assert layers == {"cdmoe", "cdmoe, plain indexing", "peer", "routed", "routed-shared"}
+    assert layers > {"cdmoe", "cdmoe, plain indexing", "peer", "routed", "routed-shared"}
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
 

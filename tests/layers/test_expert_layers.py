@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from longreach.errors import LongreachError
 from longreach.layers import Context
+from longreach.layers.ranked import pin_choices
 from longreach.spec import PEER, CrossDomainExperts, RoutedExperts, preset
 from longreach.state import Sequences, Step
 from longreach.testing import assert_close, check_contract, random_model
@@ -102,6 +103,22 @@ def test_there_is_no_loss_unless_asked_for_and_no_report_outside_training():
     assert set(run(layer, x)[1]) == {"expert_usage", "expert_evenness"}
     with torch.no_grad():
         assert not run(layer, x)[1]
+
+
+def test_pinning_settles_a_near_tie_and_hides_no_real_difference():
+    layer = layer_of(RoutedExperts(experts=2, top_k=1, hidden=8))
+    with torch.no_grad():
+        layer.router.weight.copy_(torch.eye(2, 32))
+
+    def output(lead):
+        x = torch.ones(1, 32).double()
+        return run(layer, x.index_fill(1, torch.tensor(0), 1 + lead))[0]
+
+    assert not torch.allclose(output(1e-9), output(-1e-9))
+    far = output(-1e-3)
+    pin_choices(layer, 1e-4)
+    assert torch.allclose(output(1e-9), output(-1e-9))
+    assert torch.equal(output(-1e-3), far)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

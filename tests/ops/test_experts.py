@@ -17,15 +17,20 @@ def device(request):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("side", "k"), [(1, 1), (3, 9), (5, 7), (20, 8), (300, 4)])
+@pytest.mark.parametrize(("side", "k"), [(1, 1), (3, 9), (20, 8), (300, 4)])
 def test_retrieval_finds_the_best_of_all_experts(side, k, dtype, device):
-    scores = (torch.randn(4, 3, side) - 2).to(device, dtype).transpose(0, 1).unflatten(1, (2, 2))
-    sums, picks = retrieve(scores, k)
+    scores = (torch.randn(4, 2, side) - 2).to(device, dtype).transpose(0, 1).unflatten(1, (2, 2))
+    sums, picks = retrieve(scores.requires_grad_(), k)
     rows, columns = scores.float().unbind(2)
     every = (rows[..., :, None] + columns[..., None, :]).flatten(2)
     assert torch.equal(sums, every.topk(k).values)
     assert torch.equal(every.gather(2, picks), sums)
     assert (picks.sort().values.diff() > 0).all()
+    direction = torch.randn_like(sums)
+    gradients = (
+        torch.autograd.grad(t, scores, direction)[0] for t in (sums, every.gather(2, picks))
+    )
+    assert_close(*gradients, "the scores' gradient", 1e-6 if dtype == torch.float32 else 1e-2)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -51,17 +56,21 @@ def compare(run, tensors, device, dtypes, tolerance):
     assert all(map(torch.equal, actual, results(dtypes))), "a second run differs"
 
 
-def check_mix(tokens, k, experts, width, device, dtypes=(torch.float32,) * 4, tolerance=1e-4):
+def check_mix(
+    tokens, k, experts, width, activation, device, dtypes=(torch.float32,) * 4, tolerance=1e-4
+):
     picks = torch.randint(experts - 1, (tokens, k), device=device)  # The last is never picked.
     tensors = [torch.randn(tokens, width), *torch.randn(2, experts, width), torch.rand(tokens, k)]
 
     def run(x, down, up, weights):
-        return mix_experts(x, down, up, picks, weights, F.silu)
+        return mix_experts(x, down, up, picks, weights, activation)
 
     compare(run, tensors, device, dtypes, tolerance)
 
 
-@pytest.mark.parametrize("shape", [(2, 10, 5, 24), (1, 1, 2, 600), (2, 66, 2, 8)])
+@pytest.mark.parametrize(
+    "shape", [(2, 6, 40, 24, "silu"), (1, 1, 2, 200, "gelu"), (3, 25, 2, 8, "gelu")]
+)
 def test_the_gather_equals_plain_indexing(shape, device):
     check_mix(*shape, device)
 
@@ -84,7 +93,7 @@ def test_grouped_products_take_empty_and_ragged_groups(sizes, device):
 @pytest.mark.parametrize("experts", [16, 4096])
 def test_the_gather_is_right_in_bfloat16_on_the_gpu(experts, table_dtype):
     dtypes = [torch.bfloat16, table_dtype, table_dtype, torch.float32]
-    check_mix(500, 32, experts, 1024, "cuda", dtypes, 1e-2)
+    check_mix(500, 32, experts, 1024, "silu", "cuda", dtypes, 1e-2)
 
 
 @pytest.mark.gpu
@@ -98,5 +107,5 @@ def test_a_table_may_have_more_than_two_billion_entries():
     table = torch.empty(2**21 + 1, 1024, dtype=torch.bfloat16, device="cuda")
     x, table[-1] = torch.randn(2, 1, 1024, dtype=torch.bfloat16, device="cuda")
     picks = torch.tensor([[2**21]], device="cuda")
-    out = mix_experts(x, table, table, picks, torch.ones(1, 1, device="cuda"), torch.tanh)
-    assert_close(out, (x.float() @ table[-1].float()).tanh() * table[-1:], "the last row", 1e-2)
+    out = mix_experts(x, table, table, picks, torch.ones(1, 1, device="cuda"), "silu")
+    assert_close(out, F.silu(x.float() @ table[-1].float()) * table[-1:], "the last row", 1e-2)

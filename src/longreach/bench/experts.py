@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 import torch
+from torch import Tensor
 
 from longreach.bench.attention import cost
 from longreach.layers import Context, build_layer
 from longreach.layers.product_keys import ProductKeyExperts
+from longreach.ops.expert_gather import mix_experts
 from longreach.ops.expert_gather.reference import reference_mix
+from longreach.ops.product_keys import retrieve
 from longreach.plots import panels
 from longreach.spec import PEER, CrossDomainExperts, Parameterization, RoutedExperts, Site
 from longreach.spec.experts import ExpertsSpec
@@ -18,6 +21,7 @@ from longreach.state import Sequences, Step
 
 HEADS = 4
 INDEXED = "cdmoe, plain indexing"
+GATHERS = {"gather": mix_experts, "gather, plain indexing": reference_mix}
 
 _ROUTED_HIDDEN = 16  # The narrowest expert that still fills a matrix unit.
 _MOST_ROUTED = 2**14  # Its router scores every expert for every token.
@@ -64,9 +68,23 @@ def expert_costs(
             cast(ProductKeyExperts, layer).mix = reference_mix
         measured = cost(name, partial(layer, x, context), [x, *layer.parameters()])
         yield Point(name, experts, *measured[1:])
+        if name == INDEXED:
+            yield from _gather_costs(cast(ProductKeyExperts, layer), x)
+
+
+def _gather_costs(layer: ProductKeyExperts, x: Tensor) -> Iterator[Point]:
+    """The part of the layer in which the fused path and plain indexing differ."""
+    with torch.no_grad():
+        sums, picks = retrieve(layer.scores(x), layer.spec.top_k)
+    weights = sums.softmax(-1).flatten(1).requires_grad_()
+    tables = layer.down.weight, layer.up.weight
+    for name, mix in GATHERS.items():
+        run = partial(mix, x, *tables, picks.flatten(1), weights, layer.activation)
+        yield Point(name, layer.spec.experts, *cost(name, run, [x, *tables, weights])[1:])
 
 
 def plot(points: Sequence[Point], path: Path) -> None:
+    points = [point for point in points if point.layer not in GATHERS]
     with panels(path, columns=2) as axes:
         titles = {"forward_ms": "Forward", "with_backward_ms": "Forward and backward"}
         for axis, (field, title) in zip(axes, titles.items(), strict=True):

@@ -24,10 +24,10 @@ def report_load(
     """
     if not torch.is_grad_enabled() or picks.numel() == 0:
         return
-    picks = picks.flatten().long()
-    counts = picks.new_zeros(spec.experts).scatter_add(0, picks, torch.ones_like(picks))
-    shares = counts / picks.numel()
-    context.reports["expert_usage"] = (counts > 0).float().mean()
+    picks = picks.flatten()
+    counts = picks.new_zeros(spec.experts).scatter_add_(0, picks, torch.ones_like(picks))
+    shares = counts / len(picks)
+    context.reports["expert_usage"] = shares.ceil().mean()
     context.reports["expert_evenness"] = torch.special.entr(shares).sum().exp() / spec.experts
     if spec.balance:
         overlap = (shares * mean_probabilities()).sum()

@@ -6,18 +6,17 @@ PEER(x) = Σ_heads Σ_picks wₑ GELU(x · Uₑ) Vₑ                U, V: (E, w
 CDMoE(x) = SwiGLU(x) + Σ_heads Σ_picks wₑ SiLU(x · Uₑ) Vₑ
 """
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from longreach.layers.base import Layer, build_layer, implements
 from longreach.layers.context import Context
 from longreach.layers.expert_load import report_load
 from longreach.layers.linear import Linear
+from longreach.layers.ranked import Ranked
 from longreach.ops.backend import precise
 from longreach.ops.expert_gather import mix_experts
+from longreach.ops.expert_gather.reference import Activation
 from longreach.ops.product_keys import retrieve
 from longreach.spec.experts import PEER, CrossDomainExperts, ProductKeySpec
 from longreach.spec.layer import Site
@@ -27,7 +26,7 @@ class ProductKeyExperts(Layer):
     """`keys`, `down` (U) and `up` (V) are tables, a row an entry. They are `nn.Linear` maps only so
     that they are initialised and trained like every other matrix."""
 
-    activation: Callable[[Tensor], Tensor]
+    activation: Activation
 
     def __init__(self, spec: ProductKeySpec, site: Site) -> None:
         super().__init__()
@@ -38,6 +37,7 @@ class ProductKeyExperts(Layer):
             if spec.key_dim
             else None
         )
+        self.ranked = Ranked()
         self.down = nn.Linear(site.width, spec.experts, False)
         self.up = nn.Linear(site.width, spec.experts, False)
 
@@ -50,7 +50,7 @@ class ProductKeyExperts(Layer):
         return halves.unflatten(1, (-1, 2))
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        scores = self.scores(x)
+        scores = self.ranked(self.scores(x))
         sums, picks = retrieve(scores, self.spec.top_k)
         report_load(context, self.spec, picks, lambda: _mean_probabilities(scores))
         weights = sums.softmax(-1).flatten(1)
@@ -67,12 +67,12 @@ def _mean_probabilities(scores: Tensor) -> Tensor:
 
 @implements(PEER)
 class Peer(ProductKeyExperts):
-    activation = staticmethod(F.gelu)
+    activation = "gelu"
 
 
 @implements(CrossDomainExperts)
 class CrossDomain(ProductKeyExperts):
-    activation = staticmethod(F.silu)
+    activation = "silu"
 
     def __init__(self, spec: CrossDomainExperts, site: Site) -> None:
         super().__init__(spec, site)

@@ -24,7 +24,7 @@ from longreach.ops.gated_attention.schedule import TILE, Schedule
 from longreach.ops.kernel_launch import await_inputs, launch, overlaps
 
 # OUTER, INNER, warps and stages.
-_LARGE_TILES = {"forward": (128, 128, 8, 3), "queries": (128, 64, 8, 3), "keys": (128, 64, 8, 3)}
+_LARGE_TILES = {"forward": (64, 64, 4, 3), "queries": (128, 64, 8, 3), "keys": (64, 64, 4, 2)}
 _MEDIUM_TILE = (64, 32, 4, 2)
 _SMALL_TILE = (32, 32, 4, 1)
 

@@ -1,9 +1,10 @@
-"""The few largest entries of many short rows.
+"""Retrieval for one token and head a warp, with its scores in registers.
 
-A warp holds whole rows in registers. Each entry becomes one integer, its value above its column,
-so that a maximum finds both at once, and no two entries are equal. k such maxima take a fraction
-of the time of `torch.topk`, which is made for long rows.
+Each score becomes one integer, its value above its index, so that a maximum finds both at once, no
+two are equal, and even NaN yields a valid id. For so few picks, repeated maxima beat any sort.
 """
+
+from typing import Any
 
 import torch
 import triton
@@ -11,45 +12,135 @@ import triton.language as tl
 from torch import Tensor
 
 from longreach.ops.kernel_launch import await_inputs, launch
+from longreach.ops.product_keys.candidates import candidates
 
-_ENTRIES_PER_WARP = 512
+_LEAST = tl.constexpr(-(2**63))
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _largest(
-    x, out, rows, outer_stride, inner_stride,
-    INNER: tl.constexpr, N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr,
-    SHORT: tl.constexpr, OVERLAP: tl.constexpr,
+@triton.jit
+def _ordered(bits):
+    """Makes the bits of negative floats sort as integers too. It is its own inverse."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def _pack(value, index):
+    return (_ordered(value.to(tl.float32).to(tl.int32, bitcast=True)).to(tl.int64) << 32) | index
+
+
+@triton.jit
+def _unpack(entry):
+    return _ordered((entry >> 32).to(tl.int32)).to(tl.float32, bitcast=True), entry & 0x7FFFFFFF
+
+
+@triton.jit
+def _by_rank(scores, ranks, SIDE: tl.constexpr, K: tl.constexpr):
+    """The value and the index of the score that has each of `ranks`."""
+    index = tl.arange(0, triton.next_power_of_2(SIDE))
+    entries = _pack(tl.load(scores + index, index < SIDE), index)
+    entries = tl.where(index < SIDE, entries, _LEAST)
+    short: tl.constexpr = scores.dtype.element_ty == tl.bfloat16 and SIDE < 2**16
+    if short:  # Half of the value's bits are free, and a maximum of 32 bits is one instruction.
+        entries = ((entries >> 48) << 16 | entries & 0xFFFF).to(tl.int32)
+    found = tl.zeros(ranks.shape, entries.dtype)
+    for rank in range(min(K, SIDE)):
+        best = tl.max(entries)
+        found = tl.where(ranks == rank, best, found)
+        entries = tl.where(entries == best, -(2**31) if short else _LEAST, entries)
+    index = found & (0xFFFF if short else 0x7FFFFFFF)
+    return tl.load(scores + index).to(tl.float32), index.to(tl.int64)
+
+
+@triton.jit
+def _best_sums(
+    scores, ranks, sums, picks, token_stride, head_stride, half_stride,
+    HEADS: tl.constexpr, SIDE: tl.constexpr, K: tl.constexpr, PAIRS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, triton.next_power_of_2(N))[None, :]
-    x += row // INNER * outer_stride + row % INNER * inner_stride
-    bits = (
-        tl.load(x + column, (row < rows) & (column < N)).to(tl.float32).to(tl.int32, bitcast=True)
+    own = tl.program_id(0).to(tl.int64)
+    scores += own // HEADS * token_stride + own % HEADS * head_stride
+    pair = tl.arange(0, triton.next_power_of_2(PAIRS))
+    alpha, row = _by_rank(scores, tl.load(ranks + pair, pair < PAIRS, 0), SIDE, K)
+    beta, column = _by_rank(
+        scores + half_stride, tl.load(ranks + PAIRS + pair, pair < PAIRS, 0), SIDE, K
     )
-    bits ^= (bits >> 31) & 0x7FFFFFFF  # Negative numbers now sort as integers too.
-    if SHORT:  # bfloat16 leaves the lower half free.
-        entries, least, columns = (bits & -(2**16)) | column, -(2**31), 2**16 - 1
-    else:
-        entries, least, columns = (bits.to(tl.int64) << 32) | column, -(2**63), 2**31 - 1
-    entries = tl.where(column < N, entries, least)
+    entries = tl.where(pair < PAIRS, _pack(alpha + beta, row * SIDE + column), _LEAST)
     for rank in range(K):
-        best = tl.max(entries, 1, keep_dims=True)
-        tl.store(out + row * K + rank, best & columns, row < rows)
-        entries = tl.where(entries == best, least, entries)
+        best = tl.max(entries)
+        value, expert = _unpack(best)
+        tl.store(sums + own * K + rank, value)
+        tl.store(picks + own * K + rank, expert)
+        entries = tl.where(entries == best, _LEAST, entries)
 
 
-def largest(x: Tensor, k: int) -> Tensor:
-    """For x (outer, inner, n), the columns of each row's k largest entries, the largest first."""
-    x = x if x.stride(-1) == 1 else x.contiguous()
-    outer, inner, n = x.shape
-    out = x.new_empty(outer, inner, k, dtype=torch.int64)
-    padded = triton.next_power_of_2(n)
-    rows = min(32, max(1, _ENTRIES_PER_WARP // padded))
+@triton.jit
+def _score_gradients(
+    grad,
+    picks,
+    out,
+    HEADS: tl.constexpr,
+    SIDE: tl.constexpr,
+    K: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """`out` is (heads, 2, T, n), as the products that made the scores want it."""
+    await_inputs(OVERLAP)
+    own, tokens = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64) // HEADS
+    index = tl.arange(0, triton.next_power_of_2(SIDE))
+    rows, columns = tl.zeros(index.shape, tl.float32), tl.zeros(index.shape, tl.float32)
+    for rank in range(K):
+        expert, share = tl.load(picks + own * K + rank).to(tl.int32), tl.load(grad + own * K + rank)
+        rows += tl.where(index == expert // SIDE, share, 0)
+        columns += tl.where(index == expert % SIDE, share, 0)
+    out += (own % HEADS * 2 * tokens + own // HEADS) * SIDE + index
+    tl.store(out, rows, index < SIDE)
+    tl.store(out + tokens * SIDE, columns, index < SIDE)
+
+
+def _constants(heads: int, side: int, k: int) -> dict[str, int]:
+    warps = min(8, triton.next_power_of_2(triton.cdiv(side, 1024)))
+    return {"HEADS": heads, "SIDE": side, "K": k, "num_warps": warps}
+
+
+@torch.library.custom_op("longreach::best_sums", mutates_args=())
+def best_sums(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    scores = scores if scores.stride(-1) == 1 else scores.contiguous()
+    tokens, heads, _, side = scores.shape
+    (sums, picks), ranks = _results(scores, k), candidates(k, side, scores.device)
     launch(
-        _largest, (triton.cdiv(outer * inner, rows),), x, out, outer * inner, *x.stride()[:2],
-        INNER=inner, N=n, K=k, ROWS=rows, SHORT=x.dtype == torch.bfloat16 and n <= 2**16,
-        num_warps=min(8, max(1, padded // 1024)),
+        _best_sums, (tokens * heads,), scores, ranks, sums, picks, *scores.stride()[:3],
+        PAIRS=ranks.shape[1], **_constants(heads, side, k),
     )  # fmt: skip
+    return sums, picks
+
+
+@best_sums.register_fake
+def _results(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    shape = (*scores.shape[:2], k)
+    return scores.new_empty(shape, dtype=torch.float32), scores.new_empty(shape, dtype=torch.int64)
+
+
+@torch.library.custom_op("longreach::best_sums_backward", mutates_args=())
+def _gradients(grad: Tensor, picks: Tensor, side: int, dtype: torch.dtype) -> Tensor:
+    (tokens, heads, k), out = picks.shape, _gradient(grad, picks, side, dtype)
+    constants = _constants(heads, side, k)
+    launch(_score_gradients, (tokens * heads,), grad.contiguous(), picks, out, **constants)
     return out
+
+
+@_gradients.register_fake
+def _gradient(grad: Tensor, picks: Tensor, side: int, dtype: torch.dtype) -> Tensor:
+    return grad.new_empty(picks.shape[1], 2, picks.shape[0], side, dtype=dtype)
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, int], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(output[1])
+    ctx.side, ctx.dtype = inputs[0].shape[-1], inputs[0].dtype
+
+
+def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None]:
+    return _gradients(grad, ctx.saved_tensors[0], ctx.side, ctx.dtype).permute(2, 0, 1, 3), None
+
+
+best_sums.register_autograd(_backward, setup_context=_save)
