@@ -7,6 +7,7 @@ import torch
 from longreach.bench import timing
 from longreach.bench.decoding import DecodingBench, Method, read_bytes
 from longreach.engine import budget
+from longreach.errors import LongreachError
 from longreach.spec import preset
 from tests.models import micro_model, micro_spec
 
@@ -58,6 +59,11 @@ def test_the_largest_batch_fits_and_the_next_does_not(monkeypatch):
     larger = last_sweep(network, [500], [point.batch + 1])
     assert not larger.points
     assert [setting.batch for setting in larger.out_of_memory] == [point.batch + 1]
+
+
+def test_more_steps_than_a_block_has_tokens_are_refused():
+    with pytest.raises(LongreachError, match="steps is 5"):
+        last_sweep(micro_model("diffusion-mamba").network, [8], [1], steps_per_block=5)
 
 
 def test_a_step_reads_the_weights_and_a_shared_cache_once_for_each_reader():

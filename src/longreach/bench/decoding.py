@@ -70,8 +70,9 @@ class DecodingBench:
         self._network, self._method, self._bandwidth = network, method, bandwidth
         spec = network.spec
         self._diffusion = spec.objective == "diffusion"
-        wished = method.steps_per_block or spec.block_size // 2
-        self._per_block = min(max(1, wished), spec.block_size)
+        # The engine refuses more steps than a block has tokens.
+        wished = method.steps_per_block or max(1, spec.block_size // 2)
+        self._per_block = wished if self._diffusion else 1
         self._timed = method.steps + -method.steps % self._per_block
         # The first commit comes a block in, and has a graph of its own to capture.
         self._untimed = self._per_block + _SETTLING_STEPS

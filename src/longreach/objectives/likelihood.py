@@ -94,6 +94,8 @@ def likelihoods(
     for context, continuation in pairs:
         _check(context, continuation, spec.mask_token_id, spec.vocab_size)
     seeds = [seed] * len(pairs) if isinstance(seed, int) else seed
+    if len(seeds) != len(pairs):
+        raise LongreachError(f"there are {len(seeds)} seeds for {len(pairs)} pairs")
     chunk = max(1, step_tokens // spec.block_size) * spec.block_size
     results = [Likelihood(np.zeros(len(b)), np.zeros(len(b), dtype=bool)) for _, b in pairs]
 
