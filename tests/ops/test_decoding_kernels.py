@@ -5,6 +5,7 @@ import torch
 
 from longreach.ops.differential import normed_difference
 from longreach.ops.linear import linear
+from longreach.ops.norm import add_norm
 from longreach.ops.rope import Rotary
 from longreach.spec.rope import Rope
 from longreach.state import Rows, Sequences, Step
@@ -25,6 +26,22 @@ def check_row_product(height, width, device, dtype, tolerance):
 @pytest.mark.parametrize(("height", "width"), [(1, 3), (7, 700)])
 def test_a_single_row_is_multiplied_exactly(height, width, kernel_device):
     check_row_product(height, width, kernel_device, torch.float32, 1e-6)
+
+
+def test_a_single_row_is_multiplied_exactly_on_a_cpu():
+    check_row_product(1027, 259, "cpu", torch.float32, 1e-6)
+
+
+@pytest.mark.parametrize("centered", [False, True])
+def test_the_norm_of_a_few_rows_equals_its_formula_on_a_cpu(centered):
+    (residual, update), (weight, bias) = 1 + torch.randn(2, 3, 37), torch.randn(2, 37)
+    with torch.no_grad():
+        normed, total = add_norm(residual, update, 0.5, weight, bias if centered else None, 1e-5)
+    x = residual.double() + 0.5 * update
+    assert_close(total, x, "the sum", 1e-6)
+    x = x - centered * x.mean(1, keepdim=True)
+    expected = weight * x / (x.square().mean(1, keepdim=True) + 1e-5).sqrt() + centered * bias
+    assert_close(normed, expected, "its norm", 1e-6)
 
 
 @pytest.mark.gpu

@@ -9,13 +9,15 @@ from torch import Tensor
 
 from longreach.api import Model
 from longreach.bench.timing import matrix_rate, milliseconds, seconds
+from longreach.engine import Engine, Sampling
 from longreach.objectives import Batch, objective_for, score
+from longreach.ops.linear import linear
 from longreach.spec import BlockSpec, ModelSpec
 from longreach.spec.mamba import Mamba, Mamba2
 
 PREFILL_TOKENS = 512
 TRAINED_TOKENS = 256
-_DECODED_TOKENS = 32
+_WARM_UP_TOKENS, _DECODED_TOKENS = 12, 32
 _CPU = torch.device("cpu")
 
 
@@ -61,22 +63,25 @@ def measure(spec: ModelSpec) -> Iterator[Result]:
 
 @torch.no_grad()
 def _decoding(model: Model, ids: Tensor, matrices: list[Tensor]) -> tuple[float, float]:
-    """Tokens a second, and passes a second over the matrices alone.
+    """The engine's tokens a second, and passes a second over the matrices alone.
 
-    A pass is the faster of summing each matrix and multiplying it by a vector. They take turns with
-    the tokens, so that all see the same load.
+    A pass is the fastest of summing each matrix, and of torch's and our products with a vector.
+    They take turns with the tokens, so that all see the same load.
     """
-    state = model.new_state()
-    token = model(ids[:, :64], state, last=1).argmax(-1)
+    engine = Engine(model.network, max_batch=1, max_context=PREFILL_TOKENS)
+    engine.submit(ids[0, :64].tolist(), Sampling(max_tokens=PREFILL_TOKENS - 64, temperature=0))
+    for _ in range(_WARM_UP_TOKENS):
+        engine.step()
     vectors = [torch.randn(1, matrix.shape[1]) for matrix in matrices]
     works = (
-        lambda: token.copy_(model(token, state).argmax(-1)),
+        engine.step,
         lambda: [matrix.sum() for matrix in matrices],
         lambda: list(map(torch.nn.functional.linear, vectors, matrices)),
+        lambda: list(map(linear, vectors, matrices)),
     )
     rounds = [[seconds(work, _CPU) for work in works] for _ in range(_DECODED_TOKENS)]
-    decoded, summed, multiplied = map(median, zip(*rounds, strict=True))
-    return 1 / decoded, 1 / min(summed, multiplied)
+    decoded, *passes = map(median, zip(*rounds, strict=True))
+    return 1 / decoded, 1 / min(passes)
 
 
 def _training(model: Model, document: Tensor) -> float:

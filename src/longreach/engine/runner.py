@@ -14,11 +14,13 @@ from longreach.engine.settings import Sampling
 from longreach.engine.unmasking import reveal
 from longreach.network import Network
 from longreach.ops.backend import warn_slow
+from longreach.ops.compiled.recording import Replayer
 from longreach.ops.sampling import sample
 from longreach.state import Cache, CachedSequence, History, Rows, Sequences, Step
 from longreach.state.cache import pages_for
 
 _GREEDY = Sampling(temperature=0)
+_FEW_TOKENS = 16  # A CPU spends a larger pass on arithmetic, and gains little from replaying it.
 
 
 class Result(NamedTuple):
@@ -79,6 +81,7 @@ class Runner:
         self._max_context = max_context + -max_context % spec.block_size
         self._buckets = Buckets(max_batch, spec.block_size, spec.objective == "diffusion", drafts)
         self._graphs = graphs_for(network.head_weight) if graphs else None
+        self._replayer = Replayer[tuple[Tensor, ...]]() if graphs and device.type == "cpu" else None
         # Each id at its own index, and then each slot's latest samples: one gather resolves a
         # feed's ids, whether the host knew them or not.
         self._stride = max(spec.block_size, drafts + 1)
@@ -129,10 +132,7 @@ class Runner:
         if self._graphs:
             tokens, probability, hidden = self._graphs.replay(shape, self._pack(feeds, shape))
         else:
-            shape = _exact_shape(feeds)
-            packed = self._pack(feeds, shape)
-            inputs = packed.views(packed.buffer.to(self.cache.device, non_blocking=True))
-            tokens, probability, hidden = self._forward(inputs, shape)
+            tokens, probability, hidden = self._unpadded(feeds)
         scores = {}
         for row, feed in enumerate(feeds):
             feed.sequence.length += feed.keep
@@ -161,18 +161,34 @@ class Runner:
         padded = [*feeds, *[padding] * (len(shape.counts) - len(feeds))]
         return Packed(padded, shape, self.network.spec.vocab_size, self._stride)
 
+    def _unpadded(self, feeds: Sequence[Feed]) -> tuple[Tensor, ...]:
+        shape = _exact_shape(feeds)
+        packed = self._pack(feeds, shape)
+        inputs = packed.views(packed.buffer.to(self.cache.device, non_blocking=True))
+        if self._replayer is None or sum(shape.counts) > _FEW_TOKENS:
+            return self._forward(inputs, shape)
+        read = self._replayer(shape, lambda b: self._read(packed.views(b), shape), packed.buffer)
+        return self._choose(inputs, shape, *read)
+
     def _forward(self, inputs: Inputs, shape: Shape) -> tuple[Tensor, ...]:
         """Tokens, their probabilities and their hidden rows, each (sequences, rows, ...)."""
-        network, grid = self.network, (len(shape.counts), shape.rows)
+        return self._choose(inputs, shape, *self._read(inputs, shape))
+
+    def _read(self, inputs: Inputs, shape: Shape) -> tuple[Tensor, ...]:
+        """The ids fed, and the hidden rows and logits of those that are sampled."""
         ids = self._tokens.index_select(0, inputs.ids)
-        step = self._step(inputs, shape)
-        hidden = network(ids, step).hidden
-        logits = network.logits(hidden)[:, : self._limit]
+        hidden = self.network(ids, self._step(inputs, shape)).hidden
+        return ids, hidden, self.network.logits(hidden)[:, : self._limit]
+
+    def _choose(
+        self, inputs: Inputs, shape: Shape, ids: Tensor, hidden: Tensor, logits: Tensor
+    ) -> tuple[Tensor, ...]:
+        network, grid = self.network, (len(shape.counts), shape.rows)
         settings = inputs.temperature, inputs.top_k, inputs.top_p, inputs.min_p
         drawn = sample(logits, inputs.keys, *settings)
         tokens, probability = (tensor.view(grid) for tensor in drawn)
         if network.spec.mask_token_id is not None:
-            block = (ids if step.wanted is None else ids[inputs.wanted]).view(grid)
+            block = (ids if len(ids) == len(hidden) else ids[inputs.wanted]).view(grid)
             rank = torch.where(inputs.at_random[:, None], inputs.noise.view(grid), probability)
             masked = block == network.spec.mask_token_id
             tokens = torch.where(

@@ -77,7 +77,6 @@ def cached_attention(
     )  # fmt: skip
 
 
-@torch.compiler.disable
 def _in_place(
     q: Tensor,
     source: KeyValues,
@@ -148,13 +147,18 @@ def commit(source: KeyValues, step: Step) -> None:
             step.sequences.bounds, history.lengths, source.table(history), bool(source.window),
         )  # fmt: skip
         return
+    if loops_suit(source.keys):
+        from longreach.ops.attention import loops
 
-    def destinations() -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        owner, offset = step.sequences.locate(step.tokens)
-        to_go = history.keep[owner] - offset
-        kept = ((to_go > 0) & (to_go <= (source.window or step.tokens))).nonzero()[:, 0]
-        return kept, source.address(history, owner[kept], step.positions[kept])
-
-    kept, address = step.derive(("destinations", source.window), destinations)
+        for new, held in source.pairs():
+            run(
+                loops.commit, new.flatten(1), held.flatten(2), history.keep, step.sequences.bounds,
+                history.lengths, source.table(history), bool(source.window),
+            )  # fmt: skip
+        return
+    owner, offset = step.sequences.locate(step.tokens)
+    to_go = history.keep[owner] - offset
+    kept = (to_go > 0) & (to_go <= (source.window or step.tokens))
+    address = source.address(history, owner[kept], step.positions[kept])
     for new, held in source.pairs():
         held[address] = new[kept].to(held.dtype)

@@ -83,7 +83,8 @@ def _attend(
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
     K_DIM: tl.constexpr, V_DIM: tl.constexpr, K_PAD: tl.constexpr, V_PAD: tl.constexpr,
     SPAN: tl.constexpr, RING: tl.constexpr, BLOCK: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     # Neighbouring programs read neighbouring heads, and the tiles with most keys go first.
@@ -142,7 +143,7 @@ def _attend(
         values = _load_head(held_v + at * V_DIM, live, V_DIM, V_PAD)
         seen = live[None, :] & (low[:, None] <= (first + offsets)[None, :])
         softmax = _absorb(softmax, queries, keys, values, seen, scale, PRECISION)
-    for index in tl.range(tl.maximum(begin, cached_tiles), stop, num_stages=2):
+    for index in tl.range(tl.maximum(begin, cached_tiles), stop, num_stages=STAGES):
         position = first_new + (index - cached_tiles) * KEYS + offsets
         token = (start + position - length).to(tl.int64)
         keys = _load_head(k + token * k_stride + head * K_DIM, position < end, K_DIM, K_PAD)
@@ -235,7 +236,8 @@ def paged_attention(
         HEADS=heads, GROUP=group, HEAD_DIM=head_dim, K_DIM=k_dim, V_DIM=v_dim,
         K_PAD=k_pad, V_PAD=v_pad, SPAN=span, RING=ring, BLOCK=block_size,
         PRECISION="tf32x3" if q.dtype == torch.float32 else "tf32",
-        ROWS=tiles.rows, KEYS=tiles.keys, num_warps=tiles.warps, num_stages=stages,
+        ROWS=tiles.rows, KEYS=tiles.keys, STAGES=tiles.stages,
+        num_warps=tiles.warps, num_stages=stages,
     )  # fmt: skip
     if splits > 1:
         launch(

@@ -6,7 +6,7 @@ A task is one query and one value head, with all the query heads that read it.
 import numpy as np
 from numba import float32, prange
 
-from longreach.ops.compiled.parts import Array, exp, parallel, task
+from longreach.ops.compiled.parts import Array, exp, parallel, serial, task
 
 
 @task
@@ -66,3 +66,17 @@ def attend(
             q[query], k[tokens], v[tokens], held_k, held_v, out[query], table[s],
             window > 0, lengths[s], low, high, head, scale,
         )  # fmt: skip
+
+
+@serial
+def commit(
+    new: Array, held: Array, keep: Array, bounds: Array, lengths: Array, table: Array, ring: bool
+) -> None:
+    span = held.shape[1]
+    for s in range(len(keep)):
+        for offset in range(keep[s]):
+            at = lengths[s] + offset
+            entry = table[s, 0 if ring else at // span]
+            row, target = new[bounds[s] + offset], held[entry, at % span]
+            for c in range(len(row)):
+                target[c] = row[c]

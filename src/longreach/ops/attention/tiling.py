@@ -21,7 +21,7 @@ class Tiles(NamedTuple):
 
 
 # For decoding, for a block or a few drafts, and for prefill.
-_ROOMY = (Tiles(16, 64, 4, 3, 2), Tiles(64, 64, 4, 3, 2), Tiles(128, 64, 8, 3, 1))
+_ROOMY = (Tiles(16, 64, 4, 2, 3), Tiles(64, 64, 4, 3, 2), Tiles(128, 64, 8, 3, 1))
 _TIGHT = (Tiles(16, 32, 4, 2, 2), Tiles(64, 32, 4, 2, 2))
 _LEAST = (Tiles(16, 16, 4, 1, 2),)
 

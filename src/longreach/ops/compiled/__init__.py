@@ -1,22 +1,31 @@
 """Runs loops that numba compiles for the CPU. It takes a second to import, so that waits."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from longreach.ops.backend import compute_dtype, pick
+from longreach.ops.compiled import recording
 
 
 def loops_suit(tensor: Tensor) -> bool:
     """Whether the loops of inference, which are fp32 and have no gradients, can take `tensor`."""
-    plain = tensor.is_cpu and tensor.dtype == compute_dtype(tensor) == torch.float32
-    return plain and not torch.is_grad_enabled() and pick(tensor) == "portable"
+    if not tensor.is_cpu or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    plain = tensor.dtype == compute_dtype(tensor) == torch.float32
+    return plain and pick(tensor) == "portable"
 
 
-def run(loop: Callable[..., None], *arguments: Tensor | float) -> None:
+def run(loop: Callable[..., None], *arguments: Tensor | float | None) -> None:
     """Call a loop on as many threads as torch uses. Tensors that it writes must be contiguous."""
     import numba
 
     numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
-    loop(*[a.contiguous().numpy(force=True) if isinstance(a, Tensor) else a for a in arguments])
+    dense = [a.contiguous() if isinstance(a, Tensor) else a for a in arguments]
+    with torch._C.DisableTorchFunction():  # A recording follows these arrays, unlike others.
+        call = partial(loop, *[a.numpy(force=True) if isinstance(a, Tensor) else a for a in dense])
+    call()
+    if (recorded := recording.current.get()) is not None:
+        recorded.calls.append(call)

@@ -13,6 +13,7 @@ Array = np.ndarray
 _FAST = {"contract", "reassoc", "nsz", "arcp"}
 # A task is only ever called from a loop, and is cached as part of it.
 task = njit(fastmath=_FAST, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+serial = njit(fastmath=_FAST, error_model="numpy", cache=True, no_cfunc_wrapper=True)
 parallel = njit(parallel=True, cache=True, error_model="numpy", no_cfunc_wrapper=True)
 
 

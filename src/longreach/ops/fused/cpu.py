@@ -1,13 +1,11 @@
 """The fused steps on a CPU: the same operations as `kernels`, a direction at a time."""
 
-import torch
 from torch import Tensor
 
 from longreach.ops.compiled import run
 from longreach.ops.fused import loops
 
 
-@torch.compiler.disable
 def convolve(
     x: Tensor, weights: list[Tensor], biases: list[Tensor], tails: Tensor,
     bounds: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
@@ -30,7 +28,6 @@ def convolve(
     return out.transpose(0, 1)
 
 
-@torch.compiler.disable
 def mamba(
     u: Tensor, z: Tensor, delta: list[Tensor], B: list[Tensor], C: list[Tensor],
     dt_bias: list[Tensor], A_log: list[Tensor], D: list[Tensor], states: Tensor,
@@ -45,7 +42,6 @@ def mamba(
     return gated.transpose(0, 1), memory.transpose(0, 1)
 
 
-@torch.compiler.disable
 def mamba2(
     projected: Tensor, gains: list[Tensor],
     weights: list[Tensor], biases: list[Tensor], tails: Tensor,

@@ -1,6 +1,7 @@
 """Mamba-1's scan and gate over a short step.
 
 A program holds the state of a few channels in registers, and walks one sequence in one direction.
+It asks for each token's inputs while it works on the token before.
 """
 
 import triton
@@ -15,6 +16,15 @@ from longreach.ops.fused.kernel_conv import (
 )
 from longreach.ops.kernel_launch import await_inputs
 from longreach.ops.kernel_parts import softplus
+
+
+@triton.jit
+def _load_token(inputs, strides, token, live, in_state):
+    """u, z, δ, B and C."""
+    values = ()
+    for i in tl.static_range(5):
+        values = values + (tl.load(inputs[i] + token * strides[i], live if i < 3 else in_state, 0),)
+    return values
 
 
 @triton.jit(do_not_specialize=LAYOUT)
@@ -44,22 +54,24 @@ def selective_step(
         of_direction(Cs, reverse),
     )
     tl.debug_barrier()  # Threads may hold copies of a cell; all read it before any writes.
+    z += direction * z_direction_stride
+    inputs = (u + direction * WIDTH + channels, z + channels, delta + channels, B + n, C + n)
+    strides = (len(deltas) * WIDTH, z_stride, WIDTH, B_stride, C_stride)
 
     await_inputs(OVERLAP)
+    t, ahead = tl.where(reverse, count - 1, 0), tl.where(reverse, -1, 1)
+    coming = _load_token(inputs, strides, start + t, live & (count > 0), (n < STATE) & (count > 0))
     for i in range(count):
-        t = tl.where(reverse, count - 1 - i, i)
-        token = start + t
-        row = (token * len(deltas) + direction) * WIDTH + channels
-        x = load_float(u + row, live)
-        gate = load_float(z + token * z_stride + direction * z_direction_stride + channels, live)
-        raw_dt = load_float(delta + token * WIDTH + channels, live)
-        b = load_float(B + token * B_stride + n, n < STATE)
-        c = load_float(C + token * C_stride + n, n < STATE)
+        x, gate, raw_dt, b, c = coming
+        more = i + 1 < count
+        coming = _load_token(inputs, strides, start + t + ahead, live & more, (n < STATE) & more)
+        row = ((start + t) * len(deltas) + direction) * WIDTH + channels
         if len(deltas) == 2:
             state = tl.where(reverse & ((t + 1) % BLOCK == 0), 0.0, state)
         dt = softplus(raw_dt + dt_bias)
         state = tl.exp(dt[:, None] * A) * state + (dt * x)[:, None] * b[None, :]
         y = tl.sum(state * c[None, :], 1) + D * x
         tl.store(memory + row, y, live)
-        tl.store(gated + row, y * silu(gate), live)
+        tl.store(gated + row, y * silu(gate.to(tl.float32)), live)
         tl.store(states + cells, state, held & (direction == 0) & (t + 1 == kept))
+        t += ahead

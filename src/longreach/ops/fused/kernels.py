@@ -18,8 +18,8 @@ from longreach.ops.kernel_parts import padded
 # For each tile of tokens: the channels of a convolving program, and the channels and warps of one
 # that scans for Mamba-2.
 _CONVOLVED = {1: 128, 16: 64, 32: 32, 64: 32}
-_SCANNED = {1: (16, 4), 16: (32, 2), 32: (32, 4), 64: (32, 4)}
-_SELECTED = 32
+_SCANNED = {1: (16, 4), 16: (32, 2), 32: (32, 2), 64: (32, 4)}
+_SELECTED = 64
 _TAIL_CHANNELS = 512
 
 

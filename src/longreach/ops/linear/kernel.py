@@ -10,8 +10,8 @@ from torch import Tensor
 
 from longreach.ops.kernel_launch import await_inputs, inference_operator, launch
 
-_ROWS = 4
-_LOADS = 5  # The most 16-byte loads that a thread makes in a row, while there are warps to add.
+_ROWS = 2
+_LOADS = 3  # The most 16-byte loads that a thread makes in a row, while there are warps to add.
 
 
 @triton.jit

@@ -3,7 +3,10 @@
 from torch import Tensor
 
 from longreach.ops.backend import fuses_by_hand
+from longreach.ops.compiled import loops_suit, run
 from longreach.ops.norm.reference import reference_add_norm, reference_rms_norm
+
+_FEW_ROWS = 16
 
 
 def add_norm(
@@ -18,6 +21,12 @@ def add_norm(
 
     With a bias the norm is LayerNorm, and RMSNorm without.
     """
+    if update is not None and loops_suit(weight) and len(residual) <= _FEW_ROWS:
+        from longreach.ops.norm import loops
+
+        normed, total = residual.new_empty(residual.shape), residual.new_empty(residual.shape)
+        run(loops.add_norm, residual, update, float(multiplier), weight, bias, eps, normed, total)
+        return normed, total
     if not fuses_by_hand(residual):
         return reference_add_norm(residual, update, multiplier, weight, bias, eps)
     from longreach.ops.norm.kernel import triton_add_norm

@@ -33,12 +33,14 @@ def _normalize(
     X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
     ROWS: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(OVERLAP)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     in_group = tl.arange(0, TILE)[None, :] < WIDTH
     column = tl.program_id(1) * WIDTH + tl.arange(0, TILE)[None, :]
     inside, dense = (row < tokens) & in_group, row * (GROUPS * WIDTH) + column
     gain = tl.load(weight + column, in_group, 0.0).to(tl.float32)
+    if bias is not None:
+        shift = tl.load(bias + column, in_group, 0.0).to(tl.float32)
+    await_inputs(OVERLAP)
     value = tl.load(x + row * X_STRIDE + column, inside, 0.0).to(tl.float32)
     if update is not None:
         value += multiplier * tl.load(update + dense, inside, 0.0).to(tl.float32)
@@ -48,7 +50,7 @@ def _normalize(
         value *= z * sigmoid(z)
     normed = _standardize(value, inside, eps, WIDTH, bias is not None)[0] * gain
     if bias is not None:
-        normed += tl.load(bias + column, in_group, 0.0).to(tl.float32)
+        normed += shift
     tl.store(y + dense, normed, inside)
 
 
