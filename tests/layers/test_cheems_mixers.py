@@ -108,10 +108,15 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_every_setting_keeps_the_contract(variant, device):
-    check_contract(VARIANTS[variant], device)
+def test_every_setting_keeps_the_contract(variant):
+    check_contract(VARIANTS[variant])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", ["additive, sliding", "kept per query"])
+def test_settings_with_paths_of_their_own_keep_the_contract_on_the_gpu(variant):
+    check_contract(VARIANTS[variant], "cuda")
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -16,10 +16,10 @@ def device(request):
     return request.getfixturevalue("kernel_device") if request.param == "triton" else "cpu"
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("side", "k"), [(1, 1), (3, 9), (20, 8), (300, 4)])
-def test_retrieval_finds_the_best_of_all_experts(side, k, dtype, device):
-    scores = (torch.randn(4, 2, side) - 2).to(device, dtype).transpose(0, 1).unflatten(1, (2, 2))
+def check_retrieval(side, k, dtype, device, tokens=2):
+    scores = (
+        (torch.randn(4, tokens, side) - 2).to(device, dtype).transpose(0, 1).unflatten(1, (2, 2))
+    )
     sums, picks = retrieve(scores.requires_grad_(), k)
     rows, columns = scores.float().unbind(2)
     every = (rows[..., :, None] + columns[..., None, :]).flatten(2)
@@ -31,6 +31,12 @@ def test_retrieval_finds_the_best_of_all_experts(side, k, dtype, device):
         torch.autograd.grad(t, scores, direction)[0] for t in (sums, every.gather(2, picks))
     )
     assert_close(*gradients, "the scores' gradient", 1e-6 if dtype == torch.float32 else 1e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("side", "k"), [(1, 1), (3, 9), (20, 8), (300, 4)])
+def test_retrieval_finds_the_best_of_all_experts(side, k, dtype, device):
+    check_retrieval(side, k, dtype, device)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -100,6 +106,14 @@ def test_the_gather_is_right_in_bfloat16_on_the_gpu(experts, table_dtype):
 @pytest.mark.parametrize("sizes", [[3, 0, 40], [700, 0, 129, 128, 1]])
 def test_grouped_products_are_right_in_bfloat16_on_the_gpu(sizes):
     check_grouped(sizes, 320, 400, "cuda", torch.bfloat16, 1e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("side", "k", "dtype"), [(512, 8, torch.bfloat16), (128, 64, torch.float32)]
+)
+def test_retrieval_is_exact_on_the_gpu(side, k, dtype):
+    check_retrieval(side, k, dtype, "cuda", tokens=64)
 
 
 @pytest.mark.gpu

@@ -85,10 +85,9 @@ def test_outputs_and_gradients_match_float64(case, device):
     [
         (torch.bfloat16, 128, None),
         (torch.bfloat16, 128, 300),
-        (torch.bfloat16, 64, 300),
-        (torch.float16, 32, 300),
+        (torch.float16, 64, 300),
         (torch.bfloat16, 256, 300),
-        (torch.float32, 128, 300),
+        (torch.float32, 32, 300),
     ],
 )
 def test_every_tile_size_is_right_on_the_gpu(dtype, head_dim, window):

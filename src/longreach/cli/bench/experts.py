@@ -50,7 +50,8 @@ def command(
     width, tokens = width or (1024 if gpu else 256), tokens or (16384 if gpu else 512)
     shape = {"active": active, "width": width, "tokens": tokens}
     setting = {**shape, "dtype": str(kind).removeprefix("torch."), "hardware": hardware(where)}
-    console, points = stderr if as_json else stdout, []
+    console = stderr if as_json else stdout
+    points: list[bench.Point] = []
     try:
         for point in bench.expert_costs(counts, **shape, device=where, dtype=kind):
             if not points:
