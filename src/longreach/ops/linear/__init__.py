@@ -8,7 +8,7 @@ from longreach.ops.backend import compute_dtype, pick
 from longreach.ops.compiled import loops_suit, run
 
 _WIDEST = 2**15  # The kernel holds whole rows of the weight in registers.
-_LEAST_STREAMED = 2**18  # For fewer weights, calling a loop costs more than it saves.
+_LEAST_STREAMED = 2**16  # For fewer weights, calling a loop costs more than it saves.
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
