@@ -65,7 +65,7 @@ class Mamba2Mixer(FusedMixer):
         step: Step,
     ) -> tuple[Tensor, Tensor]:
         limits, norm = scans[0].limits, scans[0].norm
-        gains = [scan.norm.weight for scan in scans]
+        gains: list[Tensor] = [scan.norm.weight for scan in scans]
         return fused.mamba2(
             projected, convolutions, parameters, limits, gains, norm.groups, norm.eps, step
         )

@@ -70,10 +70,11 @@ def cached_attention(
     most_keys = history.longest + step.sequences.longest
     if source.window:
         most_keys = min(most_keys, source.window + queries.longest + step.block_size)
+    (k, held_k), (v, held_v) = source.pairs()
     return paged_attention(
-        q, source.keys, source.values, source.cached_keys, source.cached_values,
-        positions, queries.bounds, step.sequences.bounds, history.lengths, source.table(history),
-        bool(source.window), step.block_size, queries.longest, most_keys, scale,
+        q, k, v, held_k, held_v, positions, queries.bounds, step.sequences.bounds, history.lengths,
+        source.table(history), bool(source.window), step.block_size, queries.longest, most_keys,
+        scale,
     )  # fmt: skip
 
 
@@ -139,22 +140,19 @@ def commit(source: KeyValues, step: Step) -> None:
     history = step.history
     if history is None or history.keeps == "none":
         return
+    table, ring = source.table(history), bool(source.window)
+    layout = history.keep, step.sequences.bounds, history.lengths, table, ring
     if pick(source.keys) == "triton":
         from longreach.ops.attention.kernel_paged import paged_commit
 
-        paged_commit(
-            source.keys, source.values, source.cached_keys, source.cached_values, history.keep,
-            step.sequences.bounds, history.lengths, source.table(history), bool(source.window),
-        )  # fmt: skip
+        (k, held_k), (v, held_v) = source.pairs()
+        paged_commit(k, v, held_k, held_v, *layout)
         return
     if loops_suit(source.keys):
         from longreach.ops.attention import loops
 
         for new, held in source.pairs():
-            run(
-                loops.commit, new.flatten(1), held.flatten(2), history.keep, step.sequences.bounds,
-                history.lengths, source.table(history), bool(source.window),
-            )  # fmt: skip
+            run(loops.commit, new.flatten(1), held.flatten(2), *layout)
         return
     owner, offset = step.sequences.locate(step.tokens)
     to_go = history.keep[owner] - offset
