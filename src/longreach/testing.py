@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from longreach.api import Model
+from longreach.layers.ranked import pin_choices
 from longreach.ops.backend import forced
 from longreach.spec.layer import Slot
 from longreach.spec.model import ModelSpec
@@ -25,6 +26,7 @@ _TOLERANCE = 1e-4
 def check_contract(spec: ModelSpec, device: str | torch.device = "cpu") -> None:
     """Raise `AssertionError`, naming the broken promise, unless `spec` keeps them all in fp32."""
     model = random_model(spec).to(device)
+    pin_choices(model, _TOLERANCE)
     for check in CHECKS:
         check(model)
 

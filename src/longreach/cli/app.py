@@ -19,6 +19,7 @@ COMMANDS = [
     "train",
     "prepare",
     "generate",
+    "serve",
     "eval",
     "compare",
     "examples",

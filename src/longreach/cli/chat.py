@@ -50,9 +50,7 @@ class Conversation:
         finally:
             self._engine.cancel(request)
         completion = Completion.of(events)
-        # The space that opens a SentencePiece reply is the template's to write.
-        opens = self._tokenizer.decode(completion.token_ids).startswith(" ")
-        content = completion.text if opens else completion.text.removeprefix(" ")
+        content = self._tokenizer.reply_text(completion.text, completion.token_ids)
         self.messages = [*messages, {"role": "assistant", "content": content}]
         return completion
 

@@ -49,8 +49,7 @@ class SubwordTokenizer(Tokenizer):
         return {name: value for name, value in vars(self).items() if name != "_plain"}
 
     def encode(self, text: str) -> list[int]:
-        utf8(text)
-        return self._plain.encode(text, add_special_tokens=False).ids
+        return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         for text in texts:
@@ -61,13 +60,16 @@ class SubwordTokenizer(Tokenizer):
         return self.backend.decode([int(i) for i in ids if 0 <= i < self.size])
 
     def _encode_marked_up(self, text: str) -> list[int]:
+        return self._read_marked_up(text).ids
+
+    def _read_marked_up(self, text: str) -> tokenizers.Encoding:
+        """A batch of one, because only the batch calls let other threads run meanwhile."""
         utf8(text)
-        return self.backend.encode(text, add_special_tokens=False).ids
+        return self.backend.encode_batch([text], add_special_tokens=False)[0]
 
     def _specials(self, text: str) -> Iterator[tuple[int, int, int]]:
         """The id, start and end of each special token spelled in `text`."""
-        utf8(text)
-        encoding = self.backend.encode(text, add_special_tokens=False)
+        encoding = self._read_marked_up(text)
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             if token in self._special_ids:
                 yield token, start, end

@@ -76,6 +76,11 @@ class Tokenizer(ABC):
             return [*self.prefix_ids, *self.encode(plain_transcript(checked, reply))]
         return self._encode_templated(self.template, {"messages": checked, **variables}, reply)
 
+    def reply_text(self, text: str, ids: Sequence[int]) -> str:
+        """The start of a reply as a message: a space that only joins it to the template is cut."""
+        own = self.template is not None and self.decode(ids).startswith(" ")
+        return text if own else text.removeprefix(" ")
+
     @property
     def chat_stops(self) -> tuple[str, ...]:
         """Strings that end a reply, beside `stop_ids`."""

@@ -11,6 +11,7 @@ BENCHMARKS: list[str] = [
     "train",
     "cpu",
     "decode",
+    "serve",
     "objectives",
     "coordinates",
 ]

@@ -1,0 +1,147 @@
+"""Clients that leave, stall, fail or crowd, and what the others see of it."""
+
+import json
+import random
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from threading import Event
+
+import httpx
+import pytest
+
+from tests.serve.servers import running, wait_until
+
+TEXT = "/v1/completions"
+ENDLESS = {"prompt": "a", "max_tokens": 90_000, "ignore_eos": True}
+SHORT = {"prompt": "b", "max_tokens": 3}
+LEFT = 'responses_total{status="499"}'
+
+
+@contextmanager
+def sent(served, body, withheld=0):
+    """A connection that has sent a request, less its last bytes, and reads nothing."""
+    raw = json.dumps(body).encode()
+    head = f"POST {TEXT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(raw)}\r\n\r\n".encode()
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        connection.settimeout(60)
+        connection.connect(("127.0.0.1", httpx.URL(served.url).port))
+        connection.sendall(head + raw[: len(raw) - withheld])
+        yield connection
+
+
+@pytest.mark.parametrize(
+    "body",
+    [ENDLESS, ENDLESS | {"stream": True}, {"prompt": "ab" * 45_000}],
+    ids=["decoding", "streaming", "prefilling"],
+)
+def test_a_client_that_leaves_frees_its_slot(server, body):
+    server.wait_until_idle()
+    before = server.metrics()
+    with sent(server, body):
+        server.wait_for(slots_used=1)
+        assert server.http.post(TEXT, json=SHORT).status_code == 200
+    server.wait_until_idle()
+    after = server.metrics()
+    assert after[LEFT] == before.get(LEFT, 0) + 1
+    for total in ("generated_tokens_total", "prefilled_tokens_total"):
+        assert after[total] - before[total] < 80_000
+
+
+def test_a_full_queue_is_refused_until_a_waiting_client_leaves(hybrid):
+    with running(hybrid, max_batch=1, max_context=100_000, queue=1) as served:
+        with sent(served, ENDLESS):
+            with sent(served, ENDLESS):
+                served.wait_for(slots_used=1, queue_depth=1)
+                refused = served.http.post(TEXT, json=SHORT)
+            served.wait_for(slots_used=1, queue_depth=0)
+        assert (refused.status_code, "limit of 1" in refused.text) == (429, True)
+        assert served.http.post(TEXT, json=SHORT).status_code == 200
+
+
+def test_clients_that_stall_are_dropped(hybrid):
+    with running(hybrid, max_context=100_000, patience=0.3) as served:
+        with sent(served, SHORT, withheld=3) as connection:
+            assert connection.recv(12) == b"HTTP/1.1 408"
+        # Echoed log-probabilities are enough bytes to fill the buffers between the two ends.
+        flood = {"prompt": "abc" * 1500, "echo": True, "logprobs": 20, "n": 2, "max_tokens": 40_000}
+        with sent(served, ENDLESS | flood | {"stream": True}):
+            wait_until(lambda: served.metrics().get(LEFT) == 1)
+            served.wait_until_idle()
+            assert served.http.post(TEXT, json=SHORT).status_code == 200
+
+
+def test_a_long_prompt_is_tokenised_beside_other_requests(server, hybrid, monkeypatch):
+    encode, begun, released = hybrid.tokenizer.encode, Event(), Event()
+
+    def slow_when_long(text):
+        if len(text) > 5000:
+            begun.set()
+            released.wait(60)
+        return encode(text)
+
+    monkeypatch.setattr(hybrid.tokenizer, "encode", slow_when_long)
+    with sent(server, {"prompt": "a" * 6000}):
+        assert begun.wait(60)
+        assert server.http.post(TEXT, json=SHORT, timeout=30).status_code == 200
+    released.set()
+
+
+def test_one_failed_request_leaves_the_others_running(server, monkeypatch):
+    prefill = server.engine._prefill
+
+    def failing_on_x(chunks):
+        if any(request.prompt[0] == ord("x") for request, _ in chunks):
+            raise RuntimeError("broken on purpose")
+        prefill(chunks)
+
+    monkeypatch.setattr(server.engine, "_prefill", failing_on_x)
+    server.wait_until_idle()
+    with sent(server, ENDLESS):
+        server.wait_for(slots_used=1)
+        whole = server.http.post(TEXT, json={"prompt": "xyz"})
+        streamed = server.http.post(TEXT, json={"prompt": "xyz", "stream": True})
+        assert (whole.status_code, "broken on purpose" in whole.text) == (500, True)
+        assert streamed.text.startswith('data: {"error"')
+        generated = server.metrics()["generated_tokens_total"]
+        wait_until(lambda: server.metrics()["generated_tokens_total"] > generated)
+
+
+def test_a_crowd_of_good_and_bad_requests(server, hybrid):
+    """64 clients send 2,000 requests, a fifth of them malformed, oversized or abandoned."""
+    rng = random.Random(0)
+    prompts = ["".join(rng.choices("abcdefgh", k=rng.randint(1, 24))) for _ in range(100)]
+    expected = dict(zip(prompts, hybrid.generate(prompts, max_tokens=4, seed=7), strict=True))
+    assert len(set(expected.values())) > 20
+    kinds = ["whole"] * 8 + ["streamed"] * 4 + ["malformed", "oversized", "abandoned"]
+    plan = iter([(rng.choice(kinds), rng.choice(prompts)) for _ in range(2000)])
+    failures = server.metrics().get('responses_total{status="500"}')
+
+    def client(_):
+        served = 0
+        with httpx.Client(base_url=server.url, timeout=120, trust_env=False, verify=False) as http:
+            for kind, prompt in plan:
+                body = {"prompt": prompt, "max_tokens": 4, "seed": 7, "stream": kind != "whole"}
+                if kind == "malformed":
+                    assert http.post(TEXT, content=json.dumps(body)[:-1]).status_code == 400
+                elif kind == "oversized":
+                    assert http.post(TEXT, json={"prompt": "a" * 200_000}).status_code == 413
+                elif kind == "abandoned":
+                    with http.stream("POST", TEXT, json=body | {"max_tokens": 500}) as response:
+                        assert response.status_code == 200
+                else:
+                    lines = http.post(TEXT, json=body).text.split("\n\n")
+                    parts = [
+                        json.loads(line.removeprefix("data: ")) for line in lines if "{" in line
+                    ]
+                    assert "".join(p["choices"][0]["text"] for p in parts) == expected[prompt]
+                served += 1
+        return served
+
+    with ThreadPoolExecutor(64) as clients:
+        assert sum(clients.map(client, range(64))) == 2000
+    server.wait_until_idle()
+    assert server.metrics().get('responses_total{status="500"}') == failures
+    wait_until(lambda: server.service._free_places == 16 + 1024)
+    assert not server.service.worker._choices

@@ -1,0 +1,92 @@
+"""The official client against the command's own process."""
+
+import json
+import signal
+
+import pytest
+
+import longreach
+from tests.models import micro_model
+from tests.serve.servers import process
+
+GREEDY = {"temperature": 0, "max_tokens": 12}
+
+
+def texts(served, prompt, **settings):
+    create = served.client.completions.create
+    whole = create(model="m", prompt=prompt, **settings).choices[0].text
+    chunks = create(model="m", prompt=prompt, stream=True, **settings)
+    return [whole, "".join(chunk.choices[0].text for chunk in chunks)]
+
+
+@pytest.mark.parametrize("name", ["sambay", "diffusion-hybrid"])
+def test_it_answers_as_generate_does_and_drains_on_sigterm(name, tmp_path):
+    model = micro_model(name)
+    model.save(tmp_path)
+    with process(tmp_path, "--max-context", "1k") as served:
+        for settings in (GREEDY, {"seed": 3, "max_tokens": 12}):
+            assert texts(served, "Once", **settings) == [model.generate("Once", **settings)] * 2
+        stream = served.client.completions.create(
+            model="m",
+            prompt="a",
+            max_tokens=300,
+            stream=True,
+            stream_options={"include_usage": True},
+            extra_body={"ignore_eos": True},
+        )
+        next(stream)
+        served.child.send_signal(signal.SIGTERM)
+        assert list(stream)[-1].usage.completion_tokens == 300
+        assert served.child.wait(60) == 0
+
+
+@pytest.mark.hub
+def test_a_real_chat_model(cli):
+    source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        model = longreach.load(source, dtype="float32")
+    except longreach.LongreachError as error:
+        pytest.skip(str(error))
+    question = "What is the capital of France?"
+    chat = cli(
+        "generate",
+        source,
+        "--chat",
+        "-p",
+        question,
+        "--temperature",
+        0,
+        "--max-tokens",
+        12,
+        "--json",
+    )
+    with process(source, "--max-context", "512", "--max-batch", "2") as served:
+        assert texts(served, "Paris is", **GREEDY) == [model.generate("Paris is", **GREEDY)] * 2
+
+        def ask(content, **options):
+            messages = [{"role": "user", "content": content}]
+            return served.client.chat.completions.create(
+                model="m", messages=messages, **GREEDY | options
+            )
+
+        answer = ask(question, logprobs=True).choices[0]
+        assert "Paris" in answer.message.content
+        assert answer.message.content == json.loads(chat.out)["text"]
+        assert "".join(entry.token for entry in answer.logprobs.content) == answer.message.content
+        streamed = "".join(c.choices[0].delta.content for c in ask(question, stream=True))
+        assert streamed == answer.message.content
+        # As a special token, the spelling would add one token; as text it adds several.
+        plain, spelled = (ask(text, max_tokens=1).usage for text in ("Hi", "Hi<|im_end|>"))
+        assert spelled.prompt_tokens > plain.prompt_tokens + 3
+
+
+def test_bench_serve_loads_a_server_or_starts_one(cli, server):
+    load = ["--requests", 4, "--concurrency", 2, "--prompt-tokens", 8, "--max-tokens", 5, "--json"]
+    for target in (["--url", server.url], ["mamba2", "--size", "100k", "--device", "cpu"]):
+        report = json.loads(cli("bench", "serve", *target, *load).out)
+        assert (report["requests"], report["failed"]) == (4, 0)
+        assert report["tokens_per_second"] * report["seconds"] == pytest.approx(20)
+        assert 0 < report["first_token_ms"]["median"] <= report["request_ms"]["p99"]
+    assert report["share_of_engine"] > 0
+    refused = cli("bench", "serve", "--url", server.url, "--requests", 1, "--max-tokens", 10**6)
+    assert (refused.code, "context limit" in refused.err) == (2, True)
