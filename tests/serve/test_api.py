@@ -29,7 +29,7 @@ def test_batches_of_prompts_and_choices_keep_their_order(server, hybrid):
     assert [(c.index, c.text) for c in answer.choices] == list(enumerate(expected))
     assert len(set(expected)) == 4
     lengths = [
-        len(hybrid.complete([p], max_tokens=6, seed=s)[0].token_ids)
+        len(hybrid.complete([p], hybrid.sampling(max_tokens=6, seed=s))[0].token_ids)
         for p in prompts
         for s in (5, 6)
     ]
