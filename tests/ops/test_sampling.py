@@ -52,6 +52,7 @@ def test_the_kernels_draw_the_portable_tokens(kernel_device, dtype, size):
     repeats = 40 if kernel_device.type == "cuda" else 1
     settings = arguments(SETTINGS * repeats, kernel_device)
     logits = (torch.randn(len(SETTINGS) * repeats, size + 3) * 2 - 5).to(kernel_device, dtype)
+    logits[::2] += 20
     logits[:, size:], logits[:, 1] = 100, -torch.inf
     tokens, probability = sample(logits[:, :size], *settings)
     expected = portable_sample(logits[:, :size], *settings)

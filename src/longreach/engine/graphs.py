@@ -82,7 +82,7 @@ class Graphs:
         """
         buffer = harmless.buffer.to(self._device)
         inputs, graph = harmless.views(buffer), torch.cuda.CUDAGraph()
-        with _capture_stream(self._device) as stream:
+        with _capture_stream(self._device):
             # A first run may wait while it fills a cache.
             if all(_waits(lambda: forward(inputs, shape)) for _ in range(2)):
                 return False
@@ -102,7 +102,7 @@ class Graphs:
 
 
 @contextmanager
-def _capture_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
+def _capture_stream(device: torch.device) -> Iterator[None]:
     """The collector pauses meanwhile: freeing another graph would invalidate the capture."""
     with _capturing:
         stream, collecting = _side_stream(device), gc.isenabled()
@@ -110,7 +110,7 @@ def _capture_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
         gc.disable()
         try:
             with torch.cuda.stream(stream):
-                yield stream
+                yield
         finally:
             stream.synchronize()
             if collecting:

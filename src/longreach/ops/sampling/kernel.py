@@ -1,7 +1,7 @@
 """The sampler in three launches, whatever the settings, so that one CUDA graph serves them all.
 
-`_cut` finds the least logit that a row's filters keep, by bisecting the bits of a float instead of
-sorting, and returns at once for a row without filters. `_draw` gives each tile of each row to a
+`_cut` finds the least logit that a row's filters keep, by a search over all floats instead of
+a sort, and returns at once for a row without filters. `_draw` gives each tile of each row to a
 program, so even one row spreads over the GPU. `_choose` picks among the tiles' winners.
 """
 
@@ -13,8 +13,8 @@ from torch import Tensor
 from longreach.ops.kernel_launch import await_inputs, launch
 
 _TILE = 2048
-# Leading bits of a float32 that a value of each type can have set, rounded up to pairs.
-_BITS = {torch.bfloat16: 16, torch.float16: 20}
+# The last bits of a float32 that are zero in every value of a narrower type.
+_UNUSED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 
 
 @triton.jit
@@ -23,9 +23,17 @@ def _load(row, columns, size):
 
 
 @triton.jit
-def _float_of_rank(rank):
-    """The float at `rank`, read as unsigned, in the rising order of all floats."""
-    return tl.where(rank < 0, rank & 0x7FFFFFFF, ~rank).to(tl.float32, bitcast=True)
+def _rank(x, SHIFT: tl.constexpr):
+    """Consecutive integers for the floats whose last SHIFT bits are zero, in rising order."""
+    bits = x.to(tl.int32, bitcast=True)
+    return (tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits) >> SHIFT).to(tl.int64)
+
+
+@triton.jit
+def _bound(rank, SHIFT: tl.constexpr):
+    """The least float of a rank."""
+    key = rank.to(tl.int32) << SHIFT
+    return tl.where(key < 0, key ^ 0x7FFFFFFF, key).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -44,26 +52,31 @@ def _weights(row, size, first, second, third, top, coldness, LANES: tl.constexpr
 
 
 @triton.jit
-def _bisect(row, size, target, top, coldness, BITS: tl.constexpr, LANES: tl.constexpr):
-    """The highest bound whose logits weigh `target`, found two bits at a time."""
-    rank = tl.zeros((), tl.int32)
-    for done in range(0, BITS, 2):
-        low = tl.full((), 1, tl.int32) << (30 - done)
-        first, second, third = rank | low, rank | low << 1, rank | low << 1 | low
+def _search(row, size, target, floor, top, coldness, SHIFT: tl.constexpr, LANES: tl.constexpr):
+    """The highest bound from `floor` to `top` whose logits weigh `target`. A pass quarters it."""
+    low, high = _rank(floor, SHIFT), _rank(top, SHIFT)
+    while low < high:
+        span = high - low
+        first, second, third = low + (span + 3) // 4, low + (span + 1) // 2, high - span // 4
         a, b, c = _weights(
-            row, size, _float_of_rank(first), _float_of_rank(second), _float_of_rank(third),
+            row, size, _bound(first, SHIFT), _bound(second, SHIFT), _bound(third, SHIFT),
             top, coldness, LANES,
         )  # fmt: skip
-        rank = tl.where(a >= target, first, rank)
-        rank = tl.where(b >= target, second, rank)
-        rank = tl.where(c >= target, third, rank)
-    return tl.where(rank == 0, float("-inf"), _float_of_rank(rank))
+        if c >= target:
+            low = third
+        elif b >= target:
+            low, high = second, third - 1
+        elif a >= target:
+            low, high = first, second - 1
+        else:
+            high = first - 1
+    return tl.where(_bound(low, SHIFT) > floor, _bound(low, SHIFT), floor)
 
 
 @triton.jit
 def _cut(
     logits, temperature, top_k, top_p, min_p, cutoffs, stride, size,
-    BITS: tl.constexpr, LANES: tl.constexpr, OVERLAP: tl.constexpr,
+    SHIFT: tl.constexpr, LANES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     index = tl.program_id(0)
@@ -72,15 +85,20 @@ def _cut(
     mass, share = tl.load(top_p + index), tl.load(min_p + index)
     cutoff = tl.full((), float("-inf"), tl.float32)
     if (heat > 0) & ((k > 0) | (mass < 1) | (share > 0)):
-        tops = tl.full((8 * LANES,), float("-inf"), tl.float32)
+        columns = tl.arange(0, LANES)[:, None] * 8 + tl.arange(0, 8)[None, :]
+        tops = tl.full((LANES,), float("-inf"), tl.float32)
         for start in range(0, size, 8 * LANES):
-            tops = tl.maximum(tops, _load(row, start + tl.arange(0, 8 * LANES), size))
+            tops = tl.maximum(tops, tl.max(_load(row, start + columns, size), 1))
         top = tl.max(tops)
-        if k > 0:  # At coldness 0 every logit weighs 1.
-            cutoff = _bisect(row, size, k.to(tl.float32), top, 0.0, BITS, LANES)
+        if k > 0:
+            # Every lane has a logit above this floor, and at coldness 0 each weighs 1.
+            floor = tl.where(k <= LANES, tl.min(tops), float("-inf"))
+            cutoff = _search(row, size, k.to(tl.float32), floor, top, 0.0, SHIFT, LANES)
         if mass < 1:
             total, _, _ = _weights(row, size, cutoff, cutoff, cutoff, top, 1 / heat, LANES)
-            cutoff = _bisect(row, size, mass * total, top, 1 / heat, BITS, LANES)
+            # All the logits below this floor weigh less than what may be left out.
+            floor = tl.maximum(cutoff, top + heat * tl.log((1 - mass) / size))
+            cutoff = _search(row, size, mass * total, floor, top, 1 / heat, SHIFT, LANES)
         if share > 0:
             cutoff = tl.maximum(cutoff, top + heat * tl.log(share))
     tl.store(cutoffs + index, cutoff)
@@ -160,7 +178,7 @@ def triton_sample(
     tops, totals = probability.new_empty(rows, tiles), probability.new_empty(rows, tiles)
     launch(
         _cut, (rows,), logits, temperature, top_k, top_p, min_p, cutoffs, stride, size,
-        BITS=_BITS.get(logits.dtype, 32), LANES=lanes, num_warps=lanes // 32,
+        SHIFT=_UNUSED_BITS.get(logits.dtype, 0), LANES=lanes, num_warps=lanes // 32,
     )  # fmt: skip
     shared = logits, keys, temperature, cutoffs, winners, tops, totals
     launch(_draw, (rows, tiles), *shared, stride, size, TILE=_TILE)
