@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import longreach
 from tests.models import micro_model
 
 
@@ -48,6 +49,16 @@ def test_a_prompt_file_a_draft_model_and_log_probabilities(generate, saved, tmp_
     )
     assert json.loads(drafted.out)["token_ids"] == plain["token_ids"]
     assert [entry["token_id"] for entry in plain["logprobs"]] == plain["token_ids"]
+
+
+def test_an_ntk_factor_stretches_the_models_rope(generate, saved):
+    def first(*options):
+        result = generate("diffusion-hybrid", "--seed", 1, "--json", "--logprobs", 0, *options)
+        return json.loads(result.out)["logprobs"][0]["value"]
+
+    stretched = longreach.load(saved["diffusion-hybrid"][1], ntk_factor=8)
+    [expected] = stretched.complete([""], stretched.sampling(max_tokens=1, seed=1, logprobs=0))
+    assert first("--ntk-factor", 8) == expected.logprobs[0].value != first()
 
 
 @pytest.mark.parametrize(

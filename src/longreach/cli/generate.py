@@ -58,6 +58,9 @@ def command(
     draft_tokens: Annotated[int | None, _option("Tokens drafted a pass. [default: 4]")] = None,
     chat: Annotated[bool, _option("Converse, through the chat template.", "--chat")] = False,
     system: Annotated[str | None, _option("With --chat: the system message.")] = None,
+    ntk_factor: Annotated[
+        float | None, _option("Stretch RoPE's context by this factor, with no training.")
+    ] = None,
     device: DeviceOption = "auto",
     dtype: DtypeOption = "auto",
     as_json: JsonOption = False,
@@ -86,7 +89,7 @@ def command(
     }  # fmt: skip
     settings = {name: value for name, value in settings.items() if value is not None}
     Sampling.parse(settings, lambda place: f"--{place[0]}".replace("_", "-"))
-    model = load(source, device, dtype)
+    model = load(source, device, dtype, ntk_factor=ntk_factor)
     sampling = model.sampling(**settings)
     options: dict = {} if draft_tokens is None else {"draft_tokens": draft_tokens}
     if draft is not None:
