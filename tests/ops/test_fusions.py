@@ -1,5 +1,6 @@
 import gc
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -85,3 +86,15 @@ def test_replaying_changes_no_gradient(kernel_device):
     with replaying():
         total = score(network, problem).total
     assert all(map(torch.equal, torch.autograd.grad(total, weights), expected))
+
+
+@pytest.mark.gpu
+def test_replaying_changes_no_gradient_under_autocast():
+    network = micro_model("mamba").cuda().network
+    problem = NextToken().pose(Batch([torch.randint(256, (40,))], [0]), network.device)
+    weights, gradients = list(network.blocks.parameters()), []
+    for hooks in (nullcontext(), replaying()):
+        with torch.autocast("cuda", torch.bfloat16), hooks:
+            total = score(network, problem).total
+        gradients.append(torch.autograd.grad(total, weights))
+    assert all(map(torch.equal, *gradients))

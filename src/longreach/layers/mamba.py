@@ -9,6 +9,7 @@ out = W_out (m ⊙ SiLU(z))
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from longreach.layers.base import implements
 from longreach.layers.context import Context
@@ -19,6 +20,7 @@ from longreach.layers.recurrent import FusedMixer, ShortConvolution, initial_dt_
 from longreach.ops import fused
 from longreach.ops.backend import precise
 from longreach.ops.gate import silu_gate
+from longreach.ops.replay import replayable
 from longreach.spec.layer import Site
 from longreach.spec.mamba import Mamba
 from longreach.state.step import Step
@@ -50,7 +52,10 @@ class MambaScan(nn.Module):
         delta, B, C = self.x_proj(u).split(self.sizes, dim=-1)
         if self.norms is not None:
             delta, B, C = (norm(t) for norm, t in zip(self.norms, (delta, B, C), strict=True))
-        return self.dt_proj(delta), B, C
+        dt, weight = self.dt_proj(delta), self.dt_proj.weight
+        if dt.is_cuda:  # There a product of this rank costs less than its result's memory.
+            replayable(dt, lambda: F.linear(delta, weight.to(delta.dtype)))
+        return dt, B, C
 
 
 @implements(Mamba)

@@ -1,12 +1,13 @@
 """Forgets activations that one cheap kernel can make again.
 
-The outputs of norms, gates and convolutions are a third of what a backward pass holds, and each
-follows from tensors that are held anyway. Inside `replaying()`, autograd keeps the recipe instead.
+The outputs of norms, gates and low-rank products are up to a third of what a backward pass holds,
+and each follows from tensors that are held anyway. Inside `replaying()`, autograd keeps the recipe
+instead.
 """
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,10 +15,24 @@ from torch import Tensor
 _RECIPE = "_longreach_recipe"
 
 
+class _Recipe:
+    """Runs once, however many operations saved the tensor, and is freed with the last of them."""
+
+    def __init__(self, make: Callable[[], Tensor]) -> None:
+        self._make = make
+        self._made: Tensor | None = None
+
+    def view(self, shape: torch.Size, strides: tuple[int, ...], offset: int) -> Tensor:
+        if self._made is None:
+            with torch.no_grad():
+                self._made = self._make()
+        return self._made.as_strided(shape, strides, offset)
+
+
 def replayable(output: Tensor, recipe: Callable[[], Tensor]) -> Tensor:
     """Note that `recipe` makes the new tensor `output` again, bit for bit."""
     if not torch.compiler.is_compiling() and output.requires_grad:
-        setattr(output, _RECIPE, cache(torch.no_grad()(recipe)))
+        setattr(output, _RECIPE, _Recipe(recipe))
     return output
 
 
@@ -30,10 +45,4 @@ def _pack(tensor: Tensor) -> Callable[[], Tensor]:
     recipe = getattr(tensor if tensor._base is None else tensor._base, _RECIPE, None)
     if recipe is None:
         return tensor.detach().detach
-    return partial(_view, recipe, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
-
-
-def _view(
-    recipe: Callable[[], Tensor], shape: torch.Size, strides: tuple[int, ...], offset: int
-) -> Tensor:
-    return recipe().as_strided(shape, strides, offset)
+    return partial(recipe.view, tensor.shape, tensor.stride(), int(tensor.storage_offset()))

@@ -23,6 +23,9 @@ from longreach.serve.planning import Order
 # to its socket alone would keep the interpreter's lock from the engine.
 _HANDOVER_SECONDS = 0.025
 _STATISTICS_SECONDS = 0.25
+# Requests that arrive in a burst share one prefill pass, which costs about the same as each alone.
+# They wait until arrivals pause, or until the first of them has waited long enough.
+_PAUSE_SECONDS, _GATHER_SECONDS = 0.005, 0.05
 
 
 class Job:
@@ -63,10 +66,11 @@ class Worker:
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._choices: dict[int, _Choice] = {}
         self._outbox: list[tuple[_Choice, Event]] = []
-        self._next_handover = self._next_statistics = 0.0
+        self._gathered: list[Job] = []
+        self._next_handover = self._next_statistics = self._first_arrival = self._admission = 0.0
 
     def submit(self, job: Job) -> None:
-        self._commands.put(partial(self._submit, job))
+        self._commands.put(partial(self._gather, job))
 
     def cancel(self, job: Job) -> None:
         self._commands.put(partial(self._cancel, job))
@@ -81,11 +85,14 @@ class Worker:
             self.ready = True
             announce()
             while self._obey():
+                if time.monotonic() >= self._admission:
+                    self._admit()
                 for event in self.engine.step():
                     self._note(event)
                 self._hand_over(loop)
         finally:
             self.ready = False
+            self._admit()
             for request in list(self._choices):
                 self._note(Event(request, finish="error", error="the engine has stopped"))
             loop.call_soon_threadsafe(_deliver, self._outbox)
@@ -98,11 +105,23 @@ class Worker:
                 if idle or now >= self._next_statistics:
                     self.statistics = self.engine.statistics()
                     self._next_statistics = now + _STATISTICS_SECONDS
-                command = self._commands.get(block=idle)
+                patience = max(self._admission - now, 0) if self._gathered else None
+                command = self._commands.get(idle, patience)
                 if command is None:
                     return False
                 command()
         return True
+
+    def _gather(self, job: Job) -> None:
+        now = time.monotonic()
+        if not self._gathered:
+            self._first_arrival = now
+        self._gathered.append(job)
+        self._admission = min(now + _PAUSE_SECONDS, self._first_arrival + _GATHER_SECONDS)
+
+    def _admit(self) -> None:
+        while self._gathered:
+            self._submit(self._gathered.pop(0))
 
     def _submit(self, job: Job) -> None:
         for index, order in enumerate(job.orders):
@@ -115,6 +134,8 @@ class Worker:
                 self._choices[request] = _Choice(job, index)
 
     def _cancel(self, job: Job) -> None:
+        if job in self._gathered:
+            self._gathered.remove(job)
         for request in [request for request, choice in self._choices.items() if choice.job is job]:
             self.engine.cancel(request)
             del self._choices[request]

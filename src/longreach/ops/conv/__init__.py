@@ -5,7 +5,6 @@ from torch import Tensor
 from longreach.ops.backend import pick
 from longreach.ops.conv.portable import portable_conv
 from longreach.ops.conv.reference import reference_conv
-from longreach.ops.replay import replayable
 from longreach.state.step import Sequences
 
 
@@ -20,8 +19,7 @@ def causal_conv(
     if backend == "triton" and x.shape[0]:
         from longreach.ops.conv.kernel import triton_conv
 
-        arguments = (x, weight, bias, tail, sequences.bounds)
-        return replayable(triton_conv(*arguments)[0], lambda: triton_conv(*arguments)[0])
+        return triton_conv(x, weight, bias, tail, sequences.bounds)[0]
     if tail is None:
         tail = x.new_zeros(sequences.count, weight.shape[1] - 1, x.shape[1])
     convolve = reference_conv if backend == "reference" else portable_conv
