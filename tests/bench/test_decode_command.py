@@ -1,10 +1,11 @@
 import json
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
 
-from longreach.bench import timing
+from longreach.bench import decoding, timing
 from longreach.bench.decoding import DecodingBench, Method, read_bytes
 from longreach.engine import budget
 from longreach.errors import LongreachError
@@ -36,6 +37,24 @@ def test_a_sweep_of_saved_and_random_models_writes_json_and_plots(cli, tmp_path,
     assert growing[1] / growing[0] == 70 / 16
     for name in ("decode.png", "latency-memory.png"):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_model_is_freed_before_the_next_is_built(cli, tmp_path, monkeypatch):
+    built, build = [], decoding.random_network
+
+    def spy(*arguments):
+        assert not any(network() for network in built)
+        built.append(weakref.ref(network := build(*arguments)))
+        return network
+
+    monkeypatch.setattr(decoding, "random_network", spy)
+    monkeypatch.setattr(timing, "copy_bandwidth", lambda device: 1e10)
+    monkeypatch.setattr("longreach.bench.decoding_report.plot", lambda *_: None)
+    cli(
+        *("bench", "decode", "transformer", "transformer-ls", "--size", "100k", "--context", "8"),
+        *("--batch", "1", "--steps", "1", "--out", tmp_path, "--device", "cpu"),
+    )
+    assert len(built) == 2
 
 
 @pytest.mark.parametrize(("name", "tokens_a_step"), [("transformer", 3), ("diffusion-hybrid", 6)])

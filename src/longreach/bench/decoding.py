@@ -30,6 +30,7 @@ from longreach.state.cache import pages_for
 
 LARGEST_BATCH = 1024
 _SETTLING_STEPS = 4
+_SKIPPED_CHUNK = 2**17
 
 
 @dataclass(frozen=True)
@@ -144,12 +145,15 @@ class DecodingBench:
         if not self._holds(options):
             raise torch.OutOfMemoryError
         real = self._method.prefill
-        engine = Engine(network if real else _skipping_prefill(network), **dict(options))
-        if real:  # Compile every kernel that the prefill will use.
+        if real:
+            engine = Engine(network, **dict(options))
+            # Compile every kernel that the prefill will use.
             self._submit(engine, min(context, 2 * engine.budget.chunk_tokens), min(batch, 2), 0)
             while engine.busy:
                 _raise_errors(engine.step())
         else:
+            options = options.replace(chunk_tokens=_SKIPPED_CHUNK)
+            engine = Engine(_skipping_prefill(network), **dict(options))
             for pages in engine.cache.tensors(Page):
                 pages.normal_() if pages.is_floating_point() else pages.zero_()
 

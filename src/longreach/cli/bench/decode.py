@@ -1,5 +1,6 @@
 """`longreach bench decode`: latency, throughput and memory against context and batch size."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -66,9 +67,11 @@ def command(
 
         where = resolve_device(device)
         precision = resolve_dtype(dtype, where)
-        contexts = contexts or [1024 * 4**power for power in range(2 if where.type == "cpu" else 5)]
+        lengths = contexts or [1024 * 4**power for power in range(2 if where.type == "cpu" else 5)]
         method, bandwidth = Method(steps, steps_per_block, prefill, graphs), copy_bandwidth(where)
-        for name, spec in specs.items():
+
+        def measure(name: str, spec: "ModelSpec | None") -> Iterator["Sweep"]:
+            """Only the sweep holds the network, so it cannot add to the next one's peak."""
             release_memory()
             network = (
                 random_network(spec, where, precision)
@@ -76,11 +79,13 @@ def command(
                 else load(name, where, precision).network
             )
             bench = DecodingBench(network, method, bandwidth)
-            for sweep in bench.sweep(name, spec is not None, contexts, batches):
+            return bench.sweep(name, spec is not None, lengths, batches)
+
+        for name, spec in specs.items():
+            for sweep in measure(name, spec):
                 Report(sweeps=(*sweeps, sweep)).write(out / "decode.json")
-                stderr.print(f"{name}: {_progress(sweep, len(contexts) * len(batches))}")
+                stderr.print(f"{name}: {_progress(sweep, len(lengths) * len(batches))}")
             sweeps.append(sweep)
-            del network, bench
 
     report = Report(sweeps=tuple(sweeps))
     report.write(out / "decode.json")
