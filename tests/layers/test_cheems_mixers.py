@@ -121,14 +121,24 @@ def test_settings_with_paths_of_their_own_keep_the_contract_on_the_gpu(variant):
 
 @pytest.mark.parametrize("device", DEVICES)
 @torch.no_grad()
-def test_doge_stops_growing_and_stays_exact_on_repeated_tokens(device):
-    """Repeated tokens tie in the first block, so rounding must not decide between them."""
+def test_doge_stops_growing_and_stays_exact(device):
     model = micro_model("doge").to(device)
-    ids, state = torch.randint(4, (1, 60), device=device), model.new_state()
+    ids, state = torch.randint(257, (1, 60), device=device), model.new_state()
     logits, full = [model(ids[:, :6], state)], state.nbytes
     logits += [model(chunk, state) for chunk in ids[:, 6:].split([1, 1, 7] * 6, dim=1)]
     assert_close(torch.cat(logits, 1), model(ids), "chunks against one pass")
     assert state.nbytes == full == model.spec.state_bytes(10**6, 4)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@torch.no_grad()
+def test_rounding_does_not_decide_between_repeated_tokens_in_the_first_block(device):
+    mixer = dynamic(heads=8, kv_heads=8, head_dim=16, gate="additive", keep_window=6)
+    model = random_model(stack(mixer).replace(width=256)).to(device)
+    model.network.blocks[0].mixer.A.fill_(1)
+    ids, state = torch.randint(4, (1, 60), device=device), model.new_state()
+    logits = [model(chunk, state) for chunk in ids.split([1, 1, 18] * 3, dim=1)]
+    assert_close(torch.cat(logits, 1), model(ids), "chunks against one pass")
 
 
 class LargestTensor(TorchDispatchMode):

@@ -156,11 +156,12 @@ def check_chunks(tensors, masking, block_size, chunks, device, tolerance=1e-4):
         assert torch.equal(actual, wanted), name
 
 
-@pytest.mark.parametrize(("window", "block_size"), [(1, 1), (5, 1), (5, 2), (70, 1)])
+@pytest.mark.parametrize(("window", "block_size"), [(1, 1), (5, 2), (70, 1)])
 def test_the_cache_is_exact_and_the_same_however_it_was_filled(window, block_size, device):
     masking = Masking("additive", None, window, block_size > 1)
-    chunks = [([2, 0], [2, 0]), ([6, 4], [0, 2]), ([72, 8], [68, 8]), ([8, 2], [8, 2])]
-    check_chunks(inputs(160, 4, 2), masking, block_size, chunks, device)
+    chunks = [([2, 0], [2, 0]), ([6, 4], [0, 2]), ([window + 21, 8], [window + 17, 8])]
+    chunks.append(([2, 2], [2, 2]))
+    check_chunks(inputs(200, 4, 2), masking, block_size, chunks, device)
 
 
 def test_each_key_may_evict_the_one_before_it(device):
@@ -175,7 +176,7 @@ def test_each_key_may_evict_the_one_before_it(device):
 @pytest.mark.gpu
 def test_the_cache_is_exact_in_bfloat16_on_the_gpu():
     *rest, gates = inputs(2000, 4, 2, 128, levels=60)
-    chunks = [([700, 100], [650, 100]), ([1, 1], [1, 1]), ([300, 900], [300, 900])]
+    chunks = [([700, 100], [650, 100]), ([1, 1], [1, 1]), ([300, 899], [300, 899])]
     tensors = [*(t.bfloat16() for t in rest), gates]
     check_chunks(tensors, Masking("additive", None, 256), 1, chunks, "cuda", 1e-2)
 

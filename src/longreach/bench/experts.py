@@ -32,6 +32,7 @@ class Point(NamedTuple):
     experts: int
     forward_ms: float
     with_backward_ms: float
+    eager_ms: float
 
 
 def layer_specs(experts: int, active: int, width: int) -> dict[str, ExpertsSpec]:

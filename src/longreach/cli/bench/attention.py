@@ -45,7 +45,7 @@ def command(
         print_json({**setting, "results": [cost._asdict() for cost in costs]})
         return
     stdout.print(", ".join(f"{name} {value}" for name, value in setting.items()), soft_wrap=True)
-    stdout.print(f"{'':16}{'forward':>12}{'with backward':>16}{'against causal':>16}")
-    for name, forward, both in costs:
+    stdout.print(f"{'':16}{'forward':>12}{'with backward':>16}{'against causal':>16}{'eager':>12}")
+    for name, forward, both, eager in costs:
         ratio = both / costs[0].with_backward_ms
-        stdout.print(f"{name:16}{forward:9.2f} ms{both:13.2f} ms{ratio:15.2f}×")
+        stdout.print(f"{name:16}{forward:9.2f} ms{both:13.2f} ms{ratio:15.2f}×{eager:9.2f} ms")

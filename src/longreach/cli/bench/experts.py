@@ -56,8 +56,10 @@ def command(
         for point in bench.expert_costs(counts, **shape, device=where, dtype=kind):
             if not points:
                 console.print(", ".join(f"{k} {v}" for k, v in setting.items()), soft_wrap=True)
-                console.print(f"{'':24}{'experts':>8}{'forward':>12}{'with backward':>16}")
-            console.print("{:24}{:8,}{:9.2f} ms{:13.2f} ms".format(*point))
+                console.print(
+                    f"{'':24}{'experts':>8}{'forward':>12}{'with backward':>16}{'eager':>12}"
+                )
+            console.print("{:24}{:8,}{:9.2f} ms{:13.2f} ms{:9.2f} ms".format(*point))
             points.append(point)
     except torch.OutOfMemoryError:
         raise LongreachError("the layers do not fit; lower --tokens or --experts") from None
