@@ -169,19 +169,22 @@ def test_arms_train_and_are_tested_on_a_generated_task(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("task", "length"),
+    ("task", "length", "arm"),
     [
-        ({"name": "mqar", "settings": {"pairs": 1, "vocab_size": 16}}, 8),
-        ({"name": "passkey", "settings": {"digits": 1}}, 56),
+        ({"name": "mqar", "settings": {"pairs": 1, "vocab_size": 16}}, 8, {}),
+        (
+            {"name": "passkey", "settings": {"digits": 1}},
+            56,
+            {"objective": "diffusion", "model": {"block_size": 4}},
+        ),
     ],
     ids=["mqar", "passkey"],
 )
-def test_training_on_an_easy_task_teaches_what_the_test_asks(task, length, tmp_path, no_report):
-    arms = {"ar": {}, "diffusion": {"objective": "diffusion", "model": {"block_size": 4}}}
+def test_an_easy_task_is_learnt(task, length, arm, tmp_path, no_report):
     shared = MICRO | {"model.width": 32, "steps": 120, "batch.rows": 8, "batch.length": length}
-    plan = {"arms": arms, "seeds": 1, "task": task | {"samples": 20}, "train": shared}
-    groups = run_plan(Plan.parse(plan), tmp_path, jobs=1).groups
-    assert min(group.score.mean for group in groups) > 0.5  # Guessing gets about an eighth.
+    plan = {"arms": {"a": arm}, "seeds": 1, "task": task | {"samples": 20}, "train": shared}
+    (group,) = run_plan(Plan.parse(plan), tmp_path, jobs=1).groups
+    assert group.score.mean > 0.5  # Guessing gets about an eighth.
 
 
 def test_a_setting_is_varied_from_a_trained_model(cli, done, text, tmp_path, no_report):

@@ -4,11 +4,12 @@ from collections import Counter
 
 import pytest
 import tokenizers
+import torch
 
 from longreach.errors import LongreachError
 from longreach.evals.accuracy import measure_accuracy, pooled
 from longreach.evals.solver import ModelSolver, TaskBatches
-from longreach.evals.tasks import TASKS, Haystack, Materials, task_named
+from longreach.evals.tasks import TASKS, Example, Haystack, Materials, task_named
 from longreach.text import ByteTokenizer, SubwordTokenizer
 from tests.models import micro_model, micro_spec
 
@@ -106,11 +107,12 @@ def test_answers_do_not_depend_on_the_batch_size(objective):
     model = micro_model("sambay", objective=objective)
     # With few ids some guesses are right, and a difference would show.
     small = micro_model("sambay", objective=objective, vocab_size=9, tie_embeddings=False)
-    recall = task_named("mqar", {"vocab_size": 8, "pairs": 3})
-    examples = [recall.example(BYTES, 24 + index, index) for index in range(12)]
+    examples = [
+        Example(torch.randint(8, (24 + n,)).tolist(), range(9, 24, 2), 9) for n in range(12)
+    ]
     hits = ModelSolver(small, 1).predicts(examples)
     assert hits == ModelSolver(small, 5).predicts(examples)
-    assert 0 < sum(map(sum, hits)) < 36
+    assert 0 < sum(map(sum, hits)) < 96
     prompts = [task_named("passkey").example(BYTES, n, n).ids for n in (70, 90, 130)]
     assert ModelSolver(model, 1).complete(prompts, 6) == ModelSolver(model, 8).complete(prompts, 6)
 
