@@ -16,7 +16,7 @@ from longreach.spec.source import is_architecture_file
 
 def command(
     arch: Annotated[str, typer.Option(help="A preset, or a YAML file (widths only).")] = "sambay",
-    width: Annotated[int, typer.Option(min=8, help="The least width.")] = 64,
+    width: Annotated[int, typer.Option(min=8, help="The least width.")] = 32,
     depth: Annotated[int, typer.Option(min=1, help="The least depth.")] = 8,
     doublings: Annotated[int, typer.Option(min=1, max=6, help="Of each, in turn.")] = 3,
     tied: Annotated[bool, typer.Option("--tied/--untied", help="Embedding and head.")] = False,
