@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from torch import nn
+from torch import Tensor, nn
 
 from longreach.errors import LongreachError, unknown
 from longreach.spec.parameterization import Role
@@ -10,12 +10,12 @@ from longreach.spec.parameterization import Role
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-def parameter_roles(root: nn.Module) -> dict[nn.Parameter, Role]:
+def parameter_roles(root: nn.Module) -> dict[Tensor, Role]:
     """The role of every parameter under `root`, as `Layer.roles` describes.
 
     An outer module's declaration wins over an inner one's.
     """
-    roles: dict[nn.Parameter, Role] = {}
+    roles: dict[Tensor, Role] = {}
     for module in root.modules():
         for path, role in getattr(type(module), "roles", {}).items():
             if role not in get_args(Role):

@@ -113,7 +113,7 @@ class Shape:
             include={"vocab_size", "objective", "tie_embeddings"}, exclude_none=True
         )
         fixed = {"name": self.name, "width": self.width, "block_size": self.block_size}
-        fields = self.defaults() | wishes | chosen | fixed
+        fields: dict[str, Any] = {**self.defaults(), **wishes, **chosen, **fixed}
         if self.settings.parameterization:
             changes = self.settings.parameterization.model_dump(exclude_unset=True)
             fields["parameterization"] = fields["parameterization"].replace(**changes)
