@@ -18,6 +18,7 @@ from torch import Tensor
 
 from longreach.ops.grouped import group
 from longreach.ops.kernel_launch import await_inputs, launch
+from longreach.ops.kernel_parts import padded
 
 _ROWS = 4
 _CHANNELS_PER_WARP = 256
@@ -114,7 +115,7 @@ def _table_gradient(
     (experts, width), out = table.shape, table.new_empty(table.shape)
     dense = len(order) > _DENSE_PICKS * experts or x.itemsize > 2
     some, picks, channels, warps = _DENSE_TILE if dense else _SPARSE_TILE
-    channels = min(channels, max(16, triton.next_power_of_2(width)))
+    channels = min(channels, padded(width))
     launch(
         _spread, (triton.cdiv(experts, some), triton.cdiv(width, channels)),
         x.contiguous(), shares, order, bounds, out, experts, K=shares.shape[1], WIDTH=width,

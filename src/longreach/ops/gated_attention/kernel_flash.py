@@ -10,7 +10,6 @@ Tiles move through tensor descriptors, which fill with zeros past the last token
 are padded to whole tiles and go the same way: by pointer, every warp would fetch its own copy.
 """
 
-from math import e, log2
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from longreach.ops.gated_attention.schedule import TILE, Schedule
 from longreach.ops.kernel_launch import await_inputs, launch, overlaps
+from longreach.ops.kernel_parts import LOG2_E, padded
 
 # OUTER, INNER, warps and stages.
 _LARGE_TILES = {"forward": (64, 64, 4, 3), "queries": (128, 64, 8, 3), "keys": (64, 64, 4, 2)}
@@ -29,7 +29,6 @@ _MEDIUM_TILE = (64, 32, 4, 2)
 _SMALL_TILE = (32, 32, 4, 1)
 
 _TILE = tl.constexpr(TILE)
-LOG2_E = tl.constexpr(log2(e))
 
 
 @triton.jit
@@ -299,6 +298,6 @@ def flash_attention(
 ) -> Tensor:  # fmt: skip
     """k and v are (T, Hg, h); gates and expiry are (Hg, T)."""
     head_dim = q.shape[2]
-    extra = max(16, 1 << (head_dim - 1).bit_length()) - head_dim
+    extra = padded(head_dim) - head_dim
     q, k, v = (F.pad(t, (0, extra)) if extra else t for t in (q, k, v))
     return _attention(q, k, v, gates, expiry, *plan, scale)[0][..., :head_dim]

@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from longreach.ops.gated_attention.kernel_expiry import TILE, contest, losses, strengths
-from longreach.ops.gated_attention.kernel_flash import LOG2_E, absorb, dot
+from longreach.ops.gated_attention.kernel_flash import absorb, dot
 from longreach.ops.kernel_launch import await_inputs, launch
+from longreach.ops.kernel_parts import LOG2_E, padded
 
 
 @triton.jit
@@ -177,7 +178,7 @@ def continue_window(
     expiry, new_lives, evicted = (held_lives.new_empty(gates.shape) for _ in range(3))
     held_expiry = held_lives.new_empty(sequences, heads, window)
     dim, group = q.shape[2], q.shape[1] // heads
-    shapes = {"WINDOW": window, "DIM": dim, "PADDED": max(16, triton.next_power_of_2(dim))}
+    shapes = {"WINDOW": window, "DIM": dim, "PADDED": padded(dim)}
 
     tiles = triton.cdiv(window, TILE) + triton.cdiv(longest, TILE)
     launch(

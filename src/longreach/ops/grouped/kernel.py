@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longreach.ops.kernel_launch import await_inputs, launch
+from longreach.ops.kernel_parts import chunk_capacity, find_chunk
 
 # Height, width and depth of a program's product, and its warps.
 _LARGE_TILE = (128, 128, 64, 8)
@@ -28,18 +29,11 @@ def _products(
 ):  # fmt: skip
     await_inputs(OVERLAP)
     across: tl.constexpr = (OUTPUTS + WIDTH - 1) // WIDTH
-    tile = tl.program_id(0) // across
-    low, high = 0 * groups, groups
-    while high - low > 1:
-        middle = (low + high) // 2
-        reached = tl.load(bounds + middle) // HEIGHT + middle <= tile
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
-    start, end = tl.load(bounds + low), tl.load(bounds + low + 1)
-    first = start + (tile - start // HEIGHT - low) * HEIGHT
+    group, _, end, first = find_chunk(bounds, groups, tl.program_id(0) // across, HEIGHT)
     if first < end:
         row = first + tl.arange(0, HEIGHT)[:, None]
         column = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]
-        matrix = weights + low.to(tl.int64) * group_stride + column * out_stride
+        matrix = weights + group.to(tl.int64) * group_stride + column * out_stride
         total = tl.zeros((HEIGHT, WIDTH), tl.float32)
         for offset in range(0, INPUTS, DEPTH):
             inner = offset + tl.arange(0, DEPTH)
@@ -85,7 +79,7 @@ def _tile(x: Tensor, groups: int, outputs: int) -> dict[str, int]:
 def products(x: Tensor, weights: Tensor, bounds: Tensor) -> Tensor:
     groups, outputs, _ = weights.shape
     tile, out = _tile(x, groups, outputs), x.new_empty(len(x), outputs)
-    programs = (len(x) // tile["HEIGHT"] + groups) * triton.cdiv(outputs, tile["WIDTH"])
+    programs = chunk_capacity(len(x), bounds, tile["HEIGHT"]) * triton.cdiv(outputs, tile["WIDTH"])
     launch(
         _products, (programs,), x.contiguous(), weights, bounds, out, groups, *weights.stride(),
         **tile,
