@@ -33,7 +33,7 @@ CASES = {
 }  # fmt: skip
 LONG = {
     "mamba prefill": (Mamba(inner=300, rank=4), 1, (70, 2), (69, 2)),
-    "mamba2 prefill": (Mamba2(heads=20, head_dim=16, state=9, groups=4), 1, (70, 2), (69, 2)),
+    "mamba2 prefill": (Mamba2(heads=20, head_dim=15, state=9, groups=4), 1, (70, 2), (69, 2)),
 }
 DIFFUSION = Mamba2(heads=80, head_dim=32, state=64, bidirectional=True)
 LARGE = {

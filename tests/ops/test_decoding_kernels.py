@@ -33,7 +33,7 @@ def test_a_single_row_is_multiplied_exactly_on_a_cpu():
 
 
 @pytest.mark.parametrize("centered", [False, True])
-def test_the_norm_of_a_few_rows_equals_its_formula_on_a_cpu(centered):
+def test_the_residual_norm_equals_its_formula_on_a_cpu(centered):
     (residual, update), (weight, bias) = 1 + torch.randn(2, 3, 37), torch.randn(2, 37)
     with torch.no_grad():
         normed, total = add_norm(residual, update, 0.5, weight, bias if centered else None, 1e-5)

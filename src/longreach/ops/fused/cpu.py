@@ -13,18 +13,8 @@ def convolve(
     out = _by_direction(x, x.shape[2])
     for d, weight in enumerate(weights):
         bias = biases[d] if biases else weight.new_zeros(len(weight))
-        run(
-            loops.convolve,
-            x[:, d],
-            out[d],
-            weight,
-            bias,
-            tails,
-            bounds,
-            slots,
-            keep,
-            d * block_size,
-        )
+        layout = bounds, slots, keep, d * block_size
+        run(loops.convolve, *_in_rows(x[:, d]), out[d], weight, bias, tails, *layout)
     return out.transpose(0, 1)
 
 
@@ -36,7 +26,7 @@ def mamba(
     gated, memory = _by_direction(u, u.shape[2]), _by_direction(u, u.shape[2])
     for d in range(len(D)):
         run(
-            loops.mamba, u[:, d], z[:, d], delta[d], B[d], C[d], gated[d], memory[d],
+            loops.mamba, u[:, d], *_in_rows(z[:, d]), delta[d], B[d], C[d], gated[d], memory[d],
             dt_bias[d], A_log[d], D[d], states, bounds, slots, keep, d * block_size,
         )  # fmt: skip
     return gated.transpose(0, 1), memory.transpose(0, 1)
@@ -60,6 +50,14 @@ def mamba2(
             *layout, d * block_size,
         )  # fmt: skip
     return out.transpose(0, 1), memory.transpose(0, 1)
+
+
+def _in_rows(part: Tensor) -> tuple[Tensor, int]:
+    """The whole rows that `part` was cut from, and its first column in them, to spare a copy."""
+    width, offset = part.stride(0), int(part.storage_offset())
+    if part.is_contiguous() or part.stride(1) != 1 or offset + part.shape[1] > width:
+        return part, 0
+    return part.as_strided((len(part), width), (width, 1), 0), offset
 
 
 def _by_direction(like: Tensor, channels: int) -> Tensor:

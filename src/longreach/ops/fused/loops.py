@@ -32,11 +32,11 @@ def _softplus(x: float) -> float:
 
 @task
 def _convolve(
-    x: Array, out: Array, weight: Array, bias: Array, tail: Array,
+    x: Array, column: int, out: Array, weight: Array, bias: Array, tail: Array,
     kept: int, reverse_block: int, first: int,
 ) -> None:  # fmt: skip
     last, reach = min(first + _CONVOLVED, len(weight)), len(tail)
-    taps = by_lane(weight, first, last - first)
+    taps, inputs = by_lane(weight, first, last - first), slice(column + first, column + last)
     for t in range(len(x)):
         y, offsets = out[t, first:last], bias[first:last]
         for c in range(len(y)):
@@ -45,14 +45,14 @@ def _convolve(
         for k in range(reach + 1):
             token = t + reach - k if reverse_block else t - reach + k
             if token < end:
-                row = x[token, first:last] if token >= 0 else tail[token + reach, first:last]
+                row = x[token, inputs] if token >= 0 else tail[token + reach, first:last]
                 for c in range(len(y)):
                     y[c] += taps[k, c] * row[c]
         for c in range(len(y)):
             y[c] = _silu(y[c])
     for k in range(reach if kept and not reverse_block else 0):
         token = k + kept - reach
-        row = x[token, first:last] if token >= 0 else tail[token + reach, first:last]
+        row = x[token, inputs] if token >= 0 else tail[token + reach, first:last]
         held = tail[k, first:last]
         for c in range(len(row)):
             held[c] = row[c]
@@ -60,23 +60,23 @@ def _convolve(
 
 @parallel
 def convolve(
-    x: Array, out: Array, weight: Array, bias: Array, tails: Array,
+    x: Array, column: int, out: Array, weight: Array, bias: Array, tails: Array,
     bounds: Array, slots: Array, keep: Array, reverse_block: int,
 ) -> None:  # fmt: skip
-    """`reverse_block` is the size of the blocks to reverse, or 0 for the forward direction."""
+    """The inputs start at a `column` of x. A `reverse_block` of 0 means the forward direction."""
     parts = -(-len(weight) // _CONVOLVED)
     for index in prange(len(slots) * parts):
         s, part = divmod(np.int64(index), parts)
         tokens = slice(bounds[s], bounds[s + 1])
         _convolve(
-            x[tokens], out[tokens], weight, bias, tails[slots[s]],
+            x[tokens], column, out[tokens], weight, bias, tails[slots[s]],
             keep[s], reverse_block, part * _CONVOLVED,
         )  # fmt: skip
 
 
 @task
 def _select(
-    u: Array, z: Array, delta: Array, B: Array, C: Array, gated: Array, memory: Array,
+    u: Array, z: Array, column: int, delta: Array, B: Array, C: Array, gated: Array, memory: Array,
     dt_bias: Array, A_log: Array, D: Array, state: Array,
     start: int, end: int, kept: int, reverse_block: int, first: int,
 ) -> None:  # fmt: skip
@@ -101,7 +101,7 @@ def _select(
                 value = exp(dt[c] * A[n, c]) * h[n, c] + dt[c] * x[c] * write
                 h[n, c] = value
                 y[c] += value * read
-        gate, out = z[t, lanes], gated[t, lanes]
+        gate, out = z[t, column + first :], gated[t, lanes]
         for c in range(width):
             out[c] = y[c] * _silu(gate[c])
         if i + 1 == kept and not reverse_block:
@@ -110,7 +110,7 @@ def _select(
 
 @parallel
 def mamba(
-    u: Array, z: Array, delta: Array, B: Array, C: Array, gated: Array, memory: Array,
+    u: Array, z: Array, column: int, delta: Array, B: Array, C: Array, gated: Array, memory: Array,
     dt_bias: Array, A_log: Array, D: Array, states: Array,
     bounds: Array, slots: Array, keep: Array, reverse_block: int,
 ) -> None:  # fmt: skip
@@ -118,7 +118,7 @@ def mamba(
     for index in prange(len(slots) * parts):
         s, part = divmod(np.int64(index), parts)
         _select(
-            u, z, delta, B, C, gated, memory, dt_bias, A_log, D, states[slots[s]],
+            u, z, column, delta, B, C, gated, memory, dt_bias, A_log, D, states[slots[s]],
             bounds[s], bounds[s + 1], keep[s], reverse_block, part * _SELECTED,
         )  # fmt: skip
 
@@ -145,13 +145,16 @@ def _scan_head(
         dt = min(max(dt, float32(dt_min)), float32(dt_max))
         decay, row = exp(dt * A), convolved[t]
         x, B, C, y = row[lanes], row[of_B:], row[of_B + shared :], memory[t, lanes]
-        for p in range(head_dim):
-            write, total = dt * x[p], float32(0)
+        for p in range(0, head_dim, 2):  # Two rows share their loads of B and C.
+            q = min(p + 1, head_dim - 1)
+            write_p, write_q = dt * x[p], dt * x[q]
+            total_p, total_q = D[head] * x[p], D[head] * x[q]
             for n in range(size):
-                value = decay * state[p, n] + write * B[n]
-                state[p, n] = value
-                total += value * C[n]
-            y[p] = total + D[head] * x[p]
+                new_p = decay * state[p, n] + write_p * B[n]
+                new_q = decay * state[q, n] + write_q * B[n]
+                total_p, total_q = total_p + new_p * C[n], total_q + new_q * C[n]
+                state[p, n], state[q, n] = new_p, new_q
+            y[p], y[q] = total_p, total_q
         gate, out = projected[t, lanes], gated[t, lanes]
         for p in range(head_dim):
             out[p] = y[p] * _silu(gate[p])

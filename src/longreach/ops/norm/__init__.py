@@ -6,8 +6,6 @@ from longreach.ops.backend import fuses_by_hand
 from longreach.ops.compiled import loops_suit, run
 from longreach.ops.norm.reference import reference_add_norm, reference_rms_norm
 
-_FEW_ROWS = 16
-
 
 def add_norm(
     residual: Tensor,
@@ -21,7 +19,7 @@ def add_norm(
 
     With a bias the norm is LayerNorm, and RMSNorm without.
     """
-    if update is not None and loops_suit(weight) and len(residual) <= _FEW_ROWS:
+    if update is not None and loops_suit(weight):
         from longreach.ops.norm import loops
 
         normed, total = residual.new_empty(residual.shape), residual.new_empty(residual.shape)
