@@ -77,12 +77,12 @@ def staged(folder: Path) -> Iterator[Path]:
         stage.mkdir(parents=True)
         yield stage
         for path in stage.iterdir():
-            _flush(path)
+            flush(path)
         if fresh:
             stage.rename(folder)
         else:
             _move_in(stage, folder, held, replacing)
-        _flush(folder.parent if fresh else folder)
+        flush(folder.parent if fresh else folder)
     except OSError as error:
         raise LongreachError(f"cannot save to {folder}: {error.strerror or error}") from None
     finally:
@@ -120,7 +120,8 @@ def _in_the_way(folder: Path, name: str) -> LongreachError:
     )
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
+    """Wait until a file, or a folder's list of entries, is on the disk."""
     if os.name != "posix":
         return
     descriptor = os.open(path, os.O_RDONLY)

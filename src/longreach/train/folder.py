@@ -9,7 +9,6 @@ result.json      the figures of a finished run
 tokenizer/, corpus/, validation/    the tokenizer, and the tokens of raw data
 """
 
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +18,7 @@ from typing import Literal
 import yaml
 from filelock import FileLock, Timeout
 
+from longreach.checkpoint.folder import flush
 from longreach.errors import LongreachError
 from longreach.spec.model import ModelSpec
 from longreach.spec.schema import Record
@@ -115,18 +115,9 @@ def write_atomically(path: Path, text: str) -> None:
 def commit(partial: Path, path: Path) -> None:
     """Rename a file or folder into place, so that even a power cut leaves it whole or absent."""
     for entry in (*partial.glob("*"), partial):
-        _flush(entry)
+        flush(entry)
     partial.replace(path)
-    _flush(path.parent)
-
-
-def _flush(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    flush(path.parent)
 
 
 def write_record(path: Path, record: Record) -> None:
