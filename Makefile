@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Modules are byte-compiled at their first import, which is far quicker than all at installation.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint
 
