@@ -27,7 +27,8 @@ def _product(
     tiles = ()
     for first in tl.static_range(0, WIDTH, COLUMNS):
         live = first + columns < WIDTH
-        tiles = tiles + (tl.load(cells + first, live, 0.0, eviction_policy="evict_first"),)
+        tile = tl.load(cells + first, live, 0.0, eviction_policy="evict_first")
+        tiles = tiles + (tile,)  # type: ignore[assignment]
     offset = 0.0
     if bias is not None:
         offset = tl.load(bias + inside).to(tl.float32)
