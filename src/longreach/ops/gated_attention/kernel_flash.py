@@ -24,7 +24,12 @@ from longreach.ops.kernel_launch import await_inputs, launch, overlaps
 from longreach.ops.kernel_parts import LOG2_E, padded
 
 # OUTER, INNER, warps and stages.
-_LARGE_TILES = {"forward": (64, 64, 4, 3), "queries": (128, 64, 8, 3), "keys": (64, 64, 4, 2)}
+_LARGE_TILES = {
+    "forward": (64, 64, 4, 3),
+    "forward with expiry": (128, 128, 8, 3),
+    "queries": (128, 64, 8, 3),
+    "keys": (64, 64, 4, 2),
+}
 _MEDIUM_TILE = (64, 32, 4, 2)
 _SMALL_TILE = (32, 32, 4, 1)
 
@@ -235,7 +240,7 @@ def _attention(
     q, k, v = map(_aligned, (q, k, v))
     (bias, ends), queries = _per_key(gates, expiry), ranges.shape[1]
     out, log_mass = q.new_empty(q.shape), bias.new_empty(q.shape[1], queries)
-    tile = _constants("forward", q, k, expiry)
+    tile = _constants("forward" if expiry is None else "forward with expiry", q, k, expiry)
     launch(
         _forward, (queries // tile["OUTER"], q.shape[1]), by_query, ranges, log_mass,
         *_described(tile["OUTER"], q, out), *_described(tile["INNER"], k, v, bias, ends),
