@@ -5,6 +5,7 @@ import json
 import random
 import time
 from collections.abc import Iterator
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,24 +52,30 @@ def send(load: Load, url: str, api_key: str | None) -> dict[str, Any]:
 
 
 async def _send(load: Load, url: str, api_key: str | None) -> dict[str, Any]:
-    endpoint = url.rstrip("/").removesuffix("/v1") + "/v1/completions"
+    base = url.rstrip("/").removesuffix("/v1")
     headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+    options: dict[str, Any] = {"timeout": None, "trust_env": False, "headers": headers}
     prompts, answers, refusals = load.prompts(), [], []
-    certificates = httpx.create_ssl_context()
 
-    async def client() -> None:
+    async def client(session: httpx.AsyncClient) -> None:
+        for prompt in prompts:
+            try:
+                answers.append(await _complete(session, prompt, load.max_tokens))
+            except LongreachError as refusal:
+                refusals.append(refusal)
+
+    async with AsyncExitStack() as stack:
         # A pool for each: one shared pool takes time in proportion to its size on every request.
-        options: dict[str, Any] = {"timeout": None, "trust_env": False, "verify": certificates}
-        async with httpx.AsyncClient(headers=headers, **options) as session:
-            for prompt in prompts:
-                try:
-                    answers.append(await _complete(session, endpoint, prompt, load.max_tokens))
-                except LongreachError as refusal:
-                    refusals.append(refusal)
-
-    began = time.perf_counter()
-    await asyncio.gather(*(client() for _ in range(load.concurrency)))
-    seconds = time.perf_counter() - began
+        options |= {"base_url": base, "verify": httpx.create_ssl_context()}
+        sessions = [
+            await stack.enter_async_context(httpx.AsyncClient(**options))
+            for _ in range(load.concurrency)
+        ]
+        for session in sessions:  # The clients start and connect before the clock does.
+            await session.get("/v1/models")
+        began = time.perf_counter()
+        await asyncio.gather(*map(client, sessions))
+        seconds = time.perf_counter() - began
     if not answers:
         raise refusals[0]
     between = [(a.whole - a.first_token) / max(a.tokens - 1, 1) for a in answers]
@@ -84,15 +91,13 @@ async def _send(load: Load, url: str, api_key: str | None) -> dict[str, Any]:
     }
 
 
-async def _complete(
-    session: httpx.AsyncClient, endpoint: str, prompt: list[int], max_tokens: int
-) -> _Answer:
+async def _complete(session: httpx.AsyncClient, prompt: list[int], max_tokens: int) -> _Answer:
     body = {
         "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True,
         "stream": True, "stream_options": {"include_usage": True},
     }  # fmt: skip
     began, first, last = time.perf_counter(), 0.0, ""
-    async with session.stream("POST", endpoint, json=body) as response:
+    async with session.stream("POST", "/v1/completions", json=body) as response:
         if response.status_code != 200:
             answer = (await response.aread()).decode(errors="replace")
             raise LongreachError(f"the server answered {response.status_code}: {answer:.300}")

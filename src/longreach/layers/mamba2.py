@@ -43,7 +43,9 @@ class Mamba2Scan(nn.Module):
         x, B, C = self.conv(r, context).split(self.conv_sizes, dim=-1)
         x = x.unflatten(-1, (self.heads, -1))
         B, C = (t.unflatten(-1, (self.groups, -1)) for t in (B, C))
-        dt = F.softplus(precise(delta) + self.dt_bias).clamp(*self.limits)
+        dt = F.softplus(precise(delta) + self.dt_bias)
+        if self.limits != (0, math.inf):
+            dt = dt.clamp(*self.limits)
         scan = SSD(-precise(self.A_log).exp(), self.D)
         memory = context.recur(scan, "ssm", x, dt, B, C).flatten(1)
         return self.norm(memory, z), memory

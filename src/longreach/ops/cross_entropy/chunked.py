@@ -28,7 +28,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
 
             matrix = F.pad(matrix, (0, 0, 0, -vocabulary % _ALIGNMENT))
         terms = precise(hidden.new_empty(len(hidden)))
-        dhidden = torch.empty_like(hidden)
+        dhidden = hidden.new_empty(hidden.shape)
         dhead = terms.new_zeros(matrix.shape if learning else 0)
         size = max(1, LOGITS_PER_CHUNK[hidden.device.type] // len(matrix) // 128) * 128
         for first in range(0, len(hidden), size):
@@ -36,8 +36,8 @@ class ChunkedCrossEntropy(torch.autograd.Function):
             logits = hidden[rows] @ matrix.T
             terms[rows] = losses(logits, vocabulary, targets[rows], weights[rows], learning)
             if learning:
-                dhidden[rows] = logits @ matrix
-                dhead += logits.T @ hidden[rows]
+                torch.mm(logits, matrix, out=dhidden[rows])
+                _add_product(dhead, logits.T, hidden[rows])
         ctx.save_for_backward(dhidden, dhead[:vocabulary])
         ctx.mark_non_differentiable(terms)
         return terms.sum(), terms
@@ -46,6 +46,14 @@ class ChunkedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         dhidden, dhead = ctx.saved_tensors
         return precise(dhidden) * gradients[0], dhead * gradients[0], None, None, None
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """On a GPU a half-precision product can add straight into an fp32 total."""
+    if total.is_cuda and total.dtype != left.dtype:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right
 
 
 def _losses(
