@@ -91,7 +91,7 @@ _PROBES = [
         [*[(1, _TOKENS, 64)] * 2, (64, 16), *[(1, _TOKENS, 16)] * 2], _scan(ops.selective_scan),
     ),
     _Probe(
-        "convolution", "Triton", "depthwise convolution", [(_TOKENS, 64), (64, 4), (64,)],
+        "convolution", "Triton", "shifted products", [(_TOKENS, 64), (64, 4), (64,)],
         lambda x, weight, bias: causal_conv(x, weight, bias, None, _packed(x)),
     ),
     _Probe("causal attention", "SDPA, cuDNN first", "SDPA", _HEADS, _attention(None)),

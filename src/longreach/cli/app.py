@@ -1,5 +1,6 @@
 """The table of commands, and how they end."""
 
+import io
 import logging
 import os
 import sys
@@ -75,6 +76,9 @@ def build_app() -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit: with 2 and one message on a user's mistake."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A terminal's encoding may lack ± or ×.
+            stream.reconfigure(errors="replace")
     logging.basicConfig(format="%(name)s: %(message)s")
     try:
         build_app()(arguments, prog_name="longreach")

@@ -1,9 +1,12 @@
 """The causal convolution as one depthwise convolution over all sequences, tails between them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from longreach.ops.backend import precise
 from longreach.state.step import Sequences
 
 
@@ -27,11 +30,29 @@ def portable_conv(
 
 
 def _depthwise(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Convolve (b, L, C) along L. Channels stay last, which is the layout that CPUs run fast."""
-    kernel = weight.to(rows.dtype)[:, None, None]
-    bias = None if bias is None else bias.to(rows.dtype)
-    if rows.dtype == torch.float64 or rows.shape[1] < 4 * weight.shape[1]:
-        y = (rows.unfold(1, weight.shape[1], 1) * kernel[:, 0, 0]).sum(-1)
-        return y if bias is None else y + bias
-    image = rows[:, None].permute(0, 3, 1, 2)
-    return F.conv2d(image, kernel, bias, groups=len(weight)).permute(0, 2, 3, 1)[:, 0]
+    y = _Depthwise.apply(rows, weight.to(rows.dtype))
+    return y if bias is None else y + bias.to(y.dtype)
+
+
+class _Depthwise(torch.autograd.Function):
+    """Convolves (b, L, C) along L as a few shifted products, which a CPU runs, backward above all,
+    several times faster than torch's depthwise convolution."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        taps = weight.T.contiguous()
+        ctx.save_for_backward(rows, taps)
+        length = rows.shape[1] - len(taps) + 1
+        y = precise(rows[:, :length]) * taps[0]
+        for k in range(1, len(taps)):
+            y.addcmul_(rows[:, k : k + length], taps[k])
+        return y.to(rows.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
+        (rows, taps), dy = ctx.saved_tensors, precise(gradients[0])
+        drows, dtaps = dy.new_zeros(rows.shape), []
+        for k, tap in enumerate(taps):
+            drows[:, k : k + dy.shape[1]].addcmul_(dy, tap)
+            dtaps.append((dy * rows[:, k : k + dy.shape[1]]).sum((0, 1)))
+        return drows, torch.stack(dtaps, dim=1)

@@ -29,15 +29,15 @@ class ChunkedCrossEntropy(torch.autograd.Function):
             matrix = F.pad(matrix, (0, 0, 0, -vocabulary % _ALIGNMENT))
         terms = precise(hidden.new_empty(len(hidden)))
         dhidden = hidden.new_empty(hidden.shape)
-        dhead = terms.new_zeros(matrix.shape if learning else 0)
+        dhead = terms.new_empty(matrix.shape if learning else 0)
         size = max(1, LOGITS_PER_CHUNK[hidden.device.type] // len(matrix) // 128) * 128
-        for first in range(0, len(hidden), size):
+        for first in range(0, max(len(hidden), 1), size):
             rows = slice(first, first + size)
             logits = hidden[rows] @ matrix.T
             terms[rows] = losses(logits, vocabulary, targets[rows], weights[rows], learning)
             if learning:
                 torch.mm(logits, matrix, out=dhidden[rows])
-                _add_product(dhead, logits.T, hidden[rows])
+                _add_product(dhead, logits.T, hidden[rows], fresh=first == 0)
         ctx.save_for_backward(dhidden, dhead[:vocabulary])
         ctx.mark_non_differentiable(terms)
         return terms.sum(), terms
@@ -48,12 +48,12 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         return precise(dhidden) * gradients[0], dhead * gradients[0], None, None, None
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """On a GPU a half-precision product can add straight into an fp32 total."""
-    if total.is_cuda and total.dtype != left.dtype:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+def _add_product(total: Tensor, left: Tensor, right: Tensor, fresh: bool) -> None:
+    """total += left @ right, with no temporary of that size. A `fresh` total counts as zero."""
+    if total.dtype == left.dtype or total.is_cpu:
+        total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=0 if fresh else 1)
     else:
-        total += left @ right
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=0 if fresh else 1, out=total)
 
 
 def _losses(
