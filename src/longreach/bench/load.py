@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -71,8 +71,10 @@ async def _send(load: Load, url: str, api_key: str | None) -> dict[str, Any]:
             await stack.enter_async_context(httpx.AsyncClient(**options))
             for _ in range(load.concurrency)
         ]
-        for session in sessions:  # The clients start and connect before the clock does.
-            await session.get("/v1/models")
+        # One untimed request each connects the clients, and has both ends load what they need.
+        first = zip(sessions, replace(load, requests=load.concurrency).prompts(), strict=True)
+        opening = (_complete(session, ids, min(2, load.max_tokens)) for session, ids in first)
+        await asyncio.gather(*opening, return_exceptions=True)
         began = time.perf_counter()
         await asyncio.gather(*map(client, sessions))
         seconds = time.perf_counter() - began
