@@ -50,8 +50,9 @@ def test_long_sequences_are_cut_into_segments(scan, make, kernel_device, monkeyp
     ids=["fast decay", "slow decay", "tiny steps", "huge steps", "mixed steps"],
 )
 def test_extreme_decays_and_steps_stay_right(scan, make, rate, steps, backend_device):
-    inputs = make([40])
-    steps = torch.tensor(steps, dtype=torch.float64).repeat(40 // len(steps))[None, :, None]
+    tokens = 40 if scan is ops.ssd else 15  # more than one chunk, or span
+    inputs = make([tokens])
+    steps = torch.tensor(steps, dtype=torch.float64).repeat(tokens // len(steps))[None, :, None]
     raw = steps + torch.log(-torch.expm1(-steps))  # the inverse of softplus
     inputs |= {"A": inputs["A"] * rate, "dt": raw.expand_as(inputs["dt"]).float()}
     actual = results(scan, {n: t.to(backend_device) for n, t in inputs.items()}, dt_softplus=True)

@@ -11,7 +11,7 @@ from longreach.train.config import TrainConfig
 DEFAULT_ARCH = "sambay"
 
 # On a CPU the default run is one that a tiny model finishes in two minutes on two cores.
-_CPU_BATCH, _CPU_TOKENS = (4, 128), 256_000
+_CPU_BATCH, _CPU_TOKENS = (4, 128), 204_800
 # On a GPU: rows and length by parameter count, and 20 tokens a parameter or four epochs.
 _GPU_BATCHES = {4e6: (16, 256), 6e7: (32, 512), float("inf"): (32, 2048)}
 _TOKENS_PER_PARAMETER, _EPOCHS, _FEWEST_STEPS = 20, 4, 100
