@@ -35,8 +35,8 @@ def _depthwise(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _Depthwise(torch.autograd.Function):
-    """Convolves (b, L, C) along L as a few shifted products, which a CPU runs, backward above all,
-    several times faster than torch's depthwise convolution."""
+    """Convolves (b, L, C) along L as a few shifted products, since the backward pass of torch's
+    depthwise convolution is slow on a CPU."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:

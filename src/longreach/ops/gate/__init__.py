@@ -19,7 +19,7 @@ def swiglu(gate_and_x: Tensor) -> Tensor:
     """`silu_gate` of a (T, 2C) tensor whose first half is the gate."""
     if not fuses_by_hand(gate_and_x):
         gate, x = gate_and_x.chunk(2, dim=-1)
-        return x * F.silu(gate)
+        return silu_gate(x, gate)
     from longreach.ops.gate.kernel import triton_gate
 
     return triton_gate(gate_and_x)
