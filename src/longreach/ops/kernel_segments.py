@@ -18,6 +18,8 @@ from longreach.ops.splitting import cut, segment_count
 class SegmentedScan(ABC):
     """One call's tensors and the launches on them. A `length` of 0 leaves sequences whole."""
 
+    by_sequence: Tensor | None
+
     def __init__(
         self, x: Tensor, A: Tensor, state_shape: tuple[int, ...], bounds: Tensor, length: int
     ) -> None:
