@@ -10,7 +10,7 @@ demo: .venv/.runtime
 	$(BIN)/longreach train --arch sambay --size tiny --out runs/demo
 
 test: lint
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/.development
 	$(BIN)/ruff check .

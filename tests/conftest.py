@@ -1,3 +1,4 @@
+import gc
 import os
 from types import SimpleNamespace
 
@@ -19,7 +20,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
+    # Each core has a worker. More threads, here or in a test's child, would spin against it.
+    os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Spares every later collection of garbage a walk over all the imported libraries."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
