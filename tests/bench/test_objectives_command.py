@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from longreach.objectives import diffusion
+from longreach.objectives import block_diffusion
 
 
 def test_both_forms_are_timed_on_the_same_batches(cli, monkeypatch):
@@ -12,7 +12,7 @@ def test_both_forms_are_timed_on_the_same_batches(cli, monkeypatch):
         seen.setdefault(type(objective), []).append([d.tolist() for d in batch.documents])
         return blocks(objective, batch)
 
-    monkeypatch.setattr(diffusion.BlockDiffusion, "blocks", spy)
+    monkeypatch.setattr(block_diffusion.BlockDiffusion, "blocks", spy)
     result = cli(
         *("bench", "objectives", "diffusion-attention", "--size", "100k", "--block-size", "4"),
         *("--batch", "2", "--length", "8", "--steps", "1", "--device", "cpu", "--json"),

@@ -12,7 +12,7 @@ from longreach.cli.common import JsonOption, print_json, stdout
 from longreach.cli.values import token_count
 from longreach.errors import LongreachError, unknown
 from longreach.spec import ModelSpec, architecture, preset_names
-from longreach.spec.source import is_architecture_file
+from longreach.spec.lookup import is_architecture_file
 from longreach.spec.summary import repeats, summarize
 
 _ITEMSIZES = {"bfloat16": 2, "bf16": 2, "float16": 2, "fp16": 2, "float32": 4, "fp32": 4}

@@ -9,7 +9,7 @@ from longreach.spec.experts import CrossDomainExperts, ExpertsSpec
 from longreach.spec.layer import LayerSpec
 from longreach.spec.mamba import Mamba2
 from longreach.spec.model import BlockSpec, ModelSpec
-from longreach.spec.parameterization import Parameterization
+from longreach.spec.mup import Parameterization
 
 
 def plain_spec(spec: ModelSpec) -> ModelSpec:

@@ -7,9 +7,9 @@ from longreach.checkpoint.layout import Layout, Parts
 from longreach.spec.attention import Attention, CrossAttention
 from longreach.spec.dynamic_mask import DynamicMaskAttention
 from longreach.spec.experts import CrossDomainExperts, RoutedExperts
+from longreach.spec.gated_memory import GatedMemory
 from longreach.spec.layer import LayerSpec, Site
 from longreach.spec.mamba import Mamba, Mamba2
-from longreach.spec.memory import GatedMemory
 from longreach.spec.mlp import MLP
 from longreach.spec.model import ModelSpec
 

@@ -9,9 +9,9 @@ from longreach.interop.family import Rank, needed
 from longreach.interop.hybrid import HybridFamily
 from longreach.interop.names import Names
 from longreach.spec.attention import Attention, CrossAttention
+from longreach.spec.gated_memory import GatedMemory
 from longreach.spec.layer import MixerSpec
 from longreach.spec.mamba import Mamba
-from longreach.spec.memory import GatedMemory
 from longreach.spec.mlp import MLP
 from longreach.spec.model import BlockSpec, ModelSpec
 

@@ -2,6 +2,8 @@
 
 from longreach.layers import (  # noqa: F401 (they register themselves)
     attention,
+    cross_attention,
+    cross_domain_experts,
     dynamic_mask,
     gated_memory,
     mamba,
@@ -9,7 +11,7 @@ from longreach.layers import (  # noqa: F401 (they register themselves)
     mlp,
     product_keys,
     rotary_ssd,
-    routed,
+    routed_experts,
 )
 from longreach.layers.base import Layer, build_layer, implements
 from longreach.layers.context import Context

@@ -1,29 +1,29 @@
-"""Self-attention, and cross-attention on the keys and values of an earlier layer.
+"""Self-attention, over the whole sequence or a sliding window.
 
-    out = W_out softmax(scale · q kᵀ) v        q: (R, heads, h); k, v: (T, kv_heads, h)
+    (q, k, v) = W_in x                       q: (R, heads, h); k, v: (T, kv_heads, h)
+    out = W_out softmax(scale · q kᵀ) v
 
-Where only some rows are wanted, the others get keys and values but no query. That is what makes a
-decoder-hybrid-decoder's prefill linear in the prompt.
+Of a step's T tokens, only R may be wanted. The others then get keys and values, but no query.
 """
 
 from torch import Tensor
 
 from longreach.layers.base import Layer, implements
 from longreach.layers.context import Context
-from longreach.layers.differential import Differential
+from longreach.layers.differential_attention import Differential
 from longreach.layers.linear import Linear
 from longreach.ops import attention
 from longreach.ops.attention import KeyValues
 from longreach.ops.linear import linear
 from longreach.ops.rope import Rotary
-from longreach.spec.attention import Attention, CrossAttention, QuerySpec
+from longreach.spec.attention import Attention, QuerySpec
 from longreach.spec.layer import Site
 from longreach.spec.rope import Rope
 from longreach.state.step import Rows, Step
 
 
 class QueryMixer(Layer):
-    """What both kinds share: `in_proj` begins with the queries, and `read` attends with them."""
+    """The base of self- and cross-attention. The rows of `in_proj` begin with the queries."""
 
     def __init__(
         self,
@@ -92,15 +92,3 @@ class SelfAttention(QueryMixer):
         weights = self.in_proj.weight.split(sizes)
         biases = (None, None) if self.in_proj.bias is None else self.in_proj.bias.split(sizes)
         return tuple(map(linear, (wanted, x), weights, biases))
-
-
-@implements(CrossAttention)
-class SharedAttention(QueryMixer):
-    def __init__(self, spec: CrossAttention, site: Site) -> None:
-        export = site.key_values(spec.kv)
-        super().__init__(spec, site, export.head_dim, 0, export.rope, None)
-        self.source = spec.kv
-
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        q = self.in_proj(context.wanted(x))
-        return self.out_proj(self.read(q, context.shared[self.source], context))

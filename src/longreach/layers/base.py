@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from longreach.errors import LongreachError
 from longreach.layers.context import Context
 from longreach.spec.layer import LayerSpec, Site
-from longreach.spec.parameterization import Role
+from longreach.spec.mup import Role
 from longreach.state.step import Rows, Step
 
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from longreach.layers.recurrence import Recurrence
-from longreach.state.step import History, Rows, Sequences, Step
+from longreach.errors import LongreachError
+from longreach.layers.recurrence import Recurrence, run_cached, run_two_streams
+from longreach.state.step import Rows, Step
 
 
 @dataclass(frozen=True)
@@ -39,39 +39,15 @@ class Context:
         """
         step = self.step
         if step.history is not None:
-            return _continue(recurrence, inputs, self.storage[slot], step.sequences, step.history)
-        if not step.two_streams:
-            return recurrence.outputs(inputs, None, step.sequences)
-        clean, noised = zip(*(tensor.chunk(2) for tensor in inputs), strict=True)
-        size = step.block_size
-        blocks = Sequences.equal(step.tokens // (2 * size), size, step.positions.device)
-        entering = recurrence.block_states(clean, step.sequences, blocks)
-        streams = [
-            recurrence.outputs(clean, None, step.sequences),
-            recurrence.outputs(noised, entering, blocks),
-        ]
-        return torch.cat(streams)
+            return run_cached(recurrence, inputs, self._held(slot), step.sequences, step.history)
+        if step.two_streams:
+            return run_two_streams(recurrence, inputs, step)
+        return recurrence.outputs(inputs, None, step.sequences)
 
-
-def _continue(
-    recurrence: Recurrence,
-    inputs: tuple[Tensor, ...],
-    held: Tensor,
-    sequences: Sequences,
-    history: History,
-) -> Tensor:
-    slots = history.slots.long()
-    state = held.index_select(0, slots)
-    if history.keeps == "none":
-        return recurrence.outputs(inputs, state, sequences)
-    if history.keeps == "all":
-        y, state = recurrence.scan(inputs, state, sequences)
-    else:
-        y = recurrence.outputs(inputs, state, sequences)
-        # Cut each sequence in two at `keep`; the first parts end in the states to store.
-        starts = sequences.bounds[:-1]
-        cuts = torch.stack([starts, starts + history.keep], dim=1).flatten()
-        parts = Sequences(torch.cat([cuts, sequences.bounds[-1:]]), sequences.longest)
-        state = recurrence.scan(inputs, state.repeat_interleave(2, dim=0), parts)[1][::2]
-    held.index_copy_(0, slots, state.to(held.dtype))
-    return y
+    def _held(self, name: str) -> Tensor:
+        if name not in self.storage:
+            declared = ", ".join(map(repr, self.storage)) or "nothing"
+            raise LongreachError(
+                f"a mixer uses the storage {name!r}, but its spec's storage() declares {declared}"
+            )
+        return self.storage[name]

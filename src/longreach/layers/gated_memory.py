@@ -14,8 +14,8 @@ from longreach.layers.context import Context
 from longreach.layers.linear import Linear
 from longreach.layers.norm import RMSNorm
 from longreach.ops.gate import silu_gate
+from longreach.spec.gated_memory import GatedMemory
 from longreach.spec.layer import Site
-from longreach.spec.memory import GatedMemory
 
 
 @implements(GatedMemory)

@@ -14,9 +14,9 @@ from torch.nn import functional as F
 from longreach.layers.base import implements
 from longreach.layers.context import Context
 from longreach.layers.linear import Linear
+from longreach.layers.mamba_parts import FusedMixer, ShortConvolution, initial_dt_bias
 from longreach.layers.norm import RMSNorm
-from longreach.layers.recurrence import SelectiveScan
-from longreach.layers.recurrent import FusedMixer, ShortConvolution, initial_dt_bias
+from longreach.layers.scans import SelectiveScan
 from longreach.ops import fused
 from longreach.ops.backend import precise
 from longreach.ops.gate import silu_gate
@@ -61,9 +61,7 @@ class MambaScan(nn.Module):
 @implements(Mamba)
 class MambaMixer(FusedMixer):
     def __init__(self, spec: Mamba, site: Site) -> None:
-        super().__init__(
-            spec, site, spec.projected_width, lambda: MambaScan(spec, site.norm_eps), spec.bias
-        )
+        super().__init__(spec, site, lambda: MambaScan(spec, site.norm_eps), spec.bias)
 
     def mix_fused(
         self,

@@ -15,9 +15,9 @@ from torch.nn import functional as F
 
 from longreach.layers.base import implements
 from longreach.layers.context import Context
+from longreach.layers.mamba_parts import FusedMixer, ShortConvolution, initial_dt_bias
 from longreach.layers.norm import RMSNorm
-from longreach.layers.recurrence import SSD
-from longreach.layers.recurrent import FusedMixer, ShortConvolution, initial_dt_bias
+from longreach.layers.scans import SSD
 from longreach.ops import fused
 from longreach.ops.backend import precise
 from longreach.spec.layer import Site
@@ -54,9 +54,7 @@ class Mamba2Scan(nn.Module):
 @implements(Mamba2)
 class Mamba2Mixer(FusedMixer):
     def __init__(self, spec: Mamba2, site: Site) -> None:
-        super().__init__(
-            spec, site, spec.projected_width, lambda: Mamba2Scan(spec, site.norm_eps), spec.bias
-        )
+        super().__init__(spec, site, lambda: Mamba2Scan(spec, site.norm_eps), spec.bias)
 
     def mix_fused(
         self,

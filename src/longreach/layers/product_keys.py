@@ -1,15 +1,17 @@
-"""Experts of one neuron each, found by product keys: PEER, and Cheems's cross-domain experts.
+"""Experts of one neuron each, found by product keys (PEER).
 
-(α, β) = router(x)                          each (T, heads, n), for E = n² experts
-picks = the k largest α[a] + β[c];  e = a n + c;  w = softmax of those k sums
-PEER(x) = Σ_heads Σ_picks wₑ GELU(x · Uₑ) Vₑ                U, V: (E, width)
-CDMoE(x) = SwiGLU(x) + Σ_heads Σ_picks wₑ SiLU(x · Uₑ) Vₑ
+    (α, β) = router(x)                                  each (T, heads, n), for E = n² experts
+    picks = the k largest α[a] + β[c];  e = a n + c     (T, heads, k)
+    w = softmax of those k sums
+    PEER(x) = Σ_heads Σ_picks wₑ GELU(x · Uₑ) Vₑ        U, V: (E, width)
+
+The k largest sums lie among the k largest α and the k largest β, so 2n scores search all E experts.
 """
 
 import torch
 from torch import Tensor, nn
 
-from longreach.layers.base import Layer, build_layer, implements
+from longreach.layers.base import Layer, implements
 from longreach.layers.context import Context
 from longreach.layers.expert_load import report_load
 from longreach.layers.linear import Linear
@@ -18,13 +20,15 @@ from longreach.ops.backend import precise
 from longreach.ops.expert_gather import mix_experts
 from longreach.ops.expert_gather.reference import Activation
 from longreach.ops.product_keys import retrieve
-from longreach.spec.experts import PEER, CrossDomainExperts, ProductKeySpec
+from longreach.spec.experts import PEER, ProductKeySpec
 from longreach.spec.layer import Site
 
 
 class ProductKeyExperts(Layer):
-    """`keys`, `down` (U) and `up` (V) are tables, a row an entry. They are `nn.Linear` maps only so
-    that they are initialised and trained like every other matrix."""
+    """`keys`, `down` (U) and `up` (V) are tables with a row for each key or expert.
+
+    They are `nn.Linear` maps only so that they are initialised and trained like other matrices.
+    """
 
     activation: Activation
 
@@ -68,15 +72,3 @@ def _mean_probabilities(scores: Tensor) -> Tensor:
 @implements(PEER)
 class Peer(ProductKeyExperts):
     activation = "gelu"
-
-
-@implements(CrossDomainExperts)
-class CrossDomain(ProductKeyExperts):
-    activation = "silu"
-
-    def __init__(self, spec: CrossDomainExperts, site: Site) -> None:
-        super().__init__(spec, site)
-        self.dense = build_layer(spec.dense, site)
-
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        return self.dense(x, context) + super().forward(x, context)

@@ -1,20 +1,21 @@
-"""Recurrences: functions of packed inputs and a state, which `Context.recur` drives."""
+"""Recurrences, and how caching and block diffusion's two streams are built from any of them.
+
+    (y, final states) = scan(inputs, initial states, sequences)      inputs, y: (T, ...)
+
+A scan knows only initial states, final states and the boundaries of sequences. The functions at the
+end of this file get everything else by choosing those.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from longreach.ops.backend import precise, warn_slow
+from longreach.errors import LongreachError
+from longreach.ops.backend import warn_slow
 from longreach.ops.carry import carry
-from longreach.ops.conv import causal_conv
-from longreach.ops.conv.tail import inputs_before
-from longreach.ops.selective_scan import packed_selective_scan
-from longreach.ops.ssd import packed_ssd
-from longreach.state.step import Sequences
+from longreach.state.step import History, Sequences, Step
 
 Inputs = Sequence[Tensor]
 
@@ -62,69 +63,40 @@ class LinearRecurrence(Recurrence):
         return carry(added, self.block_decays(inputs, size), None, pieces)[0]
 
 
-@dataclass(frozen=True)
-class Convolution(Recurrence):
-    """The causal convolution and SiLU of one input (T, C). Its state is the last inputs."""
-
-    weight: Tensor
-    bias: Tensor | None
-
-    def outputs(self, inputs: Inputs, state: Tensor | None, sequences: Sequences) -> Tensor:
-        return causal_conv(inputs[0], self.weight, self.bias, state, sequences)
-
-    def scan(
-        self, inputs: Inputs, state: Tensor | None, sequences: Sequences
-    ) -> tuple[Tensor, Tensor]:
-        starts, ends, reach = sequences.bounds[:-1], sequences.bounds[1:], self.weight.shape[1] - 1
-        tail = inputs_before(inputs[0], starts, ends, reach, state)
-        return self.outputs(inputs, state, sequences), tail
-
-    def block_states(self, inputs: Inputs, sequences: Sequences, blocks: Sequences) -> Tensor:
-        ends = blocks.bounds[:-1]
-        starts = sequences.bounds[torch.bucketize(ends, sequences.bounds[1:-1], right=True)]
-        return inputs_before(inputs[0], starts, ends, self.weight.shape[1] - 1)
-
-
-@dataclass(frozen=True)
-class SSD(LinearRecurrence):
-    """Mamba-2's scan of the inputs x (T, H, P), Δ (T, H), B and C (T, G, N)."""
-
-    A: Tensor
-    D: Tensor | None
-
-    def scan(
-        self, inputs: Inputs, state: Tensor | None, sequences: Sequences, final: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        x, dt, B, C = inputs
-        return packed_ssd(x, dt, self.A, B, C, self.D, state, sequences, final=final)
-
-    def outputs(self, inputs: Inputs, state: Tensor | None, sequences: Sequences) -> Tensor:
-        return self.scan(inputs, state, sequences, final=False)[0]
-
-    def block_decays(self, inputs: Inputs, size: int) -> Tensor:
-        return torch.exp(precise(inputs[1]).unflatten(0, (-1, size)).sum(1) * self.A)
+def run_cached(
+    recurrence: Recurrence, inputs: Inputs, held: Tensor, sequences: Sequences, history: History
+) -> Tensor:
+    """Every token's output from the states in `held`, which advance by the kept tokens alone."""
+    slots = history.slots.long()
+    initial = held.index_select(0, slots)
+    if history.keeps == "none":
+        return recurrence.outputs(inputs, initial, sequences)
+    if history.keeps == "all":
+        y, state = recurrence.scan(inputs, initial, sequences)
+    else:
+        y = recurrence.outputs(inputs, initial, sequences)
+        # Cut each sequence in two at `keep`; the first parts end in the states to store.
+        starts = sequences.bounds[:-1]
+        cuts = torch.stack([starts, starts + history.keep], dim=1).flatten()
+        parts = Sequences(torch.cat([cuts, sequences.bounds[-1:]]), sequences.longest)
+        state = recurrence.scan(inputs, initial.repeat_interleave(2, dim=0), parts)[1][::2]
+    if state.shape != initial.shape:
+        raise LongreachError(
+            f"{type(recurrence).__name__}.scan returned states of shape {tuple(state.shape)}, but "
+            f"the sequences and the declared Slot need {tuple(initial.shape)}"
+        )
+    held.index_copy_(0, slots, state.to(held.dtype))
+    return y
 
 
-@dataclass(frozen=True)
-class SelectiveScan(LinearRecurrence):
-    """Mamba-1's scan of the inputs u and δ (T, D), B and C (T, N); Δ = softplus(δ + dt_bias)."""
-
-    A: Tensor
-    D: Tensor
-    dt_bias: Tensor
-
-    def scan(
-        self, inputs: Inputs, state: Tensor | None, sequences: Sequences, final: bool = True
-    ) -> tuple[Tensor, Tensor]:
-        u, dt, B, C = inputs
-        return packed_selective_scan(
-            u, dt, self.A, B, C, self.D, state, sequences,
-            dt_bias=self.dt_bias, softplus=True, final=final,
-        )  # fmt: skip
-
-    def outputs(self, inputs: Inputs, state: Tensor | None, sequences: Sequences) -> Tensor:
-        return self.scan(inputs, state, sequences, final=False)[0]
-
-    def block_decays(self, inputs: Inputs, size: int) -> Tensor:
-        dt = F.softplus(precise(inputs[1]) + self.dt_bias)
-        return torch.exp(dt.unflatten(0, (-1, size)).sum(1)[..., None] * self.A)
+def run_two_streams(recurrence: Recurrence, inputs: Inputs, step: Step) -> Tensor:
+    """Scan the clean stream, and each noised block from the clean state that enters its block."""
+    clean, noised = zip(*(tensor.chunk(2) for tensor in inputs), strict=True)
+    size = step.block_size
+    blocks = Sequences.equal(step.tokens // (2 * size), size, step.positions.device)
+    entering = recurrence.block_states(clean, step.sequences, blocks)
+    streams = [
+        recurrence.outputs(clean, None, step.sequences),
+        recurrence.outputs(noised, entering, blocks),
+    ]
+    return torch.cat(streams)

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from longreach.layers.base import implements
+from longreach.layers.bidirectional import RecurrentMixer
 from longreach.layers.context import Context
-from longreach.layers.recurrence import SSD
-from longreach.layers.recurrent import RecurrentMixer, ShortConvolution, initial_dt_bias
+from longreach.layers.mamba_parts import ShortConvolution, initial_dt_bias
+from longreach.layers.scans import SSD
 from longreach.ops.backend import precise
 from longreach.ops.rope import Rotary
 from longreach.spec.layer import Site
@@ -52,7 +53,7 @@ class RotaryScan(nn.Module):
 class RotarySSDMixer(RecurrentMixer):
     def __init__(self, spec: RotarySSD, site: Site) -> None:
         rotary = Rotary(spec.rope, spec.state) if spec.rope else None
-        super().__init__(spec, site, spec.projected_width, lambda: RotaryScan(spec, rotary))
+        super().__init__(spec, site, lambda: RotaryScan(spec, rotary))
         self.rotary = rotary
 
     def prepare(self, step: Step, rows: Rows | None) -> None:

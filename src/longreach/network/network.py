@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from longreach.network.block import Block, Stream, residual_norm
-from longreach.network.initialization import initialize_block, initialize_embedding, initialize_head
+from longreach.network.cross_decoder import first_narrowed_block
+from longreach.network.mup import initialize_block, initialize_embedding, initialize_head
 from longreach.ops.backend import precise
 from longreach.ops.linear import linear
 from longreach.spec.model import ModelSpec
@@ -48,8 +49,7 @@ class Network(nn.Module):
         self.norm = parts["norm"]
         self.head = cast(nn.Linear | None, parts.get("head"))
         self._logit_multiplier = spec.parameterization.width_multiplier(spec.width)
-        # Past the last block that caches anything, no token affects another.
-        self._last_stateful = max((i for i, held in enumerate(spec.storage()) if held), default=0)
+        self._first_narrowed = first_narrowed_block(spec)
 
     @property
     def device(self) -> torch.device:
@@ -67,7 +67,7 @@ class Network(nn.Module):
         stream = Stream(precise(self.embedding(ids)), None, {})
         reports = defaultdict(list)
         for index, block in enumerate(self.blocks):
-            rows = step.wanted if index >= self._last_stateful else None
+            rows = step.wanted if index >= self._first_narrowed else None
             cast(Block, block).mixer.prepare(step, rows)
             storage = step.history.storage[index] if step.history else {}
             stream, reported = block(stream, step, storage, rows)

@@ -1,8 +1,8 @@
 """Training losses, and the likelihood of a continuation."""
 
 from longreach.objectives.autoregressive import NextToken
+from longreach.objectives.block_diffusion import AllBlocks, SingleFrontier
 from longreach.objectives.choice import objective_for
-from longreach.objectives.diffusion import AllBlocks, SingleFrontier
 from longreach.objectives.likelihood import Likelihood, likelihoods
 from longreach.objectives.objective import Batch, Objective, Problem, Score, score
 

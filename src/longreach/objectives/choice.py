@@ -4,7 +4,7 @@ from typing import Literal
 
 from longreach.errors import LongreachError, unknown
 from longreach.objectives.autoregressive import NextToken
-from longreach.objectives.diffusion import AllBlocks, SingleFrontier
+from longreach.objectives.block_diffusion import AllBlocks, SingleFrontier
 from longreach.objectives.objective import Objective
 from longreach.spec.model import ModelSpec
 

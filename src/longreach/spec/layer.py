@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, SerializeAsAny
 
 from longreach.errors import LongreachError, unknown
-from longreach.spec.parameterization import Parameterization
+from longreach.spec.mup import Parameterization
 from longreach.spec.rope import Rope
 from longreach.spec.schema import MisplacedError, Record
 
@@ -157,6 +157,11 @@ class RecurrentSpec(MixerSpec):
     @property
     def directions(self) -> int:
         return 2 if self.bidirectional else 1
+
+    @property
+    def projected_width(self) -> int:
+        """Channels that one direction's scan takes in."""
+        raise NotImplementedError
 
     @property
     def scan_width(self) -> int:

@@ -15,11 +15,6 @@ class MambaBase(RecurrentSpec):
     conv_bias: bool = True
     bias: bool = False
 
-    @property
-    def projected_width(self) -> int:
-        """Channels that one direction's scan takes in."""
-        raise NotImplementedError
-
     def _projection_count(self, site: Site) -> int:
         return linear_count(
             site.width, self.directions * self.projected_width, self.bias

@@ -16,7 +16,7 @@ from longreach.spec.layer import (
     Slot,
     Storage,
 )
-from longreach.spec.parameterization import Parameterization
+from longreach.spec.mup import Parameterization
 from longreach.spec.rope import Rope
 from longreach.spec.schema import MisplacedError, Place, Record
 

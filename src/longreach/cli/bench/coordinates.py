@@ -9,9 +9,9 @@ from rich.table import Table
 from longreach.cli.common import DeviceOption, JsonOption, print_json, stderr, stdout
 from longreach.errors import LongreachError
 from longreach.spec import architecture
-from longreach.spec.parameterization import Kind
-from longreach.spec.presets.family import PAPER_DEVIATIONS
-from longreach.spec.source import is_architecture_file
+from longreach.spec.lookup import is_architecture_file
+from longreach.spec.mup import Kind
+from longreach.spec.presets.scaling_family import PAPER_DEVIATIONS
 
 
 def command(

@@ -111,7 +111,7 @@ def _spec(name: str, size: str | None, settings: dict[str, Any]) -> "ModelSpec |
     """The architecture to give random weights, or None for a saved model that can be opened."""
     from longreach.interop import read_spec
     from longreach.spec import architecture, preset_names
-    from longreach.spec.source import is_architecture_file
+    from longreach.spec.lookup import is_architecture_file
 
     saved = "/" in name or Path(name).exists()
     if name in preset_names() or is_architecture_file(name) or not saved:

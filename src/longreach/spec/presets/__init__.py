@@ -4,9 +4,9 @@ from typing import Any
 
 from longreach.errors import LongreachError, unknown
 from longreach.spec.model import ModelSpec
-from longreach.spec.presets import baselines, cheems, diffusion, sambay  # noqa: F401 (they register)
-from longreach.spec.presets.family import family_member
+from longreach.spec.presets import baselines, block_diffusion, cheems, sambay  # noqa: F401
 from longreach.spec.presets.registry import PRESETS
+from longreach.spec.presets.scaling_family import family_member
 from longreach.spec.presets.shape import Shape
 from longreach.spec.presets.sizing import sized
 

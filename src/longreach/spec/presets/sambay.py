@@ -1,7 +1,7 @@
 """Decoder-hybrid-decoder models: a self-decoder, then a cross-decoder that reads from it."""
 
+from longreach.spec.gated_memory import GatedMemory
 from longreach.spec.layer import MixerSpec
-from longreach.spec.memory import GatedMemory
 from longreach.spec.model import BlockSpec, ModelSpec
 from longreach.spec.presets.registry import Preset, register
 from longreach.spec.presets.shape import Settings, Shape

@@ -11,7 +11,7 @@ from longreach.spec.layer import FeedForwardSpec, MixerSpec
 from longreach.spec.mamba import Mamba, Mamba2
 from longreach.spec.mlp import MLP
 from longreach.spec.model import BlockSpec, ModelSpec, Objective
-from longreach.spec.parameterization import Parameterization
+from longreach.spec.mup import Parameterization
 from longreach.spec.rope import Rope
 from longreach.spec.schema import Record
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from longreach.spec.custom import read_architecture
+from longreach.spec.architecture_file import read_architecture
 from longreach.spec.model import ModelSpec
 from longreach.spec.presets import preset
 

@@ -11,7 +11,7 @@ from typing import Any
 from longreach.errors import LongreachError
 from longreach.spec.mamba import Mamba2
 from longreach.spec.model import ModelSpec
-from longreach.spec.parameterization import Parameterization
+from longreach.spec.mup import Parameterization
 from longreach.spec.presets.baselines import transformer
 from longreach.spec.presets.registry import Drawing, Preset
 from longreach.spec.presets.shape import Settings, Shape
