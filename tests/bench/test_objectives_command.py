@@ -6,7 +6,7 @@ from longreach.objectives import block_diffusion
 
 
 def test_both_forms_are_timed_on_the_same_batches(cli, monkeypatch):
-    seen, blocks = {}, diffusion.BlockDiffusion.blocks
+    seen, blocks = {}, block_diffusion.BlockDiffusion.blocks
 
     def spy(objective, batch):
         seen.setdefault(type(objective), []).append([d.tolist() for d in batch.documents])
@@ -20,4 +20,4 @@ def test_both_forms_are_timed_on_the_same_batches(cli, monkeypatch):
     report = json.loads(result.out)
     every, one = (report["forms"][form]["step_ms"] for form in ("all-blocks", "single-frontier"))
     assert report["ratio"] == pytest.approx(every / one)
-    assert seen[diffusion.AllBlocks] == seen[diffusion.SingleFrontier]
+    assert seen[block_diffusion.AllBlocks] == seen[block_diffusion.SingleFrontier]

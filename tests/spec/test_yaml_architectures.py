@@ -97,7 +97,7 @@ def test_settings_win_over_the_file_and_leave_the_rest(read):
         ("width: 64", "widht: 64", r":2: widht: unknown key 'widht'; did you mean 'width'"),
         ("width: 64", "width: -1", r":2: width: input should be greater than 0"),
         ("width: 64", "width: 64\nwidth: 32", r":3: .*'width' is given twice"),
-        ("name: sambay", "version: 2", r":1: version: version 2 is newer"),
+        ("name: sambay", "version: 2", r":1: version: 2 is newer"),
         ("[scan, local]", "[scan, locl]", r":6: define.samba\[1\]: unknown block 'locl'"),
         ("[scan, local]", "[scan, samba]", r":6: .*'samba' is defined in terms of itself"),
         ("[scan, local]", "[]", r":6: .*at least one block"),

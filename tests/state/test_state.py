@@ -105,7 +105,7 @@ def test_a_damaged_foreign_or_newer_file_is_refused(tmp_path):
         (lambda: path.write_bytes(b""), "cannot read"),
         (lambda: path.write_bytes(data[:-1] + bytes([data[-1] ^ 1])), "damaged"),
         (lambda: save_file(tensors, path), "not a saved state"),
-        (lambda: with_header(version=2), "version 2; upgrade"),
+        (lambda: with_header(version=2, added=1), "version: 2 is newer"),
         (lambda: with_header(lengths=[10**12, 4]), "not those"),
         (path.unlink, "cannot read"),
     ]:

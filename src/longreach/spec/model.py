@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from longreach.errors import LongreachError
 from longreach.spec.layer import (
@@ -51,13 +51,6 @@ class ModelSpec(Record):
     objective: Objective = "ar"
     block_size: PositiveInt = 1
     parameterization: Parameterization = Parameterization()
-
-    @field_validator("version", mode="before")
-    @classmethod
-    def _refuse_newer(cls, version: object) -> object:
-        if isinstance(version, int) and version > 1:
-            raise LongreachError(f"version {version} is newer than this Longreach; upgrade it")
-        return version
 
     @model_validator(mode="after")
     def _check(self) -> Self:

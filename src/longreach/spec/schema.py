@@ -34,14 +34,26 @@ def _is_number(annotation: Any) -> bool:
 
 
 class Record(BaseModel):
-    """Base of every spec and config: immutable, finite, and with no unknown keys."""
+    """Base of every spec and config: immutable, finite, and with no unknown keys.
+
+    A record with a `version` field refuses data whose version is above that field's default.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_slips(cls, data: Any) -> Any:
-        for key, value in data.items() if isinstance(data, dict) else ():
+        if not isinstance(data, dict):
+            return data
+        # This comes first, because a newer format may have keys that we do not know.
+        if "version" in cls.model_fields:
+            stated, known = data.get("version"), cls.model_fields["version"].default
+            if isinstance(stated, int) and isinstance(known, int) and stated > known:
+                raise MisplacedError(
+                    ["version"], f"{stated} is newer than this Longreach reads; upgrade Longreach"
+                )
+        for key, value in data.items():
             if key not in cls.model_fields:
                 raise MisplacedError([str(key)], unknown("key", key, cls.model_fields))
             # Left to pydantic, `window: yes` would be a window of one token.

@@ -50,8 +50,6 @@ def read_state(path: Path) -> tuple[Header, dict[str, Tensor]]:
             fields = json.loads((file.metadata() or {}).get(_KEY, "null"))
             if not isinstance(fields, dict):
                 raise LongreachError("it is not a saved state")
-            if isinstance(version := fields.get("version"), int) and version > 1:
-                raise LongreachError(f"its format is version {version}; upgrade longreach")
             header = Header.parse(fields)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if digest(tensors) != header.contents:
