@@ -101,10 +101,10 @@ def chunk_step(
     fed = (t < count)[:, None]
     cells = states + slot * INNER * STATE + channels[:, None] * STATE + n
     held = live[:, None] & (direction == 0)
-    state = load_float(cells, held & (n < STATE))
+    state = load_float(cells, held & (n < STATE)).to(OPERAND)
     # The projection is two kernels back, so it is complete.
     projected += (start + t) * stride + direction * direction_stride
-    z = load_float(projected[:, None] + channels[None, :], fed & live[None, :])
+    z = tl.load(projected[:, None] + channels[None, :], fed & live[None, :], 0.0)
     dt = load_float(projected + INNER + WIDTH + head, t < count)
     dt += tl.load(of_direction(dt_biases, reverse) + head).to(tl.float32)
     A = -tl.exp(tl.load(of_direction(A_logs, reverse) + head).to(tl.float32))
@@ -113,7 +113,6 @@ def chunk_step(
     # A decay below e⁻⁴⁰ is as good as zero, and would swamp the small ones in a running sum.
     log_decay = tl.maximum(dt * A, -40.0)
     reached = tl.cumsum(log_decay, 0)
-    at_keep = tl.sum(tl.where(t + 1 == kept, reached, 0.0))
     level = tl.where(reverse, log_decay - reached, reached)
 
     await_inputs(OVERLAP)
@@ -127,15 +126,9 @@ def chunk_step(
         B = tl.load(of_B + first, fed & inside, 0.0).to(OPERAND)
         C = tl.load(of_B + first + GROUPS * STATE, fed & inside, 0.0).to(OPERAND)
         if first > 0:
-            state = load_float(cells + first, held & inside)
+            state = load_float(cells + first, held & inside).to(OPERAND)
         scores = tl.dot(C, tl.trans(B), scores, input_precision=PRECISION)
-        y = tl.dot(C, tl.trans(state.to(OPERAND)), y, input_precision=PRECISION)
-        if (direction == 0) & (kept > 0):
-            share = dt * tl.exp(tl.where(t < kept, at_keep - reached, float("-inf")))
-            added = tl.trans((x * share[:, None]).to(OPERAND))
-            moved = tl.dot(added, B, state * tl.exp(at_keep), input_precision=PRECISION)
-            tl.debug_barrier()  # Threads may hold copies of a cell; all have read it by now.
-            tl.store(cells + first, moved, held & inside)
+        y = tl.dot(C, tl.trans(state), y, input_precision=PRECISION)
 
     i, j = t[:, None], t[None, :]
     seen = tl.where(reverse, (i <= j) & (i // BLOCK == j // BLOCK), j <= i)
@@ -143,7 +136,21 @@ def chunk_step(
     y = y * tl.exp(reached)[:, None] + skip * x
     y = tl.dot(scores.to(OPERAND), x.to(OPERAND), y, input_precision=PRECISION)
     tl.store(memory + row * INNER + channels[None, :], y, fed & live[None, :])
-    tl.store(gated + row * INNER + channels[None, :], y * silu(z), fed & live[None, :])
+    y *= silu(z.to(tl.float32))
+    tl.store(gated + row * INNER + channels[None, :], y, fed & live[None, :])
+
+    # Most steps keep nothing. Reading B and the state again here saves them registers above.
+    if (direction == 0) & (kept > 0):
+        at_keep = tl.sum(tl.where(t + 1 == kept, reached, 0.0))
+        share = dt * tl.exp(tl.where(t < kept, at_keep - reached, float("-inf")))
+        added = tl.trans((x * share[:, None]).to(OPERAND))
+        for part in range(0, STATE, STATES):
+            within = part + n < STATE
+            moved = load_float(cells + part, held & within) * tl.exp(at_keep)
+            keys = tl.load(of_B + part, fed & within, 0.0).to(OPERAND)
+            moved = tl.dot(added, keys, moved, input_precision=PRECISION)
+            tl.debug_barrier()  # Threads may hold copies of a cell; all have read it by now.
+            tl.store(cells + part, moved, held & within)
 
 
 @triton.jit(do_not_specialize=[*LAYOUT, "runs"])
