@@ -101,7 +101,7 @@ def test_a_stored_report_is_shown_again(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [('{"version": 2}', "version 2"), ("{", "not JSON"), ("{}", "sweeps")]
+    ("content", "cause"), [('{"version": 2}', "2 is newer"), ("{", "not JSON"), ("{}", "sweeps")]
 )
 def test_a_bad_report_is_refused(cli, tmp_path, content, cause):
     (tmp_path / "old.json").write_text(content)

@@ -13,8 +13,11 @@ def prompt(length, seed=0):
 
 
 @torch.no_grad()
-def greedy(model, ids, count, steps=None, threshold=None):
-    """The next `count` tokens, and the log-probability that each had when it was chosen."""
+def greedy(model, ids, count, steps=None, threshold=None, choose=None):
+    """The next `count` tokens, and the log-probability that each had when it was chosen.
+
+    `choose` maps a block's masked places to those to reveal, in place of the likeliest.
+    """
     ids, start, scores = list(ids), len(ids), {}
     size, mask = model.spec.block_size, model.spec.mask_token_id
 
@@ -29,10 +32,12 @@ def greedy(model, ids, count, steps=None, threshold=None):
         masked = list(range(len(ids), len(ids) + size - len(ids) % size))
         ids += [mask] * len(masked)
         for share in torch.arange(len(masked)).tensor_split(steps or len(masked)):
+            if not masked:
+                break
             values, best = logprobs().max(1)
             masked.sort(key=lambda at: -values[at])
             sure = 0 if threshold is None else sum(values[at].exp() >= threshold for at in masked)
-            for at in masked[: max(len(share), sure)]:
+            for at in choose(masked) if choose else masked[: max(len(share), sure)]:
                 ids[at], scores[at] = int(best[at]), values[at]
                 masked.remove(at)
     return ids[start : start + count], [float(scores[start + i]) for i in range(count)]
@@ -41,6 +46,19 @@ def greedy(model, ids, count, steps=None, threshold=None):
 def run(engine, ids, sampling, **keywords):
     engine.submit(ids, sampling, **keywords)
     return Completion.of(list(engine.drain()))
+
+
+def run_together(engine, requests):
+    """Each request's completion."""
+    submitted = [engine.submit(ids, sampling) for ids, sampling in requests]
+    events = list(engine.drain())
+    return [Completion.of([e for e in events if e.request == one]) for one in submitted]
+
+
+def running_ahead(engine, ahead=True):
+    """The engine as it runs on a GPU: a pass is launched before the last one's tokens are read."""
+    engine._runs_ahead = ahead
+    return engine
 
 
 def poison(engine):

@@ -6,7 +6,7 @@ import torch
 
 from longreach import LongreachError, Sampling
 from longreach.engine import Completion
-from tests.engine.oracle import assert_everything_came_back, poison, prompt, run
+from tests.engine.oracle import assert_everything_came_back, poison, prompt, run, running_ahead
 from tests.models import micro_model
 
 GREEDY = Sampling(max_tokens=6, temperature=0, ignore_eos=True)
@@ -30,19 +30,20 @@ def traffic(model, generator, count):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("name", "ahead", "draft"),
     [
-        ("sambay", {"overlap": True}),
-        ("transformer", {"overlap": False}),
-        ("jamba", {"draft": "ngram"}),
-        ("cheems", {"overlap": True}),
-        ("diffusion-hybrid", {"overlap": True}),
+        ("sambay", True, None),
+        ("transformer", False, None),
+        ("jamba", False, "ngram"),
+        ("cheems", True, None),
+        ("diffusion-hybrid", True, None),
     ],
 )
-def test_under_mixed_traffic_every_request_equals_its_solo_run(name, options, device):
+def test_under_mixed_traffic_every_request_equals_its_solo_run(name, ahead, draft, device):
     model, generator = micro_model(name).to(device), random.Random(name)
     memory = 12 * model.spec.slot_bytes(4) + 11 * 64 * model.spec.token_bytes(4)
-    engine = model.engine(memory=memory, max_batch=5, snapshots=4, chunk_tokens=48, **options)
+    engine = model.engine(draft, memory=memory, max_batch=5, snapshots=4, chunk_tokens=48)
+    running_ahead(engine, ahead)
     arriving = list(traffic(model, generator, 24))
     requests, events, cancelled, queued = {}, defaultdict(list), set(), 0
     while arriving or engine.busy:
@@ -59,8 +60,9 @@ def test_under_mixed_traffic_every_request_equals_its_solo_run(name, options, de
         poison(engine)
     assert cancelled and queued and engine.statistics().prefix_hits
     assert_everything_came_back(engine)
+    plain = model.engine(max_batch=1, max_context=256, snapshots=0, graphs=False)
     for index, (ids, sampling) in requests.items():
-        [solo] = model.complete([ids], sampling, graphs=False, overlap=False)
+        solo = run(running_ahead(plain, False), ids, sampling)
         tokens = [token for event in events[index] for token in event.token_ids]
         if index in cancelled:
             assert tokens == solo.token_ids[: len(tokens)]
@@ -108,7 +110,7 @@ def test_a_request_whose_logits_overflow_fails_alone():
     spoiled = next(token for token in range(3, 256) if token not in expected.token_ids)
     with torch.no_grad():
         model.network.embedding.weight[spoiled] = torch.nan
-    engine = model.engine(max_batch=2, overlap=True)
+    engine = running_ahead(model.engine(max_batch=2))
     bad, good, later = (engine.submit(ids, GREEDY) for ids in ([spoiled, 2], [1, 2], [1, 2]))
     events = defaultdict(list)
     while engine.busy:

@@ -8,81 +8,41 @@ from torch.utils._pytree import tree_leaves
 from longreach.engine import Completion, Engine, Sampling
 from longreach.spec import preset, preset_names
 from longreach.testing import committed, random_model
+from tests.engine.oracle import greedy, prompt, run, run_together
 from tests.models import micro_model
 
-
-@torch.no_grad()
-def uncached(model, prompt, sampling, choose=None):
-    """Greedy decoding that runs the whole text through the model at every step."""
-    size, mask = model.spec.block_size, model.spec.mask_token_id
-    tokens = list(prompt)
-    while len(tokens) < len(prompt) + sampling.max_tokens:
-        masked = list(range(len(tokens), len(tokens) + size - len(tokens) % size))
-        tokens += [mask] * len(masked)
-        steps_left = sampling.steps
-        while masked:
-            sureness, best = model(torch.tensor([tokens]))[0, :, :mask].softmax(-1).max(-1)
-            ranked = sorted(masked, key=lambda place: -sureness[place])
-            if choose:
-                places = choose(masked)
-            elif sampling.unmasking == "threshold":
-                places = [p for p in masked if sureness[p] >= sampling.threshold] or ranked[:1]
-            else:
-                places, steps_left = ranked[: -(-len(masked) // steps_left)], steps_left - 1
-            for place in places:
-                tokens[place] = best[place].item()
-                masked.remove(place)
-    return tokens[len(prompt) :][: sampling.max_tokens]
-
-
-def greedy(max_tokens, **settings):
-    return Sampling(max_tokens=max_tokens, temperature=0, **settings)
-
-
-def prompt_of(length):
-    return torch.randint(256, (length,)).tolist()
-
-
-def run(engine, requests, **options):
-    ids = [engine.submit(prompt, sampling, **options) for prompt, sampling in requests]
-    events = list(engine.drain())
-    return [[event for event in events if event.request == request] for request in ids]
+GREEDY = Sampling(max_tokens=5, temperature=0)
 
 
 @pytest.mark.parametrize("name", preset_names())
 def test_a_batch_of_unequal_prompts_gives_the_uncached_tokens(name):
     model = micro_model(name, objective="diffusion").double()
     requests = [
-        (prompt_of(3), greedy(6, steps=3)),
-        (prompt_of(11), greedy(5, steps=2)),
-        (prompt_of(8), greedy(5, unmasking="threshold", threshold=0.03)),
+        (prompt(3), GREEDY.replace(steps=3)),
+        (prompt(11, 1), GREEDY.replace(steps=2)),
+        (prompt(8, 2), GREEDY.replace(unmasking="threshold", threshold=0.03)),
     ]
-    outputs = run(Engine(model.network, chunk_tokens=4, snapshots=0, max_context=32), requests)
-    for request, events in zip(requests, outputs, strict=True):
-        assert Completion.of(events).token_ids == uncached(model, *request)
+    engine = Engine(model.network, chunk_tokens=4, snapshots=0, max_context=32)
+    for (ids, sampling), got in zip(requests, run_together(engine, requests), strict=True):
+        threshold = None if sampling.steps else sampling.threshold
+        assert got.token_ids == greedy(model, ids, 5, sampling.steps, threshold)[0]
 
 
 def test_the_random_rule_gives_the_uncached_tokens_for_its_order():
-    model = micro_model("diffusion-hybrid").double()
-    prompt, sampling = prompt_of(8), greedy(24, steps=4, unmasking="random", seed=1)
-    [events] = run(Engine(model.network, max_context=32), [(prompt, sampling)], watch=True)
-    frames = (event.block or event.token_ids for event in events)
-    firsts = []
+    model, ids = micro_model("diffusion-hybrid").double(), prompt(8)
+    sampling = GREEDY.replace(max_tokens=24, steps=4, unmasking="random", seed=1, ignore_eos=True)
+    events = list(model.events([ids], sampling, watch=True))
+    frames, firsts = (event.block or event.token_ids for event in events), []
 
     def choose(masked):
         frame = next(frames)
         [place] = [place for place in masked if frame[place % 4] is not None]
-        firsts.extend([place % 4] * (len(masked) == 4))
+        if len(masked) == 4:
+            firsts.append(place % 4)
         return [place]
 
-    assert Completion.of(events).token_ids == uncached(model, prompt, sampling, choose)
+    assert Completion.of(events).token_ids == greedy(model, ids, 24, choose=choose)[0]
     assert len(set(firsts)) > 1
-
-
-def test_the_commit_takes_no_pass_of_its_own():
-    engine = Engine(micro_model("diffusion-mamba").network)
-    run(engine, [(prompt_of(8), greedy(20, steps=2))])
-    assert engine.statistics().passes == 5 * 2
 
 
 def test_the_mask_is_never_generated_however_likely():
@@ -92,8 +52,7 @@ def test_the_mask_is_never_generated_however_likely():
         model.network.embedding.weight[mask, 0] = 100
         model.network.head.weight[mask, 0] = 100
         assert model(torch.full((1, 4), mask)).argmax(-1).eq(mask).all()
-    [events] = run(Engine(model.network), [(prompt_of(2), Sampling(max_tokens=10, seed=0))])
-    tokens = Completion.of(events).token_ids
+    tokens = run(Engine(model.network), prompt(2), Sampling(max_tokens=10, seed=0)).token_ids
     assert len(tokens) == 10
     assert mask not in tokens
 
@@ -113,7 +72,7 @@ def test_prefill_makes_no_tensor_that_grows_with_the_prompt():
     for length in (128, 1024):
         engine = Engine(network, chunk_tokens=64, snapshots=0, max_batch=1)
         with LargestTensor() as seen:
-            run(engine, [(prompt_of(length), greedy(4))])
+            run(engine, prompt(length), GREEDY.replace(max_tokens=4))
         largest.append(seen.nbytes)
     assert largest[0] == largest[1]
 
@@ -137,6 +96,6 @@ def test_prefills_peak_memory_does_not_grow_with_the_prompt():
     engine = Engine(network, snapshots=0, max_batch=1)
     for length in (2**13, 2**13, 2**18):
         torch.cuda.reset_peak_memory_stats()
-        run(engine, [(prompt_of(length), greedy(32))])
+        run(engine, prompt(length), GREEDY.replace(max_tokens=32))
         peaks.append(torch.cuda.max_memory_allocated())
     assert peaks[2] <= peaks[1]

@@ -4,7 +4,7 @@ import torch
 from longreach import LongreachError, Model, Sampling
 from longreach.engine import Engine
 from longreach.spec.presets.registry import PRESETS
-from tests.engine.oracle import greedy, prompt, run
+from tests.engine.oracle import greedy, prompt, run, run_together, running_ahead
 from tests.models import micro_model, micro_spec
 
 GREEDY = Sampling(max_tokens=9, temperature=0, ignore_eos=True)
@@ -17,12 +17,14 @@ def test_every_preset_decodes_as_it_would_without_a_cache(name):
     assert completion.token_ids == greedy(model, ids, 4)[0]
 
 
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("ahead", [False, True])
 @pytest.mark.parametrize("steps", [1, 3, 4])
-def test_unequal_prompts_are_denoised_together(steps, overlap):
+def test_unequal_prompts_are_denoised_together(steps, ahead):
     model, prompts = micro_model("diffusion-hybrid"), [prompt(n) for n in (0, 3, 8, 11)]
     sampling = GREEDY.replace(steps=steps, logprobs=0)
-    for ids, got in zip(prompts, model.complete(prompts, sampling, overlap=overlap), strict=True):
+    engine = running_ahead(model.engine(max_context=64), ahead)
+    together = run_together(engine, [(ids, sampling) for ids in prompts])
+    for ids, got in zip(prompts, together, strict=True):
         tokens, scores = greedy(model, ids, 9, steps)
         assert got.token_ids == tokens
         assert [entry.value for entry in got.logprobs] == pytest.approx(scores, abs=1e-4)
@@ -31,15 +33,16 @@ def test_unequal_prompts_are_denoised_together(steps, overlap):
 def test_the_threshold_rule_reveals_every_sure_token():
     model, ids, passes = micro_model("diffusion-mamba"), prompt(4), []
     for threshold in (1e-6, 0.022, 1.0):
-        engine = model.engine(max_context=64, overlap=True)
+        engine = running_ahead(model.engine(max_context=64))
         sampling = GREEDY.replace(max_tokens=16, unmasking="threshold", threshold=threshold)
         assert run(engine, ids, sampling).token_ids == greedy(model, ids, 16, None, threshold)[0]
         passes.append(engine.statistics().passes)
     assert passes[0] == 4 < passes[1] < passes[2] == 16
 
 
-def test_running_ahead_launches_no_pass_beyond_the_last_token():
-    engine = micro_model("diffusion-mamba").engine(overlap=True)
+@pytest.mark.parametrize("ahead", [False, True])
+def test_no_pass_is_spent_on_a_commit_or_beyond_the_last_token(ahead):
+    engine = running_ahead(micro_model("diffusion-mamba").engine(), ahead)
     run(engine, prompt(8), GREEDY.replace(max_tokens=12, steps=2))
     assert engine.statistics().passes == 3 * 2
 

@@ -3,8 +3,8 @@ import torch
 
 from longreach import Sampling
 from longreach.engine import runner
-from longreach.engine.graphs import Buckets
-from tests.engine.oracle import assert_everything_came_back, prompt
+from longreach.engine.buckets import ChunkBuckets, PassBuckets
+from tests.engine.oracle import assert_everything_came_back, prompt, run_together, running_ahead
 from tests.models import micro_model
 
 CASES = [
@@ -12,62 +12,79 @@ CASES = [
     ("mamba2", "ngram"),
     ("samba", "itself"),
     ("cheems", "ngram"),
+    ("doge", None),
     ("diffusion-hybrid", None),
 ]
 
 
-class EagerGraphs:
+class EagerGraphs(dict):
     """Stands in for CUDA graphs: the same padded shapes, run again at every replay."""
 
-    def __init__(self):
-        self.captured = {}
+    def __init__(self, *_):
+        super().__init__()
 
-    def capture(self, forward, shape, harmless):
-        forward(harmless.views(harmless.buffer), shape)
-        self.captured[shape] = forward, harmless
+    def capture(self, shape, forward, harmless):
+        if shape not in self:
+            packed = harmless()
+            forward(packed, packed.buffer)
+            self[shape] = forward, packed
         return True
 
     def replay(self, shape, packed):
-        forward, harmless = self.captured[shape]
-        return forward(harmless.views(packed.buffer), shape)
+        forward, captured = self[shape]
+        return forward(captured, packed.buffer)
 
 
-def compare_with_eager(model, draft):
-    prompts = [prompt(3 + 5 * index, index) * 2 for index in range(7)]
-    settings = [
-        Sampling(max_tokens=4 + 2 * n, temperature=n % 2, top_k=n % 3 * 20, seed=n, logprobs=1)
+def compare_with_eager(model, draft, monkeypatch, chunk_tokens):
+    requests = [
+        (
+            prompt(3 + 5 * n, n) * 2,
+            Sampling(max_tokens=4 + 2 * n, temperature=n % 2, top_k=n % 3 * 20, seed=n, logprobs=1),
+        )
         for n in range(7)
     ]
-    expected = model.complete(prompts, settings, graphs=False, overlap=False)
+    plain = model.engine(max_context=128, graphs=False)
+    expected = run_together(running_ahead(plain, False), requests)
+    if model.device.type == "cpu":
+        monkeypatch.setattr(runner, "Graphs", EagerGraphs)
+    monkeypatch.setattr(runner, "EAGER_CHUNKS", 0)
     draft = model if draft == "itself" else draft
-    engine = model.engine(draft, max_batch=8, max_context=128, chunk_tokens=32, overlap=True)
-    for ids, sampling in zip(prompts, settings, strict=True):
-        engine.submit(ids, sampling)
-    events = list(engine.drain())
-    for index, plain in enumerate(expected):
-        entries = [entry for e in events if e.request == index for entry in e.logprobs]
-        assert [entry.token_id for entry in entries] == plain.token_ids
-        values = [entry.value for entry in plain.logprobs]
-        assert [entry.value for entry in entries] == pytest.approx(values, abs=1e-3)
-    assert engine.statistics().graphs > 1
+    engine = model.engine(draft, max_batch=8, max_context=128, chunk_tokens=chunk_tokens)
+    padded = run_together(running_ahead(engine, not draft), requests)
+    for got, want in zip(padded, expected, strict=True):
+        assert got.token_ids == want.token_ids
+        values = [entry.value for entry in want.logprobs]
+        assert [entry.value for entry in got.logprobs] == pytest.approx(values, abs=1e-3)
+    assert len(engine._runner._chunk_graphs) > 0
+    assert len(engine._runner._pass_graphs) > 1
     assert_everything_came_back(engine)
 
 
 @pytest.mark.parametrize(("name", "draft"), CASES)
 def test_padding_to_a_graphs_shape_changes_nothing(name, draft, monkeypatch):
-    monkeypatch.setattr(runner, "graphs_for", lambda _: EagerGraphs())
-    compare_with_eager(micro_model(name), draft)
+    compare_with_eager(micro_model(name), draft, monkeypatch, chunk_tokens=48)
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("chunk_tokens", [32, 200])
 @pytest.mark.parametrize(("name", "draft"), CASES)
-def test_graph_replay_equals_eager(name, draft):
-    compare_with_eager(micro_model(name).cuda(), draft)
+def test_graph_replay_equals_eager(name, draft, chunk_tokens, monkeypatch):
+    compare_with_eager(micro_model(name).cuda(), draft, monkeypatch, chunk_tokens)
+
+
+def test_warm_up_captures_every_shape_that_a_chunk_can_take():
+    buckets = ChunkBuckets(max_batch=40, block_size=24, most_tokens=4080)
+    shapes = set(buckets)
+    for counts in ([24], [144, 24], [48] * 32, [4080], [2064] + [24] * 8):
+        shape = buckets.fit(counts)
+        assert shape in shapes and shape.tokens % 24 == 0
+        assert shape.tokens >= sum(counts) and shape.sequences >= len(counts)
+    assert buckets.fit([24] * 33) is None
 
 
 @pytest.mark.parametrize(("size", "drafts", "wide"), [(1, 0, 1), (1, 4, 6), (32, 0, 64)])
 def test_warm_up_captures_every_shape_that_a_pass_can_take(size, drafts, wide):
-    buckets = Buckets(70, size, size > 1, drafts)
+    buckets = PassBuckets(70, size, size > 1, drafts)
     shapes = set(buckets)
     for batch in range(1, 71):
         for count in range(batch + 1):

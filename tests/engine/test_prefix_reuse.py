@@ -1,7 +1,7 @@
 import pytest
 
 from longreach import Sampling
-from tests.engine.oracle import assert_everything_came_back, prompt, run
+from tests.engine.oracle import assert_everything_came_back, prompt, run, running_ahead
 from tests.models import micro_model
 
 GREEDY = Sampling(max_tokens=5, temperature=0, ignore_eos=True)
@@ -34,6 +34,21 @@ def test_without_a_mark_little_of_the_document_is_repeated():
     assert ask(model, engine, DOCUMENT + prompt(13, 2)) <= 13 + 32
 
 
+def test_a_question_of_a_hundred_tokens_on_a_document_of_a_thousand_repeats_little():
+    model, document = micro_model("mamba2"), prompt(1000)
+    engine = model.engine(chunk_tokens=4096)
+    ask(model, engine, document + prompt(100, 1))
+    assert ask(model, engine, document + prompt(13, 2)) == 128 - 100 + 13
+
+
+def test_a_long_prompt_does_not_evict_the_snapshots_of_others():
+    engine = micro_model("mamba2").engine(chunk_tokens=8, snapshots=16)
+    run(engine, prompt(8, 1), GREEDY)
+    run(engine, DOCUMENT[:200], GREEDY)
+    assert run(engine, prompt(8, 1), GREEDY).cached_tokens == 7
+    assert run(engine, DOCUMENT[:100], GREEDY).cached_tokens == 96
+
+
 def test_the_place_where_two_prompts_part_serves_the_third():
     model = micro_model("mamba2")
     engine = model.engine()
@@ -48,10 +63,10 @@ def test_keys_and_values_alone_are_reused_up_to_any_token():
     assert ask(model, engine, DOCUMENT[:77] + prompt(10, 1)) == 9
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-def test_the_next_turn_continues_from_the_reply(overlap):
+@pytest.mark.parametrize("ahead", [False, True])
+def test_the_next_turn_continues_from_the_reply(ahead):
     model = micro_model("samba")
-    engine = model.engine(overlap=overlap)
+    engine = running_ahead(model.engine(), ahead)
     reply = run(engine, prompt(30), GREEDY).token_ids
     assert ask(model, engine, prompt(30) + reply + prompt(7, 1)) == 7
 

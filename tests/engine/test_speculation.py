@@ -5,7 +5,7 @@ import torch
 
 from longreach import LongreachError, Sampling
 from longreach.engine.drafts import NgramDrafter
-from tests.engine.oracle import assert_everything_came_back, greedy, prompt, run
+from tests.engine.oracle import assert_everything_came_back, greedy, prompt, run, run_together
 from tests.models import micro_model
 
 GREEDY = Sampling(max_tokens=24, temperature=0, ignore_eos=True, logprobs=0)
@@ -40,11 +40,9 @@ def test_a_draft_model_saves_passes_and_changes_no_token(settings):
             weight.mul_(1 + 0.1 * torch.randn_like(weight))
     prompts = [prompt(1), prompt(40, 1)]
     engine = model.engine(draft, max_context=64, chunk_tokens=16, draft_tokens=3)
-    for ids in prompts:
-        engine.submit(ids, sampling)
-    events = list(engine.drain())
-    for index, plain in enumerate(model.complete(prompts, sampling)):
-        assert [t for e in events if e.request == index for t in e.token_ids] == plain.token_ids
+    drafted = run_together(engine, [(ids, sampling) for ids in prompts])
+    plain = model.complete(prompts, sampling)
+    assert [got.token_ids for got in drafted] == [got.token_ids for got in plain]
     totals = engine.statistics()
     assert 10 < totals.accepted_tokens < totals.drafted_tokens
     assert_everything_came_back(engine)

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longreach import Sampling
-from longreach.engine.transcript import Transcript
+from longreach.engine.transcript import MessageText, Transcript
 from longreach.text import ByteTokenizer
 
 
@@ -43,3 +43,9 @@ def test_a_stop_token_ends_a_block_and_is_left_out():
     assert transcribe(tokens, 4, stop_token_ids=[98]) == (1, ["a"], "stop")
     assert transcribe(tokens, 4, ignore_eos=True, max_tokens=4) == (4, ["abc"], "length")
     assert transcribe(tokens, 4, max_tokens=2) == (2, ["ab"], "length")
+
+
+def test_a_reply_loses_its_joining_space_even_if_that_was_held_back():
+    message = MessageText(ByteTokenizer())
+    pieces = [message.add(text, [token]) for text, token in (("", 32), (" a", 97), (" ", 32))]
+    assert pieces == ["", "a", " "]

@@ -16,8 +16,9 @@ from torch import Tensor
 
 from longreach.bench.decoding_report import Point, Setting, Sweep
 from longreach.bench.timing import hardware, seconds
-from longreach.engine import Engine, Event, Sampling
+from longreach.engine import Engine, Sampling
 from longreach.engine.budget import Budget
+from longreach.engine.runner import EAGER_CHUNKS
 from longreach.engine.settings import Options
 from longreach.errors import LongreachError
 from longreach.network import Network
@@ -147,10 +148,11 @@ class DecodingBench:
         real = self._method.prefill
         if real:
             engine = Engine(network, **dict(options))
-            # Compile every kernel that the prefill will use.
-            self._submit(engine, min(context, 2 * engine.budget.chunk_tokens), min(batch, 2), 0)
-            while engine.busy:
-                _raise_errors(engine.step())
+            # Compile the kernels that the prefill will use, and capture its graph.
+            for _ in range(EAGER_CHUNKS + 1):
+                self._submit(engine, min(context, 2 * engine.budget.chunk_tokens), min(batch, 2), 0)
+                while engine.busy:
+                    _decode(engine, 1)
         else:
             options = options.replace(chunk_tokens=_SKIPPED_CHUNK)
             engine = Engine(_skipping_prefill(network), **dict(options))
@@ -159,7 +161,7 @@ class DecodingBench:
 
         self._submit(engine, context, batch, self._new_tokens)
         _peak_since_last(device)
-        prefill_seconds = seconds(lambda: _prefill(engine), device)
+        prefill_seconds = seconds(engine.prefill_all, device)  # so that the batch starts in phase
         prefill_peak = _peak_since_last(device)
         seconds(lambda: _decode(engine, self._untimed), device)
         before = engine.statistics()
@@ -212,25 +214,11 @@ def _skipping_prefill(network: Network) -> Network:
     return skipping
 
 
-def _prefill(engine: Engine) -> None:
-    """Prefill every request before any decodes, so that the batch starts in phase."""
-    before = None
-    while (done := engine.statistics().prefilled_tokens) != before:
-        _raise_errors(engine.step(decode=False))
-        before = done
-
-
 def _decode(engine: Engine, steps: int) -> None:
     for _ in range(steps):
-        _raise_errors(engine.step())
-
-
-def _raise_errors(events: Sequence[Event]) -> None:
-    for event in events:
-        if event.error and event.error.startswith(torch.OutOfMemoryError.__name__):
-            raise torch.OutOfMemoryError(event.error)
-        if event.error:
-            raise LongreachError(event.error)
+        for error in filter(None, (event.error for event in engine.step())):
+            out_of_memory = error.startswith(torch.OutOfMemoryError.__name__)
+            raise torch.OutOfMemoryError(error) if out_of_memory else LongreachError(error)
 
 
 def _peak_since_last(device: torch.device) -> int | None:

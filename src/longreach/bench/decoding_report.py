@@ -66,10 +66,6 @@ class Report(Record):
             data = json.loads(path.read_bytes())
         except (ValueError, RecursionError) as error:
             raise LongreachError(f"{path} is not JSON: {error}") from None
-        if isinstance(data, dict) and data.get("version", 1) != 1:
-            raise LongreachError(
-                f"{path} has version {data['version']!r}, but this Longreach reads 1; upgrade it"
-            )
         return cls.parse(data, lambda place: f"{path}: {dotted(place)}".rstrip(": "))
 
     def write(self, path: Path) -> None:

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from longreach.engine.batch import Feed
 from longreach.engine.events import Logprob
+from longreach.engine.flight import Result
 from longreach.engine.request import Request
-from longreach.engine.runner import Result
 from longreach.engine.unmasking import quota
 
 

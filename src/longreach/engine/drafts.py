@@ -102,7 +102,7 @@ class ModelDrafter(Drafter):
                 chunks.append(tokens[:room])
                 room -= len(chunks[-1])
         if chunks:
-            self._runner.prefill(sequences, chunks, [0] * len(chunks))
+            self._runner.prefill(sequences, chunks)
         return [request for request in requests if len(missing(request)) <= count + 1]
 
     def _feed(self, request: Request, drafted: int) -> Feed:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from longreach.engine.batch import Feed
 from longreach.engine.budget import Budget
@@ -17,9 +18,10 @@ from longreach.engine.checks import check_draft, check_request, sampled_ids
 from longreach.engine.decoders import BlockDecoder, Decoder, Progress, TokenDecoder
 from longreach.engine.drafts import Drafter, ModelDrafter, NgramDrafter
 from longreach.engine.events import Event, Statistics, Totals
+from longreach.engine.flight import Flight
 from longreach.engine.rehearsal import rehearsal
 from longreach.engine.request import Request
-from longreach.engine.runner import Flight, Runner
+from longreach.engine.runner import Runner
 from longreach.engine.scheduler import Scheduler
 from longreach.engine.settings import Options, Sampling
 from longreach.errors import LongreachError
@@ -50,22 +52,22 @@ class Engine:
         **options: Any,
     ) -> None:
         self.spec, self.tokenizer, self._device = network.spec, tokenizer, network.device
-        self._options = Options.parse(options)
+        chosen = Options.parse(options)
         self._weights = Weights(dict(network.named_parameters()))
-        self._limit = sampled_ids(self.spec, tokenizer)
-        check_draft(network, draft, self._limit)
+        limit = sampled_ids(self.spec, tokenizer)
+        check_draft(network, draft, limit)
         networks = [network, draft] if isinstance(draft, Network) else [network]
-        self.budget = Budget.plan(networks, self._options)
-        self._draft_tokens = self._options.draft_tokens if draft else 0
+        self.budget = budget = Budget.plan(networks, chosen)
+        self._draft_tokens = chosen.draft_tokens if draft else 0
         self._drafter: Drafter | None = NgramDrafter() if draft == "ngram" else None
         with self._computing():
-            self._runner = self._make_runner(network, self._draft_tokens)
+            self._runner = Runner(network, budget, limit, self._draft_tokens, chosen.graphs)
             if isinstance(draft, Network):
                 # It learns of each pass's last token one pass later, so it can be one more behind.
-                runner = self._make_runner(draft, self._draft_tokens + 1)
-                self._drafter = ModelDrafter(runner, self.budget.chunk_tokens)
-        overlap = self._options.overlap
-        self._overlap = not draft and (self._device.type == "cuda" if overlap is None else overlap)
+                runner = Runner(draft, budget, limit, self._draft_tokens + 1, chosen.graphs)
+                self._drafter = ModelDrafter(runner, budget.chunk_tokens)
+        # Launching a pass before the last one's tokens are read keeps a GPU from waiting.
+        self._runs_ahead = self._device.type == "cuda" and not draft
         self._scheduler = Scheduler(self.cache, self.budget)
         self._decoders: dict[int, Decoder] = {}
         self._flying: tuple[Flight, list[tuple[Decoder, Feed]]] | None = None
@@ -111,9 +113,17 @@ class Engine:
         seed = int(torch.randint(2**62, ())) if sampling.seed is None else sampling.seed % 2**64
         open_tokens = 1 if self.spec.objective == "ar" else len(prompt) % self.spec.block_size
         request = Request(
-            next(self._ids), ids, sampling, seed, watch,
-            self.tokenizer, len(ids) - open_tokens, set(map(int, boundaries)), state, resumed,
-        )  # fmt: skip
+            id=next(self._ids),
+            prompt=ids,
+            sampling=sampling,
+            seed=seed,
+            watch=watch,
+            tokenizer=self.tokenizer,
+            prefill_end=len(ids) - open_tokens,
+            cuts=set(map(int, boundaries)),
+            origin=state,
+            resumed=resumed,
+        )
         self._scheduler.add(request)
         return request.id
 
@@ -126,20 +136,20 @@ class Engine:
         self._events = [event for event in self._events if event.request != request]
         return found is not None
 
-    def step(self, *, decode: bool = True) -> list[Event]:
-        """Admit what fits, prefill one chunk and, if `decode`, advance the rest by one pass."""
+    def step(self) -> list[Event]:
+        """Admit what fits, prefill one chunk, and advance every prefilled request by one pass."""
         with self._computing():
-            for request in self._scheduler.admit():
-                with self._failing([request]):
-                    self._open(request)
-            if chunks := self._scheduler.chunks():
-                with self._failing([request for request, _ in chunks]):
-                    self._prefill(chunks)
-            if decode:
-                with self._failing([decoder.request for decoder in self._decoders.values()]):
-                    self._decode()
+            self._admit_and_prefill()
+            with self._failing([decoder.request for decoder in self._decoders.values()]):
+                self._decode()
         events, self._events = self._events, []
         return events
+
+    def prefill_all(self) -> None:
+        """Prefill every request that fits, and decode none. Events wait for the next `step`."""
+        with self._computing():
+            while self._admit_and_prefill():
+                pass
 
     def drain(self) -> Iterator[Event]:
         """Step until nothing is left. A request that fails raises."""
@@ -186,19 +196,22 @@ class Engine:
             graphs=self._runner.graph_count,
         )
 
-    def _make_runner(self, network: Network, drafts: int) -> Runner:
-        budget = self.budget
-        return Runner(
-            network, budget.cache(network), self._limit, budget.max_batch, budget.max_context,
-            drafts, self._options.graphs,
-        )  # fmt: skip
-
     def _resumable(self, state: State) -> int:
         """The length of a state that a request may continue."""
         if state.batch_size != 1:
             raise LongreachError("a request continues one sequence; take it with state.select")
         state.bind(self.spec, self.cache.dtype, self._device, self._weights)
         return state.lengths[0]
+
+    def _admit_and_prefill(self) -> bool:
+        """Whether there was a chunk to prefill."""
+        for request in self._scheduler.admit():
+            with self._failing([request]):
+                self._open(request)
+        if chunks := self._scheduler.chunks():
+            with self._failing([request for request, _ in chunks]):
+                self._prefill(chunks)
+        return bool(chunks)
 
     def _open(self, request: Request) -> None:
         self._runner.attach(request.sequence)
@@ -214,23 +227,31 @@ class Engine:
         self._start_if_prefilled(request)
 
     def _prefill(self, chunks: Sequence[tuple[Request, int]]) -> None:
-        spans = [(r, r.sequence.length, r.sequence.length + size) for r, size in chunks]
-        hidden = self._runner.prefill(
-            [request.sequence for request, _ in chunks],
-            [request.tokens[start:end] for request, start, end in spans],
-            [0 if request.sampling.prompt_logprobs is None else size for request, size in chunks],
-        )
-        for (request, start, end), rows in zip(spans, hidden, strict=True):
-            self._totals.prefilled_tokens += end - start
-            if (top := request.sampling.prompt_logprobs) is not None:
-                following = torch.from_numpy(request.prompt[start + 1 : end + 1])
-                scored = self._runner.score(rows, following, top).read()
-                if not all(isfinite(entry.value) for entry in scored):
-                    self._fail(request, _NOT_FINITE)
-                    continue
-                request.prompt_logprobs += scored
-            self._scheduler.prefilled(request)
-            self._start_if_prefilled(request)
+        sequences = [request.sequence for request, _ in chunks]
+        ids = [r.tokens[r.sequence.length : r.sequence.length + size] for r, size in chunks]
+        wanted = [0 if r.sampling.prompt_logprobs is None else size for r, size in chunks]
+        if any(wanted):
+            hidden = self._runner.prefill_with_rows(sequences, ids, wanted)
+            for (request, _), rows in zip(chunks, hidden, strict=True):
+                self._score_prompt(request, rows)
+        else:
+            self._runner.prefill(sequences, ids)
+        for request, size in chunks:
+            self._totals.prefilled_tokens += size
+            if request.id in self._scheduler.running:
+                self._scheduler.prefilled(request)
+                self._start_if_prefilled(request)
+
+    def _score_prompt(self, request: Request, rows: Tensor) -> None:
+        """Score the token that follows each of the `rows` just prefilled, if the request asks."""
+        top, end = request.sampling.prompt_logprobs, request.sequence.length + 1
+        if top is None:
+            return
+        following = torch.from_numpy(request.prompt[end - len(rows) : end])
+        scored = self._runner.score(rows, following, top).read()
+        request.prompt_logprobs += scored
+        if not all(isfinite(entry.value) for entry in scored):
+            self._fail(request, _NOT_FINITE)
 
     def _start_if_prefilled(self, request: Request) -> None:
         if request.to_prefill:
@@ -252,7 +273,7 @@ class Engine:
         self._totals.passes += bool(feeds)
         if earlier:
             self._land(*earlier)
-        if self._overlap and all(decoder.plans_ahead for decoder in decoders):
+        if self._runs_ahead and all(decoder.plans_ahead for decoder in decoders):
             self._flying = launched
         elif launched:
             self._land(*launched)
@@ -285,9 +306,15 @@ class Engine:
         block = progress.block if request.watch else None
         if taken or finish or block or request.prompt_logprobs:
             event = Event(
-                request.id, progress.tokens[:taken], text, progress.logprobs[:taken],
-                request.prompt_logprobs, finish, None, request.cached_tokens, block,
-            )  # fmt: skip
+                request=request.id,
+                token_ids=progress.tokens[:taken],
+                text=text,
+                logprobs=progress.logprobs[:taken],
+                prompt_logprobs=request.prompt_logprobs,
+                finish=finish,
+                cached_tokens=request.cached_tokens,
+                block=block,
+            )
             self._events.append(event)
             request.prompt_logprobs = []
         if finish:

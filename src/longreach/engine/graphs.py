@@ -1,8 +1,9 @@
-"""CUDA graphs: a few padded shapes, each captured once over a buffer of its own."""
+"""CUDA graphs, each captured once for a shape of call, over a buffer of its own."""
 
 import gc
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from threading import Lock, get_ident
@@ -11,54 +12,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longreach.engine.batch import Inputs, Packed, Shape
-from longreach.ops.backend import pick
+from longreach.engine.batch import Packed
+from longreach.ops.backend import pick, warn_slow
 
-Forward = Callable[[Inputs, Shape], tuple[Tensor, ...]]
+Forward = Callable[[Packed, Tensor], tuple[Tensor, ...]]
 
 _capturing = Lock()
 # cuBLAS keeps a workspace for every stream that it has seen, so all engines share one.
 _side_stream = cache(torch.cuda.Stream)
-
-
-class Buckets:
-    """Rounds passes up to few shapes.
-
-    A narrow feed is one block: a token to decode, or a block to denoise. A wide one also commits
-    what came before: a finished block, or the drafts last accepted. Wide feeds come first, so
-    requests that are out of phase do not all pay for the width of one.
-    """
-
-    def __init__(self, max_batch: int, block_size: int, diffusion: bool, drafts: int) -> None:
-        # Steps of at most a half up to 32, and of 16 from there.
-        sizes = (1, 2, 4, 8, 12, 16, 24, *range(32, max_batch, 16))
-        self._sizes = [*(size for size in sizes if size < max_batch), max_batch]
-        self._block_size, self._diffusion, self._drafts = block_size, diffusion, drafts
-
-    def fit(self, counts: Sequence[int]) -> Shape:
-        """The least shape that holds feeds of these falling `counts`."""
-        size = next(size for size in self._sizes if size >= len(counts))
-        wide = sum(count > self._block_size for count in counts)
-        return self._shape(size, next(n for n in self._wide_counts(size) if n >= wide))
-
-    def __iter__(self) -> Iterator[Shape]:
-        """Every shape, largest first, so that later captures reuse the memory of earlier ones."""
-        for size in reversed(self._sizes):
-            yield from (self._shape(size, wide) for wide in reversed(self._wide_counts(size)))
-
-    def _wide_counts(self, size: int) -> list[int]:
-        if self._diffusion:
-            return sorted({0, -(-size // 4), size})
-        return [0, size] if self._drafts else [0]
-
-    def _shape(self, size: int, wide: int) -> Shape:
-        block = self._block_size
-        if self._diffusion:
-            counts = (2 * block,) * wide + (block,) * (size - wide)
-            return Shape(counts, block, "some" if wide else "none")
-        if wide:
-            return Shape((2 * self._drafts + 1,) * size, self._drafts + 1, "some")
-        return Shape((1,) * size, 1, "all")
+# Enough to keep the device busy. With more, a new request would wait behind a whole long prompt.
+_MOST_QUEUED = 2
 
 
 class _Captured(NamedTuple):
@@ -68,36 +31,59 @@ class _Captured(NamedTuple):
 
 
 class Graphs:
-    """Graphs share one memory pool, so a replay's outputs last only until the next replay."""
+    """The graphs for one kind of `work`, on the device of `weight`.
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._pool = torch.cuda.graph_pool_handle()
-        self.captured: dict[Shape, _Captured] = {}
+    They share one memory pool, so a replay's outputs last only until the next replay.
+    """
 
-    def capture(self, forward: Forward, shape: Shape, harmless: Packed) -> bool:
-        """`harmless` is run first, to compile the kernels. False if `forward` waits for the device.
+    def __init__(self, work: str, weight: Tensor, enabled: bool) -> None:
+        self._work, self._device = work, weight.device
+        # Portable code reads lengths on the host.
+        self._enabled = enabled and weight.is_cuda and pick(weight) == "triton"
+        self._pool = torch.cuda.graph_pool_handle() if self._enabled else None
+        self._captured: dict[Hashable, _Captured] = {}
+        self._queued: deque[torch.cuda.Event] = deque()
 
-        That is found out beforehand, because a capture that fails leaves torch unfit for use.
+    def __len__(self) -> int:
+        return len(self._captured)
+
+    def __contains__(self, shape: Hashable) -> bool:
+        return shape in self._captured
+
+    def capture(self, shape: Hashable, forward: Forward, harmless: Callable[[], Packed]) -> bool:
+        """Whether `shape` can be replayed, after capturing it if need be.
+
+        `forward` first runs on the `harmless` inputs. That compiles its kernels and shows whether
+        it waits for the device, which must be known: a failed capture leaves torch unfit for use.
         """
-        buffer = harmless.buffer.to(self._device)
-        inputs, graph = harmless.views(buffer), torch.cuda.CUDAGraph()
+        if shape in self._captured or not self._enabled:
+            return shape in self._captured
+        packed, graph = harmless(), torch.cuda.CUDAGraph()
+        buffer = packed.buffer.to(self._device)
         with _capture_stream(self._device):
             # A first run may wait while it fills a cache.
-            if all(_waits(lambda: forward(inputs, shape)) for _ in range(2)):
+            if all(_waits(lambda: forward(packed, buffer)) for _ in range(2)):
+                self._enabled = False
+                warn_slow(
+                    f"{self._work} runs without CUDA graphs, because a layer waits for the device; "
+                    'torch.cuda.set_sync_debug_mode("error") shows where'
+                )
                 return False
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
-                outputs = forward(inputs, shape)
+                outputs = forward(packed, buffer)
             finally:
                 graph.capture_end()
-        self.captured[shape] = _Captured(graph, buffer, outputs)
+        self._captured[shape] = _Captured(graph, buffer, outputs)
         return True
 
-    def replay(self, shape: Shape, packed: Packed) -> tuple[Tensor, ...]:
-        graph, buffer, outputs = self.captured[shape]
+    def replay(self, shape: Hashable, packed: Packed) -> tuple[Tensor, ...]:
+        if len(self._queued) == _MOST_QUEUED:
+            self._queued.popleft().synchronize()
+        graph, buffer, outputs = self._captured[shape]
         buffer.copy_(packed.buffer.pin_memory(), non_blocking=True)
         graph.replay()
+        self._queued.append(torch.cuda.current_stream(self._device).record_event())
         return outputs
 
 
@@ -128,8 +114,3 @@ def _waits(run: Callable[[], object]) -> bool:
         finally:
             torch.cuda.set_sync_debug_mode(mode)
     return any(who == get_ident() and "called a synchronizing" in text for who, text in heard)
-
-
-def graphs_for(weight: Tensor) -> Graphs | None:
-    """None unless the kernels run where `weight` is: portable code reads lengths on the host."""
-    return Graphs(weight.device) if weight.is_cuda and pick(weight) == "triton" else None

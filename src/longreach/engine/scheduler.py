@@ -15,6 +15,8 @@ from longreach.state.cache import PAGE_SIZE, pages_for
 # A long prompt is often a document and then a question. Snapshots this far before its end bound
 # what another question has to repeat by a small multiple of the first one's length.
 _TAILS = (32, 128, 512, 2048)
+# With a snapshot after every chunk, one long prompt would evict those of all other prompts.
+_MOST_CHUNK_SNAPSHOTS = 8
 # A request waits for a prefill in progress if that saves it this many tokens.
 _WORTH_WAITING = 256
 
@@ -25,7 +27,7 @@ class Scheduler:
         self.prefixes = PrefixStore(cache, budget.snapshots)
         self.waiting: dict[int, Request] = {}
         self.running: dict[int, Request] = {}
-        self._changed = False
+        self._changed = False  # whether a request that had to wait might now be admitted
 
     def add(self, request: Request) -> None:
         self.waiting[request.id] = request
@@ -34,8 +36,10 @@ class Scheduler:
     def admit(self) -> list[Request]:
         """Give waiting requests their slots and pages, for as long as there is room."""
         admitted: list[Request] = []
-        changed, self._changed = self._changed, False
-        for request in list(self.waiting.values()) if changed else ():
+        if not self._changed:
+            return admitted
+        self._changed = False
+        for request in list(self.waiting.values()):
             if len(self.running) == self._budget.max_batch:
                 break
             match = Match()
@@ -101,14 +105,15 @@ class Scheduler:
         return True
 
     def _cuts(self, request: Request, match: Match) -> set[int]:
-        """The caller's boundaries, chunk boundaries, the end, and where another prompt parted."""
+        """The lengths at which the request's prefill pauses for a snapshot."""
         end, chunk = request.prefill_end, self._budget.chunk_tokens
         if self.prefixes.divisible:
             return {end}
-        cuts = {*request.cuts, *range(chunk, end, chunk), end}
-        cuts.update(end - tail for tail in _TAILS if 16 * tail <= end - match.length)
+        spacing = chunk * (1 + end // (chunk * _MOST_CHUNK_SNAPSHOTS))
+        cuts = {*request.cuts, *range(spacing, end, spacing), end}
+        cuts.update(end - tail for tail in _TAILS if 8 * tail <= end - match.length)
         if match.common >= match.length + PAGE_SIZE:
-            cuts.add(match.common)
+            cuts.add(match.common)  # where an earlier prompt parted from this one
         return {cut - cut % self._cache.spec.block_size for cut in cuts if cut <= end}
 
     def _follows_another(self, request: Request, match: Match) -> bool:

@@ -41,7 +41,7 @@ class Options(Record):
 
     `memory` is the cache's budget in bytes; `max_batch` and `snapshots` shrink to fit it.
     `max_context` bounds a request's prompt and output together. A step prefills at most
-    `chunk_tokens`. With `overlap`, a pass is launched before the last one's tokens are read.
+    `chunk_tokens`. `graphs` allows CUDA graphs, and on a CPU recorded passes.
     """
 
     max_batch: PositiveInt = 32
@@ -51,4 +51,3 @@ class Options(Record):
     snapshots: NonNegativeInt = 64
     draft_tokens: int = Field(4, ge=1, le=31)
     graphs: bool = True
-    overlap: bool | None = None
