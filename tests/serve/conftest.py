@@ -11,5 +11,5 @@ def hybrid():
 
 @pytest.fixture(scope="session")
 def server(hybrid):
-    with running(hybrid, max_batch=16, max_context=100_000, body_bytes=200_000) as served:
+    with running(hybrid, max_batch=16, max_context=100_000, max_body_bytes=200_000) as served:
         yield served

@@ -4,9 +4,7 @@ import re
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from threading import Event
 
 import httpx
 import openai
@@ -46,18 +44,14 @@ def running(model, max_batch=4, max_context=4096, api_key=None, warm_up=None, **
     engine = model.engine(max_batch=max_batch, max_context=max_context, memory=2**28)
     if warm_up:
         engine.warm_up = warm_up
-    interval = sys.getswitchinterval()
-    with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor(1) as thread:
-        service = Service(model, engine, "m", Limits(**limits))
-        server, ready, url = Server(service, listener, api_key), Event(), url_of(listener)
-        serving = thread.submit(server.run, ready.set)
-        try:
-            assert warm_up or ready.wait(300)
-            yield Served(url, engine=engine, service=service)
-        finally:
-            server.stop()
-            serving.result()
-            sys.setswitchinterval(interval)
+    service = Service(model, engine, "m", Limits(**limits))
+    with (
+        listen("127.0.0.1", 0) as listener,
+        Server(service, listener, api_key).in_thread() as ready,
+    ):
+        if not warm_up:
+            ready.result(300)
+        yield Served(url_of(listener), engine=engine, service=service)
 
 
 @contextmanager

@@ -50,18 +50,20 @@ def test_a_client_that_leaves_frees_its_slot(server, body):
 
 
 def test_a_full_queue_is_refused_until_a_waiting_client_leaves(hybrid):
-    with running(hybrid, max_batch=1, max_context=100_000, queue=1) as served:
+    with running(hybrid, max_batch=1, max_context=100_000, max_queue=1) as served:
         with sent(served, ENDLESS):
             with sent(served, ENDLESS):
                 served.wait_for(slots_used=1, queue_depth=1)
                 refused = served.http.post(TEXT, json=SHORT)
             served.wait_for(slots_used=1, queue_depth=0)
+        never = served.http.post(TEXT, json=SHORT | {"n": 3})
+        assert (never.status_code, "limit of 2" in never.text) == (400, True)
         assert (refused.status_code, "limit of 1" in refused.text) == (429, True)
         assert served.http.post(TEXT, json=SHORT).status_code == 200
 
 
 def test_clients_that_stall_are_dropped(hybrid):
-    with running(hybrid, max_context=100_000, patience=0.3) as served:
+    with running(hybrid, max_context=100_000, client_timeout=0.3) as served:
         with sent(served, SHORT, withheld=3) as connection:
             assert connection.recv(12) == b"HTTP/1.1 408"
         # Echoed log-probabilities are enough bytes to fill the buffers between the two ends.

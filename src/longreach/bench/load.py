@@ -1,22 +1,24 @@
-"""A bounded load of streamed completions, and its throughput and latencies. Needs no torch."""
+"""A bounded load of streamed completions, and its throughput and latencies. Needs no torch.
 
-import asyncio
+Each client is a thread with a plain `http.client` connection. Richer clients spend milliseconds
+on a request, which in a burst would count against the server.
+"""
+
 import json
 import random
 import time
-from collections.abc import Iterator
-from contextlib import AsyncExitStack
-from dataclasses import dataclass, replace
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import numpy as np
 
 from longreach.errors import LongreachError
 
-try:
-    import httpx
-except ModuleNotFoundError:
-    raise LongreachError("bench serve needs httpx: pip install 'longreach[serve]'") from None
+_CONNECTIONS = {"http": HTTPConnection, "https": HTTPSConnection}
 
 
 @dataclass(frozen=True)
@@ -29,61 +31,99 @@ class Load:
     max_tokens: int
     timeout: float
 
-    def prompts(self) -> Iterator[list[int]]:
+    def prompt(self) -> list[int]:
         """Fresh random ids, so that no prompt finds a saved prefix, even from an earlier run."""
-        return (random.choices(range(256), k=self.prompt_tokens) for _ in range(self.requests))
+        return random.choices(range(256), k=self.prompt_tokens)
 
 
-@dataclass(frozen=True)
-class _Answer:
+class _Answer(NamedTuple):
+    """Seconds to the first token and to the end, and the number of tokens."""
+
     first_token: float
     whole: float
     tokens: int
 
 
+class _Clients:
+    def __init__(self, load: Load, url: str, api_key: str | None) -> None:
+        address = urlsplit(url)
+        if address.scheme not in _CONNECTIONS:
+            raise LongreachError(f"the URL must begin with http:// or https://, got {url!r}")
+        self._load, self._unsent = load, iter(range(load.requests))
+        self._route = address.path.rstrip("/").removesuffix("/v1") + "/v1/completions"
+        self._headers = {"content-type": "application/json"}
+        if api_key:
+            self._headers["authorization"] = f"Bearer {api_key}"
+        self._deadline = time.perf_counter() + load.timeout
+        self.connections = [
+            _CONNECTIONS[address.scheme](address.netloc, timeout=load.timeout)
+            for _ in range(load.concurrency)
+        ]
+        self.answers: list[_Answer] = []
+        self.refusals: list[str] = []
+
+    def connect(self, connection: HTTPConnection) -> None:
+        """One short request, which has both ends load what they need."""
+        self._complete(connection, min(2, self._load.max_tokens))
+
+    def work(self, connection: HTTPConnection) -> None:
+        with closing(connection):
+            for _ in self._unsent:
+                outcome = self._complete(connection, self._load.max_tokens)
+                if isinstance(outcome, _Answer):
+                    self.answers.append(outcome)
+                else:
+                    self.refusals.append(outcome)
+
+    def close(self) -> None:
+        """Have every client give up at its next line."""
+        self._deadline = 0.0
+
+    def _complete(self, connection: HTTPConnection, max_tokens: int) -> _Answer | str:
+        """The answer's timings, or why there was no answer."""
+        body = {
+            "prompt": self._load.prompt(), "max_tokens": max_tokens, "temperature": 0,
+            "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True},
+        }  # fmt: skip
+        began, first, last = self._now(), 0.0, b""
+        connection.request("POST", self._route, json.dumps(body).encode(), self._headers)
+        response = connection.getresponse()
+        if response.status != 200:
+            text = response.read().decode(errors="replace")
+            return f"the server answered {response.status}: {text:.300}"
+        for line in response:
+            now = self._now()
+            if line.startswith(b"data: {"):
+                first, last = first or now, line.removeprefix(b"data: ")
+        if usage := json.loads(last or "{}").get("usage"):
+            return _Answer(first - began, self._now() - began, usage["completion_tokens"])
+        return f"a stream ended without its usage: {last.decode(errors='replace'):.300}"
+
+    def _now(self) -> float:
+        if (now := time.perf_counter()) > self._deadline:
+            raise TimeoutError
+        return now
+
+
 def send(load: Load, url: str, api_key: str | None) -> dict[str, Any]:
     """Run the load against the server at `url`."""
     try:
-        return asyncio.run(asyncio.wait_for(_send(load, url, api_key), load.timeout))
+        clients = _Clients(load, url, api_key)
+        with ThreadPoolExecutor(load.concurrency) as threads, closing(clients):
+            list(threads.map(clients.connect, clients.connections))
+            began = time.perf_counter()
+            list(threads.map(clients.work, clients.connections))
+            seconds = time.perf_counter() - began
     except TimeoutError:
         raise LongreachError(f"the load was not served within {load.timeout:g} seconds") from None
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise LongreachError(f"cannot use the server at {url}: {error!r}") from None
-
-
-async def _send(load: Load, url: str, api_key: str | None) -> dict[str, Any]:
-    base = url.rstrip("/").removesuffix("/v1")
-    headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
-    options: dict[str, Any] = {"timeout": None, "trust_env": False, "headers": headers}
-    prompts, answers, refusals = load.prompts(), [], []
-
-    async def client(session: httpx.AsyncClient) -> None:
-        for prompt in prompts:
-            try:
-                answers.append(await _complete(session, prompt, load.max_tokens))
-            except LongreachError as refusal:
-                refusals.append(refusal)
-
-    async with AsyncExitStack() as stack:
-        # A pool for each: one shared pool takes time in proportion to its size on every request.
-        options |= {"base_url": base, "verify": httpx.create_ssl_context()}
-        sessions = [
-            await stack.enter_async_context(httpx.AsyncClient(**options))
-            for _ in range(load.concurrency)
-        ]
-        # One untimed request each connects the clients, and has both ends load what they need.
-        first = zip(sessions, replace(load, requests=load.concurrency).prompts(), strict=True)
-        opening = (_complete(session, ids, min(2, load.max_tokens)) for session, ids in first)
-        await asyncio.gather(*opening, return_exceptions=True)
-        began = time.perf_counter()
-        await asyncio.gather(*map(client, sessions))
-        seconds = time.perf_counter() - began
-    if not answers:
-        raise refusals[0]
+    except (OSError, HTTPException, ValueError) as error:
+        raise LongreachError(f"cannot use the server at {url}: {error}") from None
+    if not (answers := clients.answers):
+        raise LongreachError(clients.refusals[0])
     between = [(a.whole - a.first_token) / max(a.tokens - 1, 1) for a in answers]
     return {
         "requests": len(answers),
-        "failed": len(refusals),
+        "failed": len(clients.refusals),
         "seconds": seconds,
         "requests_per_second": len(answers) / seconds,
         "tokens_per_second": sum(answer.tokens for answer in answers) / seconds,
@@ -91,25 +131,6 @@ async def _send(load: Load, url: str, api_key: str | None) -> dict[str, Any]:
         "per_token_ms": _spread(between),
         "request_ms": _spread([answer.whole for answer in answers]),
     }
-
-
-async def _complete(session: httpx.AsyncClient, prompt: list[int], max_tokens: int) -> _Answer:
-    body = {
-        "prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True,
-        "stream": True, "stream_options": {"include_usage": True},
-    }  # fmt: skip
-    began, first, last = time.perf_counter(), 0.0, ""
-    async with session.stream("POST", "/v1/completions", json=body) as response:
-        if response.status_code != 200:
-            answer = (await response.aread()).decode(errors="replace")
-            raise LongreachError(f"the server answered {response.status_code}: {answer:.300}")
-        async for line in response.aiter_lines():
-            if line.startswith("data: {"):
-                first, last = first or time.perf_counter(), line
-    usage = json.loads(last.removeprefix("data: ") or "{}").get("usage")
-    if not usage:
-        raise LongreachError(f"a stream ended without its usage: {last:.300}")
-    return _Answer(first - began, time.perf_counter() - began, usage["completion_tokens"])
 
 
 def _spread(seconds: list[float]) -> dict[str, float]:

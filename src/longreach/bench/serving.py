@@ -1,10 +1,8 @@
-"""One load through the bare engine and through the server, to show what HTTP costs."""
+"""One load through the server and through the bare engine, to show what HTTP costs."""
 
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from itertools import islice
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
-from threading import Event
 from typing import Any
 
 from longreach.api import Model
@@ -20,36 +18,28 @@ def measure(model: Model, load: Load) -> dict[str, Any]:
         max_batch=load.concurrency, max_context=load.prompt_tokens + load.max_tokens
     )
     with (
-        listen("127.0.0.1", 0) as listener,
         ProcessPoolExecutor(1, get_context("spawn")) as clients,
-        ThreadPoolExecutor(1) as thread,
+        listen("127.0.0.1", 0) as listener,
+        Server(Service(model, engine, "bench", Limits()), listener).in_thread() as ready,
     ):
-        server, ready = Server(Service(model, engine, "bench", Limits()), listener, None), Event()
-        serving = thread.submit(server.run, ready.set)
-        serving.add_done_callback(lambda _: ready.set())
-        try:
-            ready.wait()
-            served = (
-                {}
-                if serving.done()
-                else clients.submit(send, load, url_of(listener), None).result()
-            )
-        finally:
-            server.stop()
-        serving.result()
+        ready.result()
+        served = clients.submit(send, load, url_of(listener), None).result()
     engine.clear_prefixes()
-    bare = _tokens_per_second(engine, load)
+    bare = engine_tokens_per_second(engine, load)
     share = served["tokens_per_second"] / bare
     return served | {"engine_tokens_per_second": bare, "share_of_engine": share}
 
 
-def _tokens_per_second(engine: Engine, load: Load) -> float:
+def engine_tokens_per_second(engine: Engine, load: Load) -> float:
+    """Each request that ends is replaced at once, with no client to wait for."""
     sampling = Sampling(max_tokens=load.max_tokens, temperature=0, ignore_eos=True)
-    prompts, tokens, began = load.prompts(), 0, time.perf_counter()
-    for prompt in islice(prompts, load.concurrency):
-        engine.submit(prompt, sampling)
+    tokens, began = 0, time.perf_counter()
+    for _ in range(min(load.requests, load.concurrency)):
+        engine.submit(load.prompt(), sampling)
+    unsent = load.requests - load.concurrency
     for event in engine.drain():
         tokens += len(event.token_ids)
-        for prompt in islice(prompts, int(event.finish is not None)):
-            engine.submit(prompt, sampling)
+        if event.finish and unsent > 0:
+            engine.submit(load.prompt(), sampling)
+            unsent -= 1
     return tokens / (time.perf_counter() - began)

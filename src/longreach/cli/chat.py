@@ -4,14 +4,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from longreach.api import Model
 from longreach.cli.common import print_json, stderr
+from longreach.engine import Completion, Sampling
+from longreach.engine.transcript import MessageText
 from longreach.errors import LongreachError
-
-if TYPE_CHECKING:
-    from longreach.api import Model
-    from longreach.engine import Completion, Sampling
 
 _REPLY_TOKENS = 512
 _HELP = "/clear forgets the conversation, and /exit or Ctrl-D ends it. Ctrl-C stops a reply."
@@ -21,7 +20,7 @@ class Conversation:
     """The messages so far, and an engine whose snapshots hold their state between turns."""
 
     def __init__(
-        self, model: "Model", sampling: "Sampling", system: str | None, **options: Any
+        self, model: Model, sampling: Sampling, system: str | None, **options: Any
     ) -> None:
         self._tokenizer = model.tokenizer
         self._engine = model.engine(max_batch=1, snapshots=4, **options)
@@ -35,42 +34,39 @@ class Conversation:
     def clear(self) -> None:
         self.messages = list(self._opening)
 
-    def reply(self, text: str, show: Callable[[str], None]) -> "Completion":
+    def reply(self, text: str, show: Callable[[str], None]) -> Completion:
         """Answer `text`. A turn that fails or is interrupted leaves no trace."""
-        from longreach.engine import Completion
-
         messages = [*self.messages, {"role": "user", "content": text}]
         request = self._engine.submit(self._tokenizer.encode_chat(messages), self._sampling)
-        events, begun = [], False
+        events, message, content = [], MessageText(self._tokenizer), ""
         try:
             for event in self._engine.drain():
                 events.append(event)
-                show(event.text if begun else event.text.removeprefix(" "))
-                begun = begun or bool(event.text)
+                piece = message.add(event.text, event.token_ids)
+                content += piece
+                show(piece)
         finally:
             self._engine.cancel(request)
-        completion = Completion.of(events)
-        content = self._tokenizer.reply_text(completion.text, completion.token_ids)
         self.messages = [*messages, {"role": "assistant", "content": content}]
-        return completion
+        return Completion.of(events)
 
 
 def converse(
-    model: "Model",
-    sampling: "Sampling",
+    model: Model,
+    sampling: Sampling,
     first: str | None,
     system: str | None,
-    as_json: bool,
+    show: Callable[[str], None] | None,
     **options: Any,
 ) -> None:
-    """Answer `first`, then each line of stdin. With `as_json`, print the whole at the end."""
+    """Answer `first`, then each line of stdin. Without `show`, print it all as JSON at the end."""
     conversation = Conversation(model, sampling, system, **options)
+    as_json, show = show is None, show or (lambda piece: None)
     interactive = sys.stdin is not None and sys.stdin.isatty() and not as_json
     if model.tokenizer.template is None:
         stderr.print("This model has no chat template; it continues a plain transcript.")
     if interactive:
         stderr.print(_HELP, style="dim")
-    show = (lambda piece: None) if as_json else _show
     turns = []
     for text in _messages(first, interactive, conversation.clear):
         try:
@@ -124,8 +120,3 @@ def _piped() -> Iterator[str]:
             yield line.rstrip("\r\n").removeprefix("\ufeff")
     except UnicodeDecodeError:
         raise LongreachError(f"stdin is not {sys.stdin.encoding} text") from None
-
-
-def _show(piece: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(piece.encode(encoding, "replace").decode(encoding), end="", flush=True)

@@ -2,11 +2,10 @@
 
 import sys
 import time
-from collections.abc import Iterable
 from contextlib import nullcontext
 from io import BufferedReader
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -21,7 +20,8 @@ from longreach.cli.common import (
 from longreach.errors import LongreachError
 
 if TYPE_CHECKING:
-    from longreach.engine import Event
+    from longreach.api import Model
+    from longreach.engine import Sampling
 
 
 def _option(help: str, *names: str, metavar: str | None = None) -> object:
@@ -73,13 +73,15 @@ def command(
     ):
         if value is not None and not present:
             raise LongreachError(f"{name} needs {needed}")
+    if chat and logprobs is not None:
+        raise LongreachError("--logprobs does not work with --chat")
     if prompt_file is not None:
         if prompt is not None:
             raise LongreachError("give --prompt or --prompt-file, not both")
         prompt = _read(prompt_file)
 
     from longreach.api import load
-    from longreach.engine import Completion, Sampling
+    from longreach.engine import Sampling
 
     settings = {
         "max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p,
@@ -88,38 +90,42 @@ def command(
         "unmasking": unmasking or (None if threshold is None else "threshold"),
     }  # fmt: skip
     settings = {name: value for name, value in settings.items() if value is not None}
+    # Checked before the model loads, and in the names of the flags.
     Sampling.parse(settings, lambda place: f"--{place[0]}".replace("_", "-"))
     model = load(source, device, dtype, ntk_factor=ntk_factor)
     sampling = model.sampling(**settings)
-    options: dict = {} if draft_tokens is None else {"draft_tokens": draft_tokens}
+    options: dict[str, Any] = {} if draft_tokens is None else {"draft_tokens": draft_tokens}
     if draft is not None:
         options["draft"] = draft if draft == "ngram" else load(draft, device, dtype)
     if chat:
         from longreach.cli.chat import converse
 
-        converse(model, sampling, prompt, system, as_json, **options)
-        return
-    ids = model.tokenizer.encode_prompt(prompt or "")
-    watch = not as_json and model.spec.objective == "diffusion" and stdout.is_terminal
-    began = time.perf_counter()
-    events = model.events([ids], sampling, watch=watch, **options)
-    if as_json:
-        completion = Completion.of(list(events))
-        scores = [entry._asdict() for entry in completion.logprobs]
-        print_json({
-            "text": completion.text,
-            "token_ids": completion.token_ids,
-            "finish_reason": completion.finish,
-            "prompt_tokens": len(ids),
-            "seconds": time.perf_counter() - began,
-            **({} if logprobs is None else {"logprobs": scores}),
-        })  # fmt: skip
-    elif watch:
+        converse(model, sampling, prompt, system, None if as_json else _write, **options)
+    elif as_json:
+        print_json(_result(model, prompt or "", sampling, **options))
+    elif model.spec.objective == "diffusion" and stdout.is_terminal:
         from longreach.cli.denoising import show
 
-        show(events, model.tokenizer)
+        show(model.events([prompt or ""], sampling, watch=True, **options), model.tokenizer)
     else:
-        _stream(events)
+        for event in model.events([prompt or ""], sampling, **options):
+            _write(event.text)
+        print()
+
+
+def _result(model: "Model", prompt: str, sampling: "Sampling", **options: Any) -> dict[str, Any]:
+    ids, began = model.tokenizer.encode_prompt(prompt), time.perf_counter()
+    [completion] = model.complete([ids], sampling, **options)
+    result = {
+        "text": completion.text,
+        "token_ids": completion.token_ids,
+        "finish_reason": completion.finish,
+        "prompt_tokens": len(ids),
+        "seconds": time.perf_counter() - began,
+    }
+    if sampling.logprobs is not None:
+        result["logprobs"] = [entry._asdict() for entry in completion.logprobs]
+    return result
 
 
 def _read(path: Path) -> str:
@@ -134,8 +140,7 @@ def _read(path: Path) -> str:
     return text
 
 
-def _stream(events: Iterable["Event"]) -> None:
+def _write(piece: str) -> None:
+    """Print at once, with a question mark for each character that stdout's encoding lacks."""
     encoding = sys.stdout.encoding or "utf-8"
-    for event in events:
-        print(event.text.encode(encoding, "replace").decode(encoding), end="", flush=True)
-    print()
+    print(piece.encode(encoding, "replace").decode(encoding), end="", flush=True)

@@ -1,6 +1,6 @@
 """`longreach serve`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -28,22 +28,24 @@ def command(
     cache_gb: Annotated[
         float | None, typer.Option(min=0.001, max=1e5, help="The cache's memory. [default: spare]")
     ] = None,
-    max_queue: Annotated[int, typer.Option(min=0, help="Sequences that wait.")] = _DEFAULT.queue,
+    max_queue: Annotated[
+        int, typer.Option(min=0, help="Sequences that wait.")
+    ] = _DEFAULT.max_queue,
     max_choices: Annotated[
         int, typer.Option(min=1, help="n × prompts in a request.")
-    ] = _DEFAULT.choices,
+    ] = _DEFAULT.max_choices,
     max_body_bytes: Annotated[
         int, typer.Option(min=1, help="The size of a request.")
-    ] = _DEFAULT.body_bytes,
+    ] = _DEFAULT.max_body_bytes,
     reply_tokens: Annotated[
         int, typer.Option(min=1, help="A chat reply's limit, if its request sets none.")
     ] = _DEFAULT.reply_tokens,
     client_timeout: Annotated[
-        float, typer.Option(min=0.1, help="Seconds that a client may stall.")
-    ] = _DEFAULT.patience,
+        float, typer.Option(min=0.1, max=1e6, help="Seconds that a client may stall.")
+    ] = _DEFAULT.client_timeout,
     drain_timeout: Annotated[
-        float, typer.Option(min=1, help="Seconds that open requests get after SIGTERM.")
-    ] = _DEFAULT.drain,
+        float, typer.Option(min=1, max=1e6, help="Seconds that open requests get after SIGTERM.")
+    ] = _DEFAULT.drain_timeout,
     draft: Annotated[
         str | None, typer.Option(metavar="ngram|MODEL", help="Decode speculatively.")
     ] = None,
@@ -54,18 +56,23 @@ def command(
     if api_key is not None and not (api_key and api_key.isascii() and api_key == api_key.strip()):
         raise LongreachError("--api-key must be ASCII, not empty, and without spaces at its ends")
     context = None if max_context is None else token_count(max_context, "--max-context")
-    limits = Limits.parse({
-        "body_bytes": max_body_bytes, "choices": max_choices, "queue": max_queue,
-        "reply_tokens": reply_tokens, "patience": client_timeout, "drain": drain_timeout,
-    })  # fmt: skip
+    limits = Limits(
+        max_body_bytes=max_body_bytes,
+        max_choices=max_choices,
+        max_queue=max_queue,
+        reply_tokens=reply_tokens,
+        client_timeout=client_timeout,
+        drain_timeout=drain_timeout,
+    )
 
     from longreach.api import load
     from longreach.serve.server import Server, Service, listen, url_of
 
     with listen(host, port) as listener:
         url, model = url_of(listener), load(source, device, dtype)
+        drafter: Any = draft if draft in (None, "ngram") else load(draft, device, dtype)
         engine = model.engine(
-            None if draft is None else "ngram" if draft == "ngram" else load(draft, device, dtype),
+            drafter,
             max_batch=max_batch,
             max_context=context,
             memory=None if cache_gb is None else int(cache_gb * 1e9),

@@ -7,8 +7,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from longreach.serve.bodies import ChatBody, CompletionBody
+from longreach.serve.errors import ApiError
 from longreach.serve.exchange import Exchange, json_response
-from longreach.serve.limits import ApiError
 from longreach.serve.service import Service
 
 

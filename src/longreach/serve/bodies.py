@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
 
 from longreach.errors import LongreachError
-from longreach.serve.limits import ApiError
+from longreach.serve.errors import ApiError
 from longreach.spec.schema import Place, Record, dotted
 
 # Fields of OpenAI's API that never change the answer.

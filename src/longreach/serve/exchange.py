@@ -12,10 +12,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from longreach.engine.events import Event
+from longreach.engine import Event
 from longreach.errors import LongreachError
 from longreach.serve.bodies import ChatBody, CompletionBody
-from longreach.serve.limits import ApiError
+from longreach.serve.errors import ApiError
 from longreach.serve.replies import Reply
 from longreach.serve.service import Service
 from longreach.serve.worker import Job
@@ -23,7 +23,7 @@ from longreach.serve.worker import Job
 T = TypeVar("T")
 # Smaller bodies are tokenised on the event loop, where they never queue behind a long prompt.
 _SMALL_BODY = 4096
-_CLIENT_LEFT = 499
+_CLIENT_LEFT = 499  # nginx's status for it
 
 
 def json_response(body: object, status: int = 200) -> Response:
@@ -42,7 +42,7 @@ class Exchange(Response):
         self._job: Job | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, status = self._service, _CLIENT_LEFT
+        status = 500
         self._send = send
         try:
             try:
@@ -57,10 +57,10 @@ class Exchange(Response):
                 else:
                     await json_response(error.body, status)(scope, receive, send)
         except (ClientDisconnect, TimeoutError):
-            pass
+            status = _CLIENT_LEFT
         finally:
             self._release()
-            service.worker.metrics.responses.labels(status).inc()
+            self._service.worker.metrics.responses.labels(status).inc()
 
     def _release(self) -> None:
         if self._job and self._job.unfinished:
@@ -69,6 +69,7 @@ class Exchange(Response):
         self._job, self._places = None, 0
 
     def _hold(self, places: int) -> None:
+        """Hold this many places in all, or raise if the queue has no room for them."""
         self._service.enter(places - self._places)
         self._places = places
 
@@ -90,19 +91,20 @@ class Exchange(Response):
     async def _read(self, request: Request) -> bytes:
         limits, raw = self._service.limits, bytearray()
         declared, pieces = int(request.headers.get("content-length", 0)), request.stream()
-        while max(declared, len(raw)) <= limits.body_bytes:
+        while max(declared, len(raw)) <= limits.max_body_bytes:
             try:
-                async with asyncio.timeout(limits.patience):
+                async with asyncio.timeout(limits.client_timeout):
                     raw += await anext(pieces)
             except StopAsyncIteration:
                 return bytes(raw)
             except TimeoutError:
-                raise ApiError(408, f"the body stalled for {limits.patience:g} seconds") from None
-        raise ApiError(413, f"the body exceeds the limit of {limits.body_bytes:,} bytes")
+                message = f"the body stalled for {limits.client_timeout:g} seconds"
+                raise ApiError(408, message) from None
+        raise ApiError(413, f"the body exceeds the limit of {limits.max_body_bytes:,} bytes")
 
     async def _answer(self, raw: bytes, request: Request) -> None:
         service, arrived = self._service, time.monotonic()
-        body, reply = await _run(partial(service.plan, self._kind, raw), len(raw) > _SMALL_BODY)
+        body, reply = await _compute(partial(service.plan, self._kind, raw), len(raw) > _SMALL_BODY)
         self._hold(len(reply.orders))
         job = self._job = Job(reply.orders, arrived)
         service.worker.submit(job)
@@ -115,8 +117,8 @@ class Exchange(Response):
         while job.unfinished:
             for index, news in (await job.news()).items():
                 events[index] += news
-        response = await _run(lambda: json_response(reply.whole(events)), bulky)
-        await response(request.scope, request.receive, self._patiently)
+        response = await _compute(lambda: json_response(reply.whole(events)), bulky)
+        await response(request.scope, request.receive, self._send_in_time)
 
     async def _stream(self, job: Job, reply: Reply, bulky: bool, with_usage: bool) -> None:
         headers = [
@@ -124,23 +126,28 @@ class Exchange(Response):
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),
         ]
-        await self._patiently({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._send_in_time({"type": "http.response.start", "status": 200, "headers": headers})
         self._streaming = True
         no_usage_yet = {"usage": None} if with_usage else {}
         while job.unfinished:
-            chunks = await _run(partial(reply.chunks, await job.news()), bulky)
-            await self._send_events([chunk | no_usage_yet for chunk in chunks])
-        await self._send_events([reply.usage_chunk()] if with_usage else [], last=True)
+            chunks = await _compute(partial(reply.chunks, await job.news()), bulky)
+            chunks = [chunk | no_usage_yet for chunk in chunks]
+            if with_usage and not job.unfinished:
+                chunks.append(reply.usage_chunk())
+            await self._send_events(chunks, last=not job.unfinished)
 
-    async def _send_events(self, events: list[dict[str, Any]], last: bool = False) -> None:
-        lines = [*map(json.dumps, events), *["[DONE]"] * last]
+    async def _send_events(self, events: list[dict[str, Any]], last: bool) -> None:
+        lines = [json.dumps(event) for event in events] + (["[DONE]"] if last else [])
         data = "".join(f"data: {line}\n\n" for line in lines).encode()
-        await self._patiently({"type": "http.response.body", "body": data, "more_body": not last})
+        await self._send_in_time(
+            {"type": "http.response.body", "body": data, "more_body": not last}
+        )
 
-    async def _patiently(self, message: Message) -> None:
-        async with asyncio.timeout(self._service.limits.patience):
+    async def _send_in_time(self, message: Message) -> None:
+        async with asyncio.timeout(self._service.limits.client_timeout):
             await self._send(message)
 
 
-async def _run(work: Callable[[], T], slow: bool) -> T:
+async def _compute(work: Callable[[], T], slow: bool) -> T:
+    """Slow work goes to a thread, so that other streams keep flowing."""
     return await asyncio.to_thread(work) if slow else work()

@@ -1,36 +1,20 @@
-"""What the server refuses, and how it says so."""
+"""The server's limits, named as the command's flags are."""
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
-
-from longreach.spec.schema import Record
+from typing import NamedTuple
 
 
-class Limits(Record):
-    """The prompt's limit is the engine's `max_context`.
+class Limits(NamedTuple):
+    """A prompt's limit is not here: it is the engine's `max_context`.
 
-    `queue` counts sequences beyond those that the engine's batch holds, and `choices` those of one
-    request. `reply_tokens` is the length of a chat reply whose request sets none. A client may take
-    `patience` seconds to send or take each piece of data, and a shutdown waits `drain` seconds.
+    `max_queue` counts sequences beyond those that the engine's batch holds, and `max_choices`
+    those of one request. `reply_tokens` bounds a chat reply whose request sets no length. A client
+    may take `client_timeout` seconds to send or take each piece of data, and open requests get
+    `drain_timeout` seconds at a shutdown.
     """
 
-    body_bytes: PositiveInt = 16 * 2**20
-    choices: PositiveInt = 128
-    queue: NonNegativeInt = 1024
-    reply_tokens: PositiveInt = 1024
-    patience: PositiveFloat = 30.0
-    drain: PositiveFloat = 60.0
-
-
-_KINDS = {401: "authentication_error", 429: "rate_limit_error"}
-
-
-class ApiError(Exception):
-    """An answer in OpenAI's error shape."""
-
-    def __init__(
-        self, status: int, message: str, param: str | None = None, code: str | None = None
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        kind = _KINDS.get(status, "invalid_request_error" if status < 500 else "server_error")
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+    max_body_bytes: int = 16 * 2**20
+    max_choices: int = 128
+    max_queue: int = 1024
+    reply_tokens: int = 1024
+    client_timeout: float = 30.0
+    drain_timeout: float = 60.0

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from longreach.engine.events import Statistics
+from longreach.engine import Statistics
 
 _SECONDS = [step * 10.0**power for power in range(-4, 3) for step in (1, 2, 5)]
 # The metric's name, then the engine's statistic and what it means.

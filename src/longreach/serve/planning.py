@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from longreach.api import Model
 from longreach.engine import Engine, Sampling
 from longreach.serve.bodies import Body, ChatBody, CompletionBody
-from longreach.serve.limits import ApiError, Limits
+from longreach.serve.errors import ApiError
+from longreach.serve.limits import Limits
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _SHORTEST_SHARED_TURN = 256
@@ -27,13 +28,15 @@ class Planner:
     def __init__(self, model: Model, engine: Engine, limits: Limits) -> None:
         self._model, self._engine, self._limits = model, engine, limits
         self._tokenizer = model.tokenizer
+        # More than fit in the batch and the queue together could never be admitted.
+        self._max_choices = min(limits.max_choices, engine.budget.max_batch + limits.max_queue)
 
     def orders(self, body: CompletionBody | ChatBody) -> list[Order]:
         """`n` orders for each prompt."""
         count = body.n * (len(body.prompt) if isinstance(body, CompletionBody) else 1)
-        if count > self._limits.choices:
-            limit = self._limits.choices
-            raise ApiError(400, f"{count} choices exceed the limit of {limit} a request", "n")
+        if count > self._max_choices:
+            message = f"{count} choices exceed the limit of {self._max_choices} a request"
+            raise ApiError(400, message, "n")
         if isinstance(body, ChatBody):
             return self._chat(body)
         return [order for prompt in body.prompt for order in self._completion(body, prompt)]

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from longreach.engine import Completion
-from longreach.engine.events import Event, Logprob
-from longreach.serve.limits import ApiError
+from longreach.engine import Completion, Event, Logprob
+from longreach.engine.transcript import MessageText
+from longreach.serve.errors import ApiError
 from longreach.serve.planning import Order
 from longreach.text import TextStream, Tokenizer
 from longreach.text.spelling import Spelling
@@ -20,28 +20,29 @@ _IMPOSSIBLE = -9999.0  # JSON has no infinity
 class Reply(ABC):
     """Formats one request's progress, given as the new events of each choice."""
 
-    prefix: str
-    kinds: tuple[str, str]
+    id_prefix: str
+    whole_kind: str
+    chunk_kind: str
 
     def __init__(
         self, name: str, orders: Sequence[Order], n: int, tokenizer: Tokenizer, spelling: Spelling
     ) -> None:
         self.orders, self.tokenizer, self.spelling = orders, tokenizer, spelling
         self._n, self._generated = n, 0
-        self._head = {"id": f"{self.prefix}-{uuid.uuid4().hex}", "created": int(time.time())}
-        self._head["model"] = name
+        identity = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self._head = {"id": identity, "created": int(time.time()), "model": name}
         self._cached: dict[int, int] = {}
 
     def whole(self, events: Mapping[int, Sequence[Event]]) -> Json:
         choices = [self._choice(index, events[index], False) for index in sorted(events)]
-        return self._head | {"object": self.kinds[0], "choices": choices, "usage": self._usage()}
+        return self._head | {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
 
     def chunks(self, events: Mapping[int, Sequence[Event]]) -> list[Json]:
-        head = self._head | {"object": self.kinds[1]}
+        head = self._head | {"object": self.chunk_kind}
         return [head | {"choices": [self._choice(i, new, True)]} for i, new in events.items()]
 
     def usage_chunk(self) -> Json:
-        return self._head | {"object": self.kinds[1], "choices": [], "usage": self._usage()}
+        return self._head | {"object": self.chunk_kind, "choices": [], "usage": self._usage()}
 
     @abstractmethod
     def content(self, index: int, part: Completion, first: bool, streamed: bool) -> Json:
@@ -69,7 +70,7 @@ class Reply(ABC):
 
 
 class TextReply(Reply):
-    prefix, kinds = "cmpl", ("text_completion", "text_completion")
+    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, *arguments: Any, echo: bool) -> None:
         super().__init__(*arguments)
@@ -116,10 +117,14 @@ class TextReply(Reply):
 
 
 class ChatReply(Reply):
-    prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._messages = [MessageText(self.tokenizer) for _ in self.orders]
 
     def content(self, index: int, part: Completion, first: bool, streamed: bool) -> Json:
-        text = self.tokenizer.reply_text(part.text, part.token_ids) if first else part.text
+        text = self._messages[index].add(part.text, part.token_ids)
         message = {"role": "assistant", "refusal": None} if first else {}
         logprobs = None
         if self.orders[index].sampling.logprobs is not None:

@@ -6,7 +6,9 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
 from longreach.errors import LongreachError
 
@@ -42,28 +44,49 @@ def url_of(listener: socket.socket) -> str:
 
 
 class Server:
-    """`run` returns once SIGTERM, Ctrl-C or `stop` has come and open requests have finished."""
-
-    def __init__(self, service: Service, listener: socket.socket, api_key: str | None) -> None:
+    def __init__(
+        self, service: Service, listener: socket.socket, api_key: str | None = None
+    ) -> None:
         self._worker, self._listener = service.worker, listener
         config = uvicorn.Config(
             build_app(service, api_key),
             lifespan="off",
             ws="none",
             log_level="warning",
+            access_log=False,
             timeout_keep_alive=75,  # longer than clients and load balancers keep theirs
-            timeout_graceful_shutdown=math.ceil(service.limits.drain),
+            timeout_graceful_shutdown=math.ceil(service.limits.drain_timeout),
         )
         self._http = uvicorn.Server(config)
 
     def run(self, announce: Callable[[], None]) -> None:
-        """`announce` is called, in the engine's thread, when the model is ready."""
-        sys.setswitchinterval(_SWITCH_SECONDS)
+        """Serve until SIGTERM, Ctrl-C or `stop` has come and open requests have finished.
+
+        `announce` is called, in the engine's thread, when the model is ready.
+        """
         if threading.current_thread() is threading.main_thread():
             # uvicorn raises the signal again after draining, which must not kill the process.
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: self.stop())
-        asyncio.run(self._serve(announce))
+        usual = sys.getswitchinterval()
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        try:
+            asyncio.run(self._serve(announce))
+        finally:
+            sys.setswitchinterval(usual)
+
+    @contextmanager
+    def in_thread(self) -> Iterator[Future[None]]:
+        """Serve while the block runs. The future ends when the model is ready, or cannot be."""
+        ready: Future[None] = Future()
+        with ThreadPoolExecutor(1) as thread:
+            serving = thread.submit(self.run, lambda: ready.set_result(None))
+            serving.add_done_callback(lambda _: ready.cancel())
+            try:
+                yield ready
+            finally:
+                self.stop()
+                serving.result()
 
     def stop(self) -> None:
         self._http.should_exit = True

@@ -6,7 +6,8 @@ from pathlib import PurePath
 from longreach.api import Model
 from longreach.engine import Engine
 from longreach.serve.bodies import ChatBody, CompletionBody
-from longreach.serve.limits import ApiError, Limits
+from longreach.serve.errors import ApiError
+from longreach.serve.limits import Limits
 from longreach.serve.planning import Planner
 from longreach.serve.replies import ChatReply, Json, Reply, TextReply
 from longreach.serve.worker import Worker
@@ -18,7 +19,7 @@ class Service:
         self.name, self.limits, self.worker = name, limits, Worker(engine)
         self._planner = Planner(model, engine, limits)
         self._tokenizer, self._spelling = model.tokenizer, Spelling(model.tokenizer)
-        self._free_places = engine.budget.max_batch + limits.queue
+        self._free_places = engine.budget.max_batch + limits.max_queue
         self.card: Json = {
             "id": name,
             "object": "model",
@@ -41,7 +42,7 @@ class Service:
         """Take places in the batch or the queue behind it, one for each sequence."""
         self.require_ready()
         if places > self._free_places:
-            message = f"the queue is at its limit of {self.limits.queue} sequences; try again"
+            message = f"the queue is at its limit of {self.limits.max_queue} sequences; try again"
             raise ApiError(429, message, code="queue_full")
         self._free_places -= places
 

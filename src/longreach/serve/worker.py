@@ -13,8 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from longreach.engine import Engine
-from longreach.engine.events import Event
+from longreach.engine import Engine, Event
 from longreach.errors import LongreachError
 from longreach.serve.metrics import Metrics
 from longreach.serve.planning import Order

@@ -19,7 +19,7 @@ def command(
     ] = None,
     url: Annotated[str | None, typer.Option(help="A running server, instead of MODEL.")] = None,
     api_key: Annotated[
-        str | None, typer.Option(envvar="LONGREACH_API_KEY", help="Its key.")
+        str | None, typer.Option(envvar="LONGREACH_API_KEY", help="That server's key.")
     ] = None,
     size: Annotated[str | None, typer.Option(help="The size of a preset.")] = None,
     requests: Annotated[int, typer.Option(min=1, max=10**6, help="Requests in all.")] = 128,
@@ -29,7 +29,7 @@ def command(
     timeout: Annotated[float, typer.Option(min=1, help="Give up after these seconds.")] = 600,
     device: DeviceOption = "auto",
     dtype: DtypeOption = "auto",
-    json: JsonOption = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Load a server with streamed completions. With MODEL, time the bare engine too."""
     if (source is None) == (url is None):
@@ -54,7 +54,7 @@ def command(
             )
             setting = {"hardware": timing.hardware(place), "random_weights": is_preset}
             result = setting | serving.measure(model, load)
-    if json:
+    if as_json:
         print_json(result)
     else:
         _show(result)
@@ -67,11 +67,11 @@ def _show(result: dict[str, Any]) -> None:
         f"{result['requests_per_second']:.1f} requests/s"
     )
     if "share_of_engine" in result:
+        weights = "random" if result["random_weights"] else "saved"
         stdout.print(
             f"{result['share_of_engine']:.0%} of the bare engine's "
-            f"{result['engine_tokens_per_second']:,.0f} tokens/s; {result['hardware']}"
-            + ", random weights"
-            * result["random_weights"]
+            f"{result['engine_tokens_per_second']:,.0f} tokens/s; "
+            f"{result['hardware']}, {weights} weights"
         )
     table = Table("milliseconds", "median", "p99", box=None)
     for name in ("first_token", "per_token", "request"):
