@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from copy import deepcopy
 from pathlib import Path
 
@@ -39,20 +37,7 @@ def test_copies_continue_like_the_original_and_apart_from_it(name, tmp_path):
     assert_close(model(IDS[[1, 0, 1], 72:], swapped), expected[[1, 0, 1]], "selected rows")
 
 
-def test_a_state_resumes_in_another_process(tmp_path):
-    model = micro_model("transformer-ls")
-    model.save(tmp_path / "model")
-    state = started(model)
-    state.save(tmp_path / "state")
-    script = (
-        "import longreach, sys; model = longreach.load(sys.argv[1] + '/model');"
-        "print(model([[1], [2]], model.load_state(sys.argv[1] + '/state')).tolist())"
-    )
-    printed = subprocess.check_output([sys.executable, "-c", script, tmp_path])
-    assert_close(torch.tensor(json.loads(printed)), model([[1], [2]], state), "resumed logits")
-
-
-def test_the_first_format_still_opens():
+def test_the_first_format_as_another_process_wrote_it_still_opens():
     model = longreach.load(SAMPLE / "model")
     state = model.load_state(SAMPLE / "state.safetensors")
     expected = model([[1, 2, 3, 4, 5, 6]])[:, 5:]
@@ -78,16 +63,33 @@ def test_a_state_from_other_weights_is_refused(tmp_path):
             other(IDS, state)
 
 
-def test_a_training_step_outdates_a_state_unless_it_is_empty(tmp_path):
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_training_step_outdates_a_state_unless_it_is_empty(fused, tmp_path):
     model = micro_model("mamba2")
     state, empty = started(model), model.new_state(2)
     model(IDS[:, :4]).sum().backward()
-    torch.optim.SGD(model.parameters(), 0.1).step()
+    torch.optim.SGD(model.parameters(), 0.1, fused=fused).step()
     with pytest.raises(LongreachError, match="other weights"):
         model(IDS, state)
     with pytest.raises(LongreachError, match="have changed"):
         state.save(tmp_path / "state")
     assert_close(model(IDS, empty), model(IDS), "an empty state")
+
+
+def test_a_state_that_an_interrupted_call_left_half_advanced_is_refused(tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = micro_model("mamba2")
+    state = started(model)
+    model.network.blocks[1].register_forward_pre_hook(interrupt)
+    # The first call writes nothing, so the second may still start.
+    for keep in (0, None):
+        with pytest.raises(KeyboardInterrupt):
+            model(IDS, state, keep)
+    for use in (lambda: model(IDS, state), state.fork, lambda: state.save(tmp_path / "state")):
+        with pytest.raises(LongreachError, match="interrupted while it advanced"):
+            use()
 
 
 def test_a_damaged_foreign_or_newer_file_is_refused(tmp_path):

@@ -29,6 +29,7 @@ class State:
         self.cache = Cache(spec, batch_size, 0, dtype, device)
         self.sequences = [self.cache.open() for _ in range(batch_size)]
         self._weights = weights
+        self._half_advanced = False
 
     @property
     def batch_size(self) -> int:
@@ -51,6 +52,7 @@ class State:
 
     def select(self, rows: Sequence[int]) -> "State":
         """A new state with copies of these sequences, in this order. A row may repeat."""
+        self._check_whole()
         rows = [int(row) for row in rows]
         if not rows or not all(0 <= row < self.batch_size for row in rows):
             raise LongreachError(f"rows must be from 0 to {self.batch_size - 1}, got {rows}")
@@ -63,6 +65,7 @@ class State:
 
     def save(self, path: str | Path) -> None:
         """Write a file that `Model.load_state` resumes, in any process with the same weights."""
+        self._check_whole()
         weights = self._weights.digest()
         if weights is None:
             raise LongreachError("the model's weights have changed since this state was computed")
@@ -112,6 +115,7 @@ class State:
         self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, weights: Weights
     ) -> None:
         """Continue under this model, unless the committed tokens were computed by another."""
+        self._check_whole()
         cache = self.cache
         if (cache.spec, cache.dtype, cache.device) != (spec, dtype, device):
             raise LongreachError("the state was made for another architecture, dtype or device")
@@ -125,9 +129,19 @@ class State:
     ) -> Iterator[Step]:
         """Yield the step that feeds `counts` tokens, and count the kept ones once it has run."""
         self._make_room(list(map(min, counts, keep)))
-        yield self.cache.step(self.sequences, counts, keep, wanted)
+        step = self.cache.step(self.sequences, counts, keep, wanted)
+        self._half_advanced = any(keep)
+        yield step
         for sequence, kept in zip(self.sequences, keep, strict=True):
             sequence.length += kept
+        self._half_advanced = False
+
+    def _check_whole(self) -> None:
+        """Layers write their states one by one, so a call that raises leaves only some advanced."""
+        if self._half_advanced:
+            raise LongreachError(
+                "a call failed or was interrupted while it advanced this state; start a new one"
+            )
 
     def _make_room(self, tokens: Sequence[int]) -> None:
         cache = self.cache

@@ -1,16 +1,19 @@
-"""Which weights a state was computed with. Under any others it would be quietly wrong."""
+"""Which weights a state was computed with. Under any others it would give wrong results."""
 
 import hashlib
 from collections.abc import Mapping
+from functools import cache
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 
 class Weights:
     """Named tensors as they were when this was made. Their bytes are read only on demand."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        _count_fused_steps()
         self._tensors = dict(tensors)
         self._stamp = _stamp(tensors)
         self._digest: str | None = None
@@ -39,3 +42,16 @@ def digest(tensors: Mapping[str, Tensor]) -> str:
 
 def _stamp(tensors: Mapping[str, Tensor]) -> list[tuple[int, int]]:
     return [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors.values()]
+
+
+@cache
+def _count_fused_steps() -> None:
+    """Make fused optimisers raise the version of the weights that they write, as the others do."""
+
+    def count(optimizer: Optimizer, *_: object) -> None:
+        for group in optimizer.param_groups:
+            if group.get("fused"):
+                written = [weight for weight in group["params"] if weight.grad is not None]
+                torch.autograd.graph.increment_version(written)
+
+    register_optimizer_step_post_hook(count)
