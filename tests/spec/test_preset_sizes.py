@@ -91,6 +91,7 @@ def test_an_ntk_factor_can_be_set_afterwards():
         ("sambay", {"window": 0}, "window: input should be greater than 0"),
         ("sambay", {"window": True}, "window: needs a number, got true"),
         ("sambay", {"rope_base": float("nan")}, "rope_base: input should be a finite number"),
+        ("transformer", {"rope_base": 1}, "rope_base: input should be greater than 1"),
         ("sambay", {"objective": "mlm"}, "objective: input should be 'ar' or 'diffusion'"),
         ("sambay", {"parameterization": "mu"}, "should be 'sp', 'mup' or 'mup\\+\\+'"),
         ("sambay", {"block_size": 8}, "only the diffusion objective has blocks"),

@@ -2,7 +2,7 @@ import pytest
 import yaml
 
 from longreach import LongreachError, architecture, preset
-from longreach.spec import Rope
+from longreach.spec import MixerSpec, Rope
 
 SAMBAY = """\
 name: sambay
@@ -38,6 +38,40 @@ def read(tmp_path):
 )
 def test_a_file_can_spell_out_a_preset(read, settings):
     assert read(SAMBAY, **settings) == preset("sambay", depth=8, width=64, **settings)
+
+
+CHEEMS = """\
+name: cheems
+width: 64
+learned_residual: true
+norm_eps: 1.0e-6
+blocks:
+  - {repeat: 7, mixer: rotary-ssd, ffn: KIND}
+  - {mixer: {kind: dynamic-mask, gate: additive, keep_window: 2048}, ffn: KIND}
+"""
+
+
+@pytest.mark.parametrize(
+    ("ffn", "settings"),
+    [
+        ("cdmoe", {}),
+        ("peer", {"rope_base": 640_000, "ntk_factor": 2, "window": 6}),
+        ("routed", {"objective": "diffusion", "block_size": 4}),
+    ],
+)
+def test_the_layers_of_cheems_take_their_dimensions_and_settings_too(read, ffn, settings):
+    expected = preset("cheems", depth=8, width=64, gate="additive", ffn=ffn, **settings)
+    assert read(CHEEMS.replace("KIND", ffn), **settings) == expected
+
+
+def test_a_key_named_rope_of_ones_own_kind_is_left_as_it_is(read):
+    class Turned(MixerSpec):
+        kind: str = "turned"
+        rope: bool = False
+
+    assert (
+        read("width: 8\nblocks: [mixer: {kind: turned, rope: true}]").blocks[0].mixer.rope is True
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

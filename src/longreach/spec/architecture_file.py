@@ -137,13 +137,17 @@ def _amended(base: Section, item: Section) -> Section:
 
 
 def _draw(path: Path, document: Section, blocks: Listing, shape: Shape) -> ModelSpec:
-    drawn, heads = Listing(), dict[object, object]()
+    drawn = Listing()
     drawn.lines = blocks.lines
+    exporter_heads: dict[str, object] = {}
     for block in blocks:
         complete = block.overlaid({})
         for role, layer in block.items():
             if isinstance(layer, Section):
-                complete[role] = _completed(layer, shape, heads, alone=not block.get("ffn"))
+                standard = _standard(layer, shape, exporter_heads, alone=not block.get("ffn"))
+                complete[role] = _completed(layer, standard, shape)
+                if "export_kv" in layer:
+                    exporter_heads[str(layer["export_kv"])] = complete[role].get("heads")
         drawn.append(complete)
     own = {key: document[key] for key in document.keys() - {"define", *Settings.model_fields}}
     expanded = document.overlaid({})
@@ -152,36 +156,53 @@ def _draw(path: Path, document: Section, blocks: Listing, shape: Shape) -> Model
     return ModelSpec.parse(shape.fields() | own | {"blocks": drawn}, where)
 
 
-def _completed(layer: Section, s: Shape, heads: dict[object, object], alone: bool) -> Section:
-    """`layer` with the presets' dimensions for any that it omits, and the user's settings.
+def _standard(
+    layer: Section, s: Shape, exporter_heads: dict[str, object], alone: bool
+) -> dict[str, Any]:
+    """The keys that the presets would give `layer`. A user's own kind has none.
 
-    `heads` collects the query heads behind each export, which cross-attention takes over. A Mamba
-    that is `alone` in its block stretches in the MLP's stead, to meet a size.
+    A Mamba that is `alone` in its block has no MLP to stretch, so it stretches to meet a size.
     """
     inner = s.stretched(2) if alone else None
-    standard: dict[str, Any] = {}
+    heads, per_head = layer.get("heads"), {}
+    if type(heads) is int and heads > 0:
+        per_head = {"kv_heads": heads, "head_dim": 8 * max(1, s.width // (8 * heads))}
     match layer.get("kind"):
-        case "mamba":
-            standard = dict(s.mamba(inner))
-        case "mamba2":
-            standard = dict(s.mamba2(inner))
-        case "mlp":
-            standard = dict(s.mlp())
-        case "cross-attention":
-            standard = {"heads": heads.get(str(layer.get("kv")), s.heads)}
         case "attention":
-            standard, count = dict(s.attention()), layer.get("heads")
-            if type(count) is int and count > 0:
-                standard |= {"kv_heads": count, "head_dim": 8 * max(1, s.width // (8 * count))}
-            heads[str(layer.get("export_kv"))] = count or s.heads
+            return dict(s.attention(**per_head))
+        case "cross-attention":
+            return {"heads": exporter_heads.get(str(layer.get("kv")), s.heads)}
+        case "dynamic-mask":
+            keep_own = bool(layer.get("keep_window")) and s.settings.objective == "diffusion"
+            return dict(s.dynamic_mask(keep_own=keep_own)) | per_head
+        case "mamba":
+            return dict(s.mamba(inner))
+        case "mamba2":
+            return dict(s.mamba2(inner))
+        case "rotary-ssd":
+            return dict(s.rotary_ssd())
+        case "mlp":
+            return dict(s.mlp())
+        case "cdmoe":
+            return dict(s.cross_domain_experts())
+        case "peer":
+            return dict(s.peer())
+        case "routed":
+            return dict(s.routed_experts())
+    return {}
+
+
+def _completed(layer: Section, standard: dict[str, Any], s: Shape) -> Section:
+    """`layer` laid over its `standard` keys, with the user's settings laid over both."""
     complete = Section(layer.line).overlaid(standard).overlaid(layer)
-    if complete.get("window") and s.settings.window:
-        complete["window"] = s.settings.window
-    rope = complete.get("rope")
+    for key in ("window", "keep_window"):
+        if complete.get(key) and s.settings.window:
+            complete[key] = s.settings.window
+    rope = complete["rope"] if "rope" in standard else None
     if isinstance(rope, bool):
         complete["rope"] = s.rope if rope else None
     elif isinstance(rope, Section):
-        chosen = {"rope_base": "base", "ntk_factor": "ntk_factor"}
-        asked = chosen.keys() & s.settings.model_fields_set
-        complete["rope"] = rope.overlaid({chosen[k]: getattr(s.settings, k) for k in asked})
+        names = {"rope_base": "base", "ntk_factor": "ntk_factor"}
+        chosen = names.keys() & s.settings.model_fields_set
+        complete["rope"] = rope.overlaid({names[key]: getattr(s.settings, key) for key in chosen})
     return complete

@@ -4,7 +4,12 @@ from typing import Any
 
 from longreach.errors import LongreachError, unknown
 from longreach.spec.model import ModelSpec
-from longreach.spec.presets import baselines, block_diffusion, cheems, sambay  # noqa: F401
+from longreach.spec.presets import (  # noqa: F401 (they register themselves)
+    baselines,
+    block_diffusion,
+    cheems,
+    sambay,
+)
 from longreach.spec.presets.registry import PRESETS
 from longreach.spec.presets.scaling_family import family_member
 from longreach.spec.presets.shape import Shape

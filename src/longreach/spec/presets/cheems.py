@@ -3,18 +3,16 @@
 The paper's shapes are not known to us. These keep its patterns and are matched by count.
 """
 
-from math import isqrt, sqrt
+from math import ceil
 from typing import Any, Literal, Self, cast
 
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
 from longreach.spec.dynamic_mask import DynamicMaskAttention, Gating
-from longreach.spec.experts import PEER, CrossDomainExperts, RoutedExperts
 from longreach.spec.layer import FeedForwardSpec
 from longreach.spec.model import ModelSpec
 from longreach.spec.presets.registry import Preset, register
 from longreach.spec.presets.shape import Settings, Shape
-from longreach.spec.rotary_ssd import RotarySSD
 from longreach.spec.schema import MisplacedError
 
 FeedForward = Literal["cdmoe", "peer", "routed", "routed-shared", "mlp"]
@@ -57,17 +55,12 @@ class CheemsSettings(ExpertSettings):
 def cheems(s: Shape) -> ModelSpec:
     """Seven rotary SSD layers, then dynamic mask attention; cross-domain experts after each."""
     settings = cast(CheemsSettings, s.settings)
-    heads = _heads(s)
-    ssd = RotarySSD(
-        heads=heads,
-        head_dim=s.head_dim,
-        state=s.head_dim,
-        rope=s.rope if settings.position == "rope" else None,
-        conv=4 if settings.position == "conv" else None,
-        skip=settings.position == "conv",
-        bidirectional=s.block_size > 1,
-    )
-    attention = _dynamic_mask(s, settings.gate, heads=heads, kv_heads=heads)
+    ssd = {
+        "rope": s.rotary_ssd(),
+        "conv": s.rotary_ssd(rope=None, conv=4, skip=True),
+        "none": s.rotary_ssd(rope=None),
+    }[settings.position]
+    attention = _additive(s) if settings.gate == "additive" else s.dynamic_mask()
     mixers = [*[ssd] * (_PERIOD - 1), attention] * (s.depth // _PERIOD)
     ffn = _feed_forward(s)
     return s.model([s.block(mixer, ffn) for mixer in mixers], learned_residual=True, norm_eps=1e-6)
@@ -75,8 +68,8 @@ def cheems(s: Shape) -> ModelSpec:
 
 def doge(s: Shape) -> ModelSpec:
     """Dynamic mask attention throughout, with the additive gate and its keep-window."""
-    pairs = -(-_heads(s) // 2)
-    attention = _dynamic_mask(s, "additive", heads=2 * pairs, kv_heads=pairs, qk_norm=True)
+    pairs = ceil(s.ungrouped_heads / 2)
+    attention = _additive(s, heads=2 * pairs, kv_heads=pairs, qk_norm=True)
     blocks = [s.block(attention, _feed_forward(s))] * s.depth
     return s.model(blocks, learned_residual=True, norm_eps=1e-6)
 
@@ -89,34 +82,27 @@ def jamba(s: Shape) -> ModelSpec:
     return s.model(period * (s.depth // _PERIOD), norm_eps=1e-6)
 
 
-def _heads(s: Shape) -> int:
-    return max(1, round(s.width / s.head_dim))
-
-
-def _dynamic_mask(s: Shape, gate: Gating, **fields: Any) -> DynamicMaskAttention:
-    if gate == "additive":
-        fields["keep_window"] = s.settings.window or _KEEP_WINDOW
-        fields["keep_own"] = s.settings.objective == "diffusion"
-    return DynamicMaskAttention(gate=gate, head_dim=s.head_dim, rope=s.rope, **fields)
+def _additive(s: Shape, **fields: Any) -> DynamicMaskAttention:
+    return s.dynamic_mask(
+        gate="additive",
+        keep_window=s.settings.window or _KEEP_WINDOW,
+        keep_own=s.settings.objective == "diffusion",
+        **fields,
+    )
 
 
 def _feed_forward(s: Shape) -> FeedForwardSpec:
     settings = cast(ExpertSettings, s.settings)
     chosen = settings.model_dump(include={"experts", "top_k", "balance"}, exclude_none=True)
-    hidden = s.stretched(2)
-    unit = 8 if s.width >= 256 else 1
-    side = unit * round(sqrt(6 * s.width * s.fill) / unit)
-    grid = {"experts": side**2, "key_dim": min(64, s.head_dim)}
-    routed = {"experts": 16, "hidden": hidden, "balance": 0.001}
     match settings.ffn:
         case "cdmoe":
-            return CrossDomainExperts(hidden=hidden, **grid | chosen)
-        case "peer":  # More experts take the dense path's share of the weights.
-            return PEER(**grid | {"experts": isqrt(round(9 * s.width * s.fill)) ** 2} | chosen)
+            return s.cross_domain_experts(**chosen)
+        case "peer":
+            return s.peer(**chosen)
         case "routed":
-            return RoutedExperts(**routed | chosen)
+            return s.routed_experts(**chosen)
         case "routed-shared":
-            return RoutedExperts(shared=hidden, **routed | chosen)
+            return s.routed_experts(shared=s.stretched(2), **chosen)
         case "mlp":
             return s.mlp(2)
 

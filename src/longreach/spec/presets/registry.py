@@ -13,9 +13,9 @@ Drawing = Callable[[Shape], ModelSpec]
 class Preset:
     """A function from a shape to a spec, and the shapes that suit it.
 
-    Depths are multiples of `period`, from `min_depth` on, and `deepen` times a transformer's.
-    `published` maps a parameter count to the exact model that goes by that size, which is also
-    the default size if `default_size` says so. `settings` may add keys of the preset's own.
+    Depths go from `min_depth` in steps of `period`. At a given size, the depth is about `deepen`
+    times a transformer's. `published` maps a parameter count to the exact model known by that
+    size. `settings` may add keys of the preset's own.
     """
 
     name: str

@@ -1,4 +1,14 @@
-"""Decoder-hybrid-decoder models: a self-decoder, then a cross-decoder that reads from it."""
+"""SambaY and the other decoder-hybrid-decoders, for a depth d that is a multiple of 4.
+
+    blocks 0 … d/2 − 1    self-decoder      Mamba, sliding window, Mamba, …
+    block d/2                               Mamba, which exports its memory
+    block d/2 + 1                           full attention, which exports its keys and values
+    blocks d/2 + 2 …      cross-decoder     gated memory unit, cross-attention, …
+
+That is SambaY. Each variant swaps some of the three pairs, and every mixer is followed by an MLP.
+"""
+
+from functools import partial
 
 from longreach.spec.gated_memory import GatedMemory
 from longreach.spec.layer import MixerSpec
@@ -144,22 +154,22 @@ def _released(name: str, settings: Settings) -> ModelSpec:
     return phi4_mini_flash(_ReleasedShape(name, settings, width=2560, depth=32))
 
 
+_decoder_hybrid_decoder = partial(Preset, period=4, min_depth=8)
+
 register(
-    Preset("sambay", sambay, period=4, min_depth=8),
-    Preset("sambay-da", sambay_da, period=4, min_depth=8),
-    Preset("sambay-2", sambay_2, period=4, min_depth=8),
-    Preset("sambay-mlp", sambay_mlp, period=4, min_depth=8),
-    Preset("sambay-a", sambay_a, period=4, min_depth=8),
-    Preset("sambay-aa", sambay_aa, period=4, min_depth=8),
-    Preset("mambay", mambay, period=4, min_depth=8),
-    Preset("mambay-2", mambay_2, period=4, min_depth=8),
-    Preset("samba-yoco", samba_yoco, period=4, min_depth=8),
-    Preset("swa-yoco", swa_yoco, period=4, min_depth=8),
-    Preset(
+    _decoder_hybrid_decoder("sambay", sambay),
+    _decoder_hybrid_decoder("sambay-da", sambay_da),
+    _decoder_hybrid_decoder("sambay-2", sambay_2),
+    _decoder_hybrid_decoder("sambay-mlp", sambay_mlp),
+    _decoder_hybrid_decoder("sambay-a", sambay_a),
+    _decoder_hybrid_decoder("sambay-aa", sambay_aa),
+    _decoder_hybrid_decoder("mambay", mambay),
+    _decoder_hybrid_decoder("mambay-2", mambay_2),
+    _decoder_hybrid_decoder("samba-yoco", samba_yoco),
+    _decoder_hybrid_decoder("swa-yoco", swa_yoco),
+    _decoder_hybrid_decoder(
         "phi4-mini-flash",
         phi4_mini_flash,
-        period=4,
-        min_depth=8,
         published={3_800_000_000: _released},
         default_size="3.8b",
     ),

@@ -1,18 +1,21 @@
 """The dimensions that a preset is drawn at, and the standard layers at those dimensions."""
 
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, isqrt, sqrt
 from typing import Any, ClassVar
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveInt
 
 from longreach.spec.attention import Attention, CrossAttention
+from longreach.spec.dynamic_mask import DynamicMaskAttention
+from longreach.spec.experts import PEER, CrossDomainExperts, RoutedExperts
 from longreach.spec.layer import FeedForwardSpec, MixerSpec
 from longreach.spec.mamba import Mamba, Mamba2
 from longreach.spec.mlp import MLP
 from longreach.spec.model import BlockSpec, ModelSpec, Objective
 from longreach.spec.mup import Parameterization
 from longreach.spec.rope import Rope
+from longreach.spec.rotary_ssd import RotarySSD
 from longreach.spec.schema import Record
 
 BYTE_VOCABULARY = 257
@@ -26,7 +29,7 @@ class Settings(Record):
     objective: Objective = "ar"
     block_size: PositiveInt | None = None
     window: PositiveInt | None = None
-    rope_base: PositiveFloat = 10_000.0
+    rope_base: float = Field(10_000.0, gt=1)
     ntk_factor: float = Field(1.0, ge=1)
     tie_embeddings: bool | None = None
     parameterization: Parameterization | None = None
@@ -63,6 +66,11 @@ class Shape:
         return self.heads // (2 if self.heads % 8 else 4)
 
     @property
+    def ungrouped_heads(self) -> int:
+        """Heads of a layer in which each has its own keys. Together they span the width."""
+        return max(1, round(self.width / self.head_dim))
+
+    @property
     def rope(self) -> Rope:
         return Rope(base=self.settings.rope_base, ntk_factor=self.settings.ntk_factor)
 
@@ -95,25 +103,47 @@ class Shape:
         heads = ceil((inner or 2 * self.width) / head_dim)
         return Mamba2(heads=heads, **sizes | fields)
 
+    def rotary_ssd(self, **fields: Any) -> RotarySSD:
+        sizes = {"heads": self.ungrouped_heads, "head_dim": self.head_dim, "state": self.head_dim}
+        return RotarySSD(bidirectional=self.block_size > 1, **sizes | {"rope": self.rope} | fields)
+
+    def dynamic_mask(self, **fields: Any) -> DynamicMaskAttention:
+        heads = {"heads": self.ungrouped_heads, "kv_heads": self.ungrouped_heads}
+        return DynamicMaskAttention(head_dim=self.head_dim, rope=self.rope, **heads | fields)
+
     def mlp(self, ratio: float = 4.0, **fields: Any) -> MLP:
         return MLP(hidden=self.stretched(ratio), **fields)
+
+    def cross_domain_experts(self, **fields: Any) -> CrossDomainExperts:
+        unit = 8 if self.width >= 256 else 1
+        side = unit * round(sqrt(6 * self.width * self.fill) / unit)
+        grid = {"experts": side**2, "key_dim": min(64, self.head_dim)}
+        return CrossDomainExperts(hidden=self.stretched(2), **grid | fields)
+
+    def peer(self, **fields: Any) -> PEER:
+        """More experts than `cross_domain_experts` has, to make up for its dense path."""
+        side = isqrt(round(9 * self.width * self.fill))
+        return PEER(**{"experts": side**2, "key_dim": min(64, self.head_dim)} | fields)
+
+    def routed_experts(self, **fields: Any) -> RoutedExperts:
+        return RoutedExperts(hidden=self.stretched(2), **{"experts": 16, "balance": 0.001} | fields)
 
     def block(self, mixer: MixerSpec, ffn: FeedForwardSpec | None = None) -> BlockSpec:
         """`mixer`, followed by `ffn` or the standard MLP."""
         return BlockSpec(mixer=mixer, ffn=ffn or self.mlp())
 
     def defaults(self) -> dict[str, Any]:
-        """The spec's fields where neither the preset nor the user has a wish."""
+        """The spec's fields where neither the preset nor the user sets them."""
         vocab_size = self.vocabulary + (self.settings.objective == "diffusion")
         return {"vocab_size": vocab_size, "parameterization": Parameterization()}
 
-    def fields(self, **wishes: Any) -> dict[str, Any]:
-        """The spec's fields but for its blocks. The user's settings win over the preset's."""
+    def fields(self, **preset_fields: Any) -> dict[str, Any]:
+        """The spec's fields other than its blocks. The user's settings win over the preset's."""
         chosen = self.settings.model_dump(
             include={"vocab_size", "objective", "tie_embeddings"}, exclude_none=True
         )
         fixed = {"name": self.name, "width": self.width, "block_size": self.block_size}
-        fields: dict[str, Any] = {**self.defaults(), **wishes, **chosen, **fixed}
+        fields: dict[str, Any] = {**self.defaults(), **preset_fields, **chosen, **fixed}
         if self.settings.parameterization:
             changes = self.settings.parameterization.model_dump(exclude_unset=True)
             fields["parameterization"] = fields["parameterization"].replace(**changes)
