@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from longreach.layers.base import Layer
 from longreach.layers.context import Context
-from longreach.layers.linear import Linear
+from longreach.layers.linear import AlignedLinear, Linear
 from longreach.spec.layer import RecurrentSpec, Site
 from longreach.state.step import Rows, Step
 
@@ -36,7 +36,7 @@ class RecurrentMixer(Layer):
     ) -> None:
         super().__init__()
         self.export_memory = spec.export_memory
-        self.in_proj = Linear(site.width, spec.directions * spec.projected_width, bias)
+        self.in_proj = AlignedLinear(site.width, spec.directions * spec.projected_width, bias)
         self.scans = nn.ModuleList(make_scan() for _ in range(spec.directions))
         self.out_proj = Linear(spec.directions * spec.scan_width, site.width, bias)
 
