@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from longreach.extend import Layer, LinearRecurrence, MixerSpec, Slot, implements
+from longreach.extend import Layer, LinearRecurrence, MixerSpec, Slot, implements, precise
 
 
 class GatedAverage(MixerSpec):
@@ -57,7 +57,6 @@ class GatedAverageMixer(Layer):
         self.out_proj = nn.Linear(channels, site.width, bias=False)
 
     def forward(self, x, context):
-        at_least_fp32 = torch.promote_types(x.dtype, torch.float32)
-        rate, v = self.in_proj(x).to(at_least_fp32).chunk(2, dim=-1)
+        rate, v = precise(self.in_proj(x)).chunk(2, dim=-1)
         h = context.recur(Average(), "average", torch.sigmoid(rate + self.bias), v)
         return self.out_proj(h.to(x.dtype))

@@ -16,3 +16,10 @@ def micro_spec(name, **settings):
 
 def micro_model(name, seed=0, **settings):
     return random_model(micro_spec(name, **settings), seed)
+
+
+def without_repeats(spec):
+    """The same stack, less the blocks between its first two and its last that repeat one below."""
+    *blocks, top = spec.blocks
+    kept = [block for at, block in enumerate(blocks) if at < 2 or block not in blocks[:at]]
+    return spec.replace(blocks=[*kept, top])

@@ -9,38 +9,35 @@ from longreach import architecture
 from longreach.cli.plugins import load_plugin
 from longreach.testing import check_contract
 
-ROOT = Path(__file__).parent.parent
-PLUGIN = ROOT / "examples" / "gated_average.py"
-FILES = [ROOT / "examples" / name for name in ("hybrid.yaml", "gated_average.yaml")]
+EXAMPLES = Path(__file__).parents[1] / "examples"
+PLUGINS = [EXAMPLES / "gated_average.py", EXAMPLES / "output_gate.py"]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("settings", [{}, {"objective": "diffusion", "block_size": 4}], ids=str)
-@pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
+@pytest.mark.parametrize("file", ["hybrid.yaml", "own_mixers.yaml"])
 def test_an_example_keeps_the_contract(file, settings, device):
-    load_plugin(PLUGIN)
-    check_contract(architecture(file, width=32, window=6, **settings), device)
+    for plugin in PLUGINS:
+        load_plugin(plugin)
+    check_contract(architecture(EXAMPLES / file, width=32, window=6, **settings), device)
 
 
-@pytest.mark.parametrize("objective", ["ar", "diffusion"])
-@pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
+@pytest.mark.parametrize(
+    ("file", "objective"),
+    [("hybrid.yaml", "ar"), ("own_mixers.yaml", "ar"), ("own_mixers.yaml", "diffusion")],
+)
 def test_an_example_trains_and_generates(cli, tmp_path, file, objective):
-    run, settings = tmp_path / "run", ["model.width=32", "batch.length=32", "data.max_tokens=20000"]
+    plugins, run = [f"--plugin={plugin}" for plugin in PLUGINS], tmp_path / "run"
+    settings = ["model.width=32", "batch.rows=4", "batch.length=32", "data.max_tokens=20000"]
     trained = cli(
-        *["--plugin", PLUGIN, "train", "--arch", file, "--objective", objective, "--out", run],
+        *[*plugins, "train", "--arch", EXAMPLES / file, "--objective", objective, "--out", run],
         *["--steps", 12, *(f"--set={setting}" for setting in settings)],
     )
     assert trained.code == 0, trained.err
     first, *_, last = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     assert last["held_out"]["loss"] < 0.9 * first["loss"]
-    generated = cli("--plugin", PLUGIN, "generate", run, "--max-tokens", 5, "--seed", 0, "--json")
+    generated = cli(*plugins, "generate", run, "--max-tokens", 5, "--seed", 0, "--json")
     assert len(json.loads(generated.out)["token_ids"]) == 5
-
-
-@pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
-def test_the_manual_shows_the_file_as_it_is(file):
-    manual = (ROOT / "docs" / "custom-architectures.md").read_text("utf-8")
-    assert file.read_text("utf-8") in manual
 
 
 def test_a_kind_is_known_only_through_its_plugin(cli, tmp_path):

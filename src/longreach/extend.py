@@ -5,7 +5,8 @@ A spec class says what the layer costs and caches, and `@implements` ties a modu
 
 from longreach.layers import Context, Layer, implements
 from longreach.layers.recurrence import LinearRecurrence, Recurrence
-from longreach.spec import FeedForwardSpec, MixerSpec, Site, Slot
+from longreach.ops.backend import precise
+from longreach.spec import FeedForwardSpec, MixerSpec, Page, Site, Slot
 from longreach.state.step import Sequences
 
 __all__ = [
@@ -14,9 +15,11 @@ __all__ = [
     "Layer",
     "LinearRecurrence",
     "MixerSpec",
+    "Page",
     "Recurrence",
     "Sequences",
     "Site",
     "Slot",
     "implements",
+    "precise",
 ]

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from longreach.api import Model
+from longreach.layers import Context, Layer
 from longreach.layers.ranked import pin_choices
 from longreach.ops.backend import forced
-from longreach.spec.layer import Slot
 from longreach.spec.model import ModelSpec
 from longreach.state import Sequences, State, Step
 from longreach.state.cache import PAGE_SIZE
 
-__all__ = ["check_contract", "random_model"]
+__all__ = ["check_contract"]
 
 _TOLERANCE = 1e-4
 
@@ -27,8 +27,16 @@ def check_contract(spec: ModelSpec, device: str | torch.device = "cpu") -> None:
     """Raise `AssertionError`, naming the broken promise, unless `spec` keeps them all in fp32."""
     model = random_model(spec).to(device)
     pin_choices(model, _TOLERANCE)
-    for check in CHECKS:
-        check(model)
+    for module in model.modules():
+        if isinstance(module, Layer):
+            module.register_forward_hook(_check_update)
+    for check in _CHECKS:
+        promise = check.__name__.replace("_", " ")
+        try:
+            check(model)
+        except Exception as error:
+            error.add_note(f'while checking that "{promise}", under the objective {spec.objective}')
+            raise
 
 
 def random_model(spec: ModelSpec, seed: int = 0) -> Model:
@@ -54,17 +62,19 @@ def assert_close(
 
 def committed(state: State) -> dict[str, Tensor]:
     """A copy of everything that the state's sequences have committed."""
-    held = {}
-    layout = state.cache.spec.storage()
-    for row, sequence in enumerate(state.sequences):
-        for index, tensors in enumerate(state.cache.storage):
-            for name, tensor in tensors.items():
-                held[f"{name} of block {index}, sequence {row}"] = (
-                    tensor[sequence.slot].clone()
-                    if isinstance(layout[index][name], Slot)
-                    else tensor[sequence.pages].flatten(0, 1)[: sequence.length]
-                )
-    return held
+    return {
+        f"{name} of sequence {row}": tensor.clone()
+        for row, sequence in enumerate(state.sequences)
+        for name, tensor in state.cache.read(sequence).items()
+    }
+
+
+def _check_update(layer: Layer, inputs: tuple[Tensor, Context], update: Tensor) -> None:
+    x, context = inputs
+    shape = tuple(update.shape) if isinstance(update, Tensor) else type(update).__name__
+    assert shape in (x.shape, context.wanted(x).shape), (
+        f"{type(layer).__name__}.forward returned {shape} for an input of {tuple(x.shape)}"
+    )
 
 
 def _ids(model: Model, batch: int, length: int) -> Tensor:
@@ -211,13 +221,14 @@ def everything_matches_float64(model: Model) -> None:
             assert_close(actual, expected, f"the gradient of {name} against float64", 1e-3)
 
 
-CHECKS: tuple[Callable[[Model], None], ...] = (
+# Simpler promises come first, so that the first failure is the most telling.
+_CHECKS: tuple[Callable[[Model], None], ...] = (
+    neighbours_do_not_affect_each_other,
+    no_token_sees_a_later_block,
     counts_match_the_spec,
     any_chunking_equals_one_pass,
     keeping_nothing_leaves_the_state,
     partial_keep_equals_feeding_the_prefix,
-    no_token_sees_a_later_block,
-    neighbours_do_not_affect_each_other,
     wanted_rows_equal_the_full_pass,
     a_noised_stream_sees_clean_blocks,
     everything_matches_float64,

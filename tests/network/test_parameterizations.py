@@ -102,6 +102,9 @@ def test_only_narrow_models_start_wider_than_usual():
 class Assorted(FeedForwardSpec):
     kind: Literal["assorted"] = "assorted"
 
+    def parameter_count(self, site):
+        return 616
+
 
 @implements(Assorted)
 class AssortedWeights(Layer):

@@ -8,8 +8,8 @@ import torch
 from longreach.errors import LongreachError
 from longreach.objectives import Batch, objective_for, score
 from longreach.spec import preset_names
-from longreach.testing import assert_close
-from tests.models import micro_model, micro_spec
+from longreach.testing import assert_close, random_model
+from tests.models import micro_model, micro_spec, without_repeats
 
 CPU = torch.device("cpu")
 EOS = 256
@@ -34,7 +34,7 @@ def log_probs(model, ids):
 
 @pytest.mark.parametrize("name", preset_names())
 def test_all_blocks_equals_the_sum_of_single_frontier_passes(name):
-    model = micro_model(name, objective="diffusion").double()
+    model = random_model(without_repeats(micro_spec(name, objective="diffusion"))).double()
     size, mask = model.spec.block_size, model.spec.mask_token_id
     batch = batch_of(14, 1, 6, ended=[2])
     problem = objective_for(model.spec, EOS).pose(batch, CPU)

@@ -6,6 +6,7 @@ then suits every size.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +24,8 @@ _ROWS, _LENGTH = 8, 64
 
 
 class Coordinates(NamedTuple):
-    """Root mean squares on text not trained on, of the last residual stream and of changes."""
+    """Root mean squares on held-out text: of the last residual stream, and of how far the steps
+    moved it and the logits."""
 
     stream: float
     stream_change: float
@@ -47,15 +49,15 @@ class Probe:
 
     def measure(self, spec: ModelSpec) -> Coordinates:
         """The mean over the seeds."""
-        batches = _batches(self.steps + 1)
-        runs = torch.stack([self._run(spec, seed, batches) for seed in self.seeds])
+        runs = torch.stack([self._run(spec, seed) for seed in self.seeds])
         return Coordinates(*runs.mean(0).tolist())
 
-    def _run(self, spec: ModelSpec, seed: int, batches: list[Batch]) -> Tensor:
+    def _run(self, spec: ModelSpec, seed: int) -> Tensor:
         torch.manual_seed(seed)
         with self.device:
             network = Network(spec)
-        held_out, *problems = (objective_for(spec).pose(batch, self.device) for batch in batches)
+        objective, batches = objective_for(spec), _batches(self.steps + 1)
+        held_out, *problems = (objective.pose(batch, self.device) for batch in batches)
 
         @torch.no_grad()
         def observe() -> tuple[Tensor, Tensor]:
@@ -76,6 +78,7 @@ class Probe:
         return torch.stack([tensor.square().mean().sqrt() for tensor in measured])
 
 
+@cache
 def _batches(count: int) -> list[Batch]:
     text = "".join(read_documents(PYTHON_DOCS)).encode()
     pieces = torch.tensor(bytearray(text)).unfold(0, _LENGTH, _LENGTH)

@@ -39,9 +39,7 @@ class QueryMixer(Layer):
         self.scale = site.parameterization.attention_scale(head_dim)
         self.rotary = Rotary(rope, head_dim) if rope else None
         self.in_proj = Linear(site.width, (spec.heads + 2 * kv_heads) * head_dim, spec.bias)
-        self.differential = (
-            Differential(head_dim, spec.lambda_init(site)) if spec.differential else None
-        )
+        self.differential = Differential(head_dim, site.index) if spec.differential else None
         self.out_proj = Linear(self.query_width, site.width, spec.out_bias)
 
     def prepare(self, step: Step, rows: Rows | None) -> None:

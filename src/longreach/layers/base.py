@@ -51,4 +51,12 @@ def build_layer(spec: LayerSpec, site: Site) -> Layer:
         raise LongreachError(
             f"the kind {spec.kind!r} has no module; add @implements({type(spec).__name__})"
         )
-    return _LAYERS[type(spec)](spec, site)
+    layer = _LAYERS[type(spec)](spec, site)
+    # Sizes and `inspect` rely on the spec's count, so a wrong one must not pass.
+    built, declared = sum(w.numel() for w in layer.parameters()), spec.parameter_count(site)
+    if built != declared:
+        raise LongreachError(
+            f"{type(layer).__name__} has {built:,} parameters at width {site.width}, but "
+            f"{type(spec).__name__}.parameter_count gives {declared:,}"
+        )
+    return layer

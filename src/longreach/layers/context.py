@@ -8,16 +8,20 @@ from torch import Tensor
 
 from longreach.errors import LongreachError
 from longreach.layers.recurrence import Recurrence, run_cached, run_two_streams
+from longreach.ops import attention
+from longreach.ops.attention import KeyValues
+from longreach.spec.layer import Page, Slot, Storage
 from longreach.state.step import Rows, Step
 
 
 @dataclass(frozen=True)
 class Context:
-    """One block's view of a step.
+    """One block's view of a step of T packed tokens.
 
-    `rows` is set from the block on after which only the wanted tokens matter. `shared` holds
-    exports by name. `reports` takes scalars for the training metrics; those whose name ends in
-    `_loss` are also added to the loss.
+    `storage` holds the mixer's cached tensors if the step has a history, and `declared` is what
+    its spec says of them. `rows` is set where only the wanted tokens matter any more
+    (`network.cross_decoder`). `shared` holds exports by name. `reports` takes scalars for the
+    training metrics; those whose name ends in `_loss` are also added to the loss.
     """
 
     step: Step
@@ -25,6 +29,12 @@ class Context:
     rows: Rows | None = None
     shared: dict[str, Any] = field(default_factory=dict)
     reports: dict[str, Tensor] = field(default_factory=dict)
+    declared: Mapping[str, Storage] = field(default_factory=dict)
+
+    @property
+    def positions(self) -> Tensor:
+        """Each token's position in its sequence, (T,)."""
+        return self.step.positions
 
     def wanted(self, x: Tensor) -> Tensor:
         """The rows of `x` that still matter; `x` itself if it has no others."""
@@ -43,6 +53,28 @@ class Context:
         if step.two_streams:
             return run_two_streams(recurrence, inputs, step)
         return recurrence.outputs(inputs, None, step.sequences)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
+        """softmax(scale · q kᵀ) v over the tokens that each query may see, cached ones included.
+
+        k and v are (T, kv_heads, h). q is (T, heads, h), or has only the `wanted` rows, and the
+        result has as many rows as q. The spec declares `keys` and `values`, each as
+        Page((kv_heads, h)), or for a sliding window as Slot((window, kv_heads, h)).
+        """
+        keys, values = self.declared.get("keys"), self.declared.get("values")
+        window = keys.shape[0] if isinstance(keys, Slot) else None
+        for name, declared, new in (("keys", keys, k), ("values", values, v)):
+            entry = tuple(new.shape[1:])
+            needed = Slot((window, *entry)) if window else Page(entry)
+            if declared != needed:
+                raise LongreachError(
+                    f"attend needs {name!r}: {needed} in the spec's storage(), which has {declared}"
+                )
+        source = KeyValues(k, v, window, self.storage.get("keys"), self.storage.get("values"))
+        rows = None if len(q) == self.step.tokens else self.rows
+        out = attention.attend(q, source, self.step, rows, scale or q.shape[-1] ** -0.5)
+        attention.commit(source, self.step)
+        return out
 
     def _held(self, name: str) -> Tensor:
         if name not in self.storage:

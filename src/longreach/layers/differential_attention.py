@@ -1,15 +1,18 @@
-"""Differential Attention.
+"""Differential Attention: the difference of two attention maps.
 
-Adjacent heads pair up. Query pair j reads key-value pair g = ⌊j / (H/G)⌋:
+    P_s = softmax(scale · q[2j+s] k[2g+s]ᵀ), s ∈ {0, 1}      q: (R, H, h); k, v: (T, G, h)
+    V = concat(v[2g], v[2g+1])                               V: (T, 2h)
+    λ = exp(λq1 · λk1) − exp(λq2 · λk2) + λ₀                 λq1, λk1, λq2, λk2: (h,)
+    out_j = (1 − λ₀) RMSNorm((P₀ − λ P₁) V)                  out: (R, H/2, 2h)
 
-    P_s = softmax(q[2j+s] · k[2g+s]ᵀ · scale), s ∈ {0, 1};  V = concat(v[2g], v[2g+1])
-    λ = exp(λq1 · λk1) − exp(λq2 · λk2) + λ₀
-    out_j = (1 − λ₀) RMSNorm((P₀ − λ P₁) V)
+Adjacent heads pair up, and query pair j reads key-value pair g = ⌊j / (H/G)⌋. In block i of the
+stack, counted from 0, λ₀ = 0.8 − 0.6 exp(−0.3 i).
 
 With the queries ordered by the key head that they read, both maps are one grouped attention call
 on G key heads and G/2 value heads of twice the width.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -24,9 +27,9 @@ _NORM_EPS = 1e-5  # The paper's, whatever the model's other norms use.
 
 
 class Differential(nn.Module):
-    def __init__(self, head_dim: int, lambda_init: float) -> None:
+    def __init__(self, head_dim: int, index: int) -> None:
         super().__init__()
-        self.lambda_init = lambda_init
+        self.lambda_init = 0.8 - 0.6 * math.exp(-0.3 * index)
         self.lambda_q = nn.Parameter(0.1 * torch.randn(2, head_dim))
         self.lambda_k = nn.Parameter(0.1 * torch.randn(2, head_dim))
         self.norm = RMSNorm(2 * head_dim, _NORM_EPS)

@@ -33,7 +33,7 @@ class DynamicMask(Layer):
         self.masking = Masking(spec.gate, spec.window, spec.keep_window, spec.keep_own)
         self.scale = site.parameterization.attention_scale(spec.head_dim)
         self.rotary = Rotary(spec.rope, spec.head_dim) if spec.rope else None
-        self.ranks_repeats = bool(spec.keep_window) and site.index == 0
+        self.gates_in_float64 = bool(spec.keep_window) and site.index == 0
         self.in_proj = Linear(site.width, sum(self.heads) * spec.head_dim, spec.bias)
         self.q_norm, self.k_norm = (
             RMSNorm(spec.head_dim, site.norm_eps) if spec.qk_norm else None for _ in range(2)
@@ -50,9 +50,9 @@ class DynamicMask(Layer):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         step, rows = context.step, context.rows
         q, k, v = self.in_proj(x).unflatten(-1, (-1, self.head_dim)).split(self.heads, dim=1)
-        q = self._placed(context.wanted(q), self.q_norm, step, rows)
-        k = self._placed(k, self.k_norm, step, None)
-        delta = self._exact_delta(x) if self.ranks_repeats else self.dt_proj(v.flatten(1))
+        q = self._norm_and_rotate(context.wanted(q), self.q_norm, step, rows)
+        k = self._norm_and_rotate(k, self.k_norm, step, None)
+        delta = self._exact_delta(x) if self.gates_in_float64 else self.dt_proj(v.flatten(1))
         gates = torch.exp(self.A * F.softplus(precise(delta)))
         gates = gates.to(torch.promote_types(v.dtype, torch.float32))
         heads = gated_attention.attend(
@@ -60,8 +60,9 @@ class DynamicMask(Layer):
         )
         return self.out_proj(heads.flatten(1))
 
-    def _placed(self, x: Tensor, norm: RMSNorm | None, step: Step, rows: Rows | None) -> Tensor:
-        """Queries or keys, normalised and turned to their positions."""
+    def _norm_and_rotate(
+        self, x: Tensor, norm: RMSNorm | None, step: Step, rows: Rows | None
+    ) -> Tensor:
         if norm:
             x = norm(x.flatten(0, 1)).view(x.shape)
         return self.rotary(x, step, rows) if self.rotary else x

@@ -1,10 +1,10 @@
-"""The gated memory unit.
+"""The gated memory unit (GMU).
 
     GMU(x, m)  = W₂ (m ⊙ SiLU(W₁ x))             x: (T, width); m: (T, memory width)
     nGMU(x, m) = W₂ RMSNorm(m ⊙ SiLU(W₁ x))
 
-m is an earlier layer's output for the same token, so the unit re-reads that layer's mixing at the
-price of two products, and caches nothing.
+m is the memory that an earlier layer exported for the same token. The unit reuses that layer's
+mixing of tokens for the cost of two matrix products, and caches nothing.
 """
 
 from torch import Tensor

@@ -1,10 +1,12 @@
-"""Mamba-1.
+"""Mamba-1, the selective state-space mixer.
 
-(u, z) = W_in x;  u ← SiLU(conv(u))          u, z: (T, inner)
-(δ, B, C) = W_x u;  Δ = softplus(W_Δ δ + b)  δ: (T, rank); B, C: (T, state)
-Sₜ = exp(Δₜ A) ⊙ Sₜ₋₁ + (Δₜ ⊙ uₜ) Bₜᵀ        A = −exp(A_log): (inner, state)
-mₜ = Sₜ Cₜ + D ⊙ uₜ                          the memory
-out = W_out (m ⊙ SiLU(z))
+    (u, z) = W_in x;  u ← SiLU(conv(u))           u, z: (T, inner)
+    (δ, B, C) = W_x u;  Δ = softplus(W_Δ δ + b)   δ: (T, rank); B, C: (T, state)
+    Sₜ = exp(Δₜ A) ⊙ Sₜ₋₁ + (Δₜ ⊙ uₜ) Bₜᵀ         A = −exp(A_log): (inner, state)
+    mₜ = Sₜ Cₜ + D ⊙ uₜ                           m: (T, inner)
+    out = W_out (m ⊙ SiLU(z))
+
+m is the memory that a gated memory unit can read: it has the skip term, but not the gate.
 """
 
 import torch
@@ -53,7 +55,7 @@ class MambaScan(nn.Module):
         if self.norms is not None:
             delta, B, C = (norm(t) for norm, t in zip(self.norms, (delta, B, C), strict=True))
         dt, weight = self.dt_proj(delta), self.dt_proj.weight
-        if dt.is_cuda:  # There a product of this rank costs less than its result's memory.
+        if dt.is_cuda:  # On a GPU it is cheaper to make this again than to hold it for backward.
             replayable(dt, lambda: F.linear(delta, weight.to(delta.dtype)))
         return dt, B, C
 

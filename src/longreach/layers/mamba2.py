@@ -1,10 +1,12 @@
-"""Mamba-2.
+"""Mamba-2, whose scan is the state-space dual (SSD).
 
-(z, r, δ) = W_in u;  (x, B, C) = SiLU(conv(r))   x: (T, H, P); B, C: (T, G, N)
-Δ = softplus(δ + b);  A = −exp(A_log)            Δ: (T, H); A: (H,)
-Sₜ = exp(Δₜ A) Sₜ₋₁ + Δₜ xₜ Bₜᵀ
-mₜ = Sₜ Cₜ + D xₜ                                the memory
-out = W_out RMSNorm(m ⊙ SiLU(z))
+    (z, r, δ) = W_in u;  (x, B, C) = SiLU(conv(r))    x: (T, H, P); B, C: (T, G, N)
+    Δ = softplus(δ + b);  A = −exp(A_log)             Δ: (T, H); A: (H,)
+    Sₜ = exp(Δₜ A) Sₜ₋₁ + Δₜ xₜ Bₜᵀ                   S: (H, P, N)
+    mₜ = Sₜ Cₜ + D xₜ                                 m: (T, H × P)
+    out = W_out RMSNorm(m ⊙ SiLU(z))
+
+m is the memory that a gated memory unit can read: it has the skip term, but no gate or norm.
 """
 
 import math

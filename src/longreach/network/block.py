@@ -1,4 +1,9 @@
-"""One block: x ← ρ ⊙ x + r · F(Norm(x)), for its mixer and then its feed-forward layer."""
+"""One block: a mixer F, and then likewise a feed-forward layer.
+
+    x ← ρ ⊙ x + r · F(Norm(x))        x: (T, width), in at least fp32
+
+ρ is Cheems's learned residual scale, (width,), and r is µP++'s 1/√(2 depth). Either may be 1.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -33,6 +38,7 @@ class Block(nn.Module):
         def residual_scale() -> nn.Parameter | None:
             return nn.Parameter(torch.ones(model.width)) if model.learned_residual else None
 
+        self._declared = spec.mixer.storage(site)
         self.mixer_norm = residual_norm(model)
         self.mixer = build_layer(spec.mixer, site)
         self.mixer_residual = residual_scale()
@@ -45,7 +51,7 @@ class Block(nn.Module):
         self, stream: Stream, step: Step, storage: Mapping[str, Tensor], rows: Rows | None
     ) -> tuple[Stream, dict[str, Tensor]]:
         """Returns the stream, narrowed to `rows` if there are any, and the layers' reports."""
-        context = Context(step, storage, rows, dict(stream.shared))
+        context = Context(step, storage, rows, dict(stream.shared), declared=self._declared)
         x, residual = self.mixer_norm(stream.residual, stream.update)
         update = context.wanted(self.mixer(x, context))
         residual = _scaled(context.wanted(residual), self.mixer_residual)

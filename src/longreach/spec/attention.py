@@ -1,6 +1,5 @@
 """Specs of self-attention and of cross-attention on shared keys and values."""
 
-from math import exp
 from typing import Literal
 
 from pydantic import PositiveInt
@@ -27,10 +26,6 @@ class QuerySpec(MixerSpec):
     bias: bool = False
     out_bias: bool = False
     differential: bool = False
-
-    def lambda_init(self, site: Site) -> float:
-        """Differential Attention's λ₀, which rises with the layer's index."""
-        return 0.8 - 0.6 * exp(-0.3 * site.index)
 
     def _check_heads(self, kv_heads: int) -> None:
         if self.heads % kv_heads:

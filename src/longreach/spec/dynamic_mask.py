@@ -15,7 +15,7 @@ GATE_CHANNELS = 8
 
 
 class DynamicMaskAttention(MixerSpec):
-    """Self-attention in which each key has a learned gate, one for each `gate_per` head.
+    """Self-attention in which each key has a learned gate, one per key-value or per query head.
 
     A `multiplicative` gate scales the key's attention weight and an `additive` one joins its logit.
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import BeforeValidator, SerializeAsAny
 
@@ -12,13 +12,21 @@ from longreach.spec.mup import Parameterization
 from longreach.spec.rope import Rope
 from longreach.spec.schema import MisplacedError, Record
 
+Precision = Literal["model", "precise", "index"]
+
 
 @dataclass(frozen=True)
 class Storage:
     """One cached tensor. `dtype` is the model's, at least fp32 (`precise`), or int32 (`index`)."""
 
     shape: tuple[int, ...]
-    dtype: Literal["model", "precise", "index"] = "model"
+    dtype: Precision = "model"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.shape, tuple) or self.dtype not in get_args(Precision):
+            raise LongreachError(
+                f"{self} needs a tuple for its shape, and a dtype among {get_args(Precision)}"
+            )
 
     def nbytes(self, itemsize: int) -> int:
         """Bytes of one entry in a model whose weights take `itemsize` bytes each."""
@@ -27,7 +35,7 @@ class Storage:
 
 
 class Slot(Storage):
-    """Storage per sequence, zero at its start: a recurrent state, a tail, a window's ring."""
+    """Storage per sequence, zero at its start, such as a recurrent state or a window's keys."""
 
 
 class Page(Storage):
@@ -55,7 +63,8 @@ Export = MemoryExport | KeyValueExport
 
 @dataclass(frozen=True)
 class Site:
-    """A layer's place in its model."""
+    """A layer's place in its model: `index` counts blocks from 0, and `shared` holds the exports
+    of the blocks before it."""
 
     width: int
     index: int
@@ -145,7 +154,7 @@ class FeedForwardSpec(LayerSpec):
 
 
 class RecurrentSpec(MixerSpec):
-    """A mixer of the form projection, scan, projection.
+    """A mixer that projects its input, scans it, and projects the result.
 
     Under block diffusion it may be `bidirectional`: a second scan, with weights of its own, runs
     backward through each block from an empty state, and the two results are summed.

@@ -60,7 +60,7 @@ class Mamba(MambaBase):
 
 
 class Mamba2(MambaBase):
-    """Mamba-2. `groups` heads' worth of B and C are shared; Δ is clamped to [dt_min, dt_max].
+    """Mamba-2. The heads of each of `groups` share B and C. Δ is clamped to [dt_min, dt_max].
 
     The gated norm spans each group's channels, or all of them if `norm_per_group` is off.
     """

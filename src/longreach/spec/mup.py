@@ -1,4 +1,4 @@
-"""How initial weights, multipliers and learning rates follow a model's width w and depth d.
+"""µP and µP++: how initial weights, multipliers and learning rates follow width w and depth d.
 
                         sp         mup          mup++
 hidden matrices start   N(0, σ²)   U(±fan_in^−½)
@@ -8,6 +8,8 @@ logits ×                1          w₀/w         w₀/w
 each layer's update ×   1          1            1/√(2d)
 query · key ×           1/√h       √128/h       √128/h
 weight decay on         all        all          hidden matrices
+
+(w₀, d₀) is the base shape and h the head size. `network.mup` applies the table to the weights.
 """
 
 from math import sqrt
