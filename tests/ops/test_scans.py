@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from longreach import LongreachError, ops
-from longreach.ops import splitting
 from longreach.ops.backend import forced
+from longreach.ops.scans import splitting
 from longreach.testing import assert_close
 from tests.ops.scan_cases import SCANS, check_scan, results, selective_inputs, ssd_inputs
 

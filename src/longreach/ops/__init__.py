@@ -1,5 +1,16 @@
-"""Tensor operations. Each folder has a reference, fast paths, and one function that picks."""
+"""Tensor operations. Each has a folder with a reference, fast paths, and one function that picks.
 
-from longreach.ops.scans import selective_scan, ssd
+The rest is what the operations share:
+
+    backend     chooses between Triton kernels, portable code and the references
+    operators   gives a kernel its gradient, and shows it to `torch.compile`
+    gpu         launches Triton kernels, and sizes their tiles
+    compiled    runs numba's loops on a CPU
+    scans       checks and splits the arguments of both scans
+    replay      makes cheap activations again in the backward pass
+    placement   finds devices and types by name
+"""
+
+from longreach.ops.scans.batched import selective_scan, ssd
 
 __all__ = ["selective_scan", "ssd"]

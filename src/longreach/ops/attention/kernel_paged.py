@@ -18,8 +18,8 @@ import triton.language as tl
 from torch import Tensor
 
 from longreach.ops.attention.tiling import MOST_SPLITS, choose_splits, choose_tiles
-from longreach.ops.kernel_launch import await_inputs, inference_operator, launch
-from longreach.ops.kernel_parts import padded, token_rows
+from longreach.ops.gpu import await_inputs, launch, padded, token_rows
+from longreach.ops.operators import operator
 
 _LENGTHS = ["bounds", "lengths", "table", "table_stride", "count"]
 
@@ -204,7 +204,7 @@ def _commit(
         tl.store(held_v + at * V_WIDTH + channels, value, channels < V_WIDTH)
 
 
-@inference_operator("paged_attention", lambda q, k, v, *_: q.new_empty(*q.shape[:2], v.shape[-1]))
+@operator("paged_attention", lambda q, k, v, *_: q.new_empty(*q.shape[:2], v.shape[-1]))
 def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, held_k: Tensor, held_v: Tensor,
     positions: Tensor, query_bounds: Tensor, bounds: Tensor, lengths: Tensor, table: Tensor,
@@ -247,7 +247,7 @@ def paged_attention(
     return out
 
 
-@inference_operator("paged_commit", lambda *_: None, mutates=("held_k", "held_v"))
+@operator("paged_commit", lambda *_: None, mutates=("held_k", "held_v"))
 def paged_commit(
     k: Tensor, v: Tensor, held_k: Tensor, held_v: Tensor,
     keep: Tensor, bounds: Tensor, lengths: Tensor, table: Tensor, ring: bool,

@@ -1,9 +1,11 @@
 """How paged attention divides its work: tiles from a table, and splits from a model of waves."""
 
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
+
+from longreach.ops.gpu import card
 
 MOST_SPLITS = 64
 _MOST_WAVES = 4
@@ -26,20 +28,11 @@ _TIGHT = (Tiles(16, 32, 4, 2, 2), Tiles(64, 32, 4, 2, 2))
 _LEAST = (Tiles(16, 16, 4, 1, 2),)
 
 
-@cache
-def _capacity(device: torch.device) -> tuple[int, int]:
-    """Multiprocessors, and the shared memory of each. The interpreter stands for a small GPU."""
-    if device.type != "cuda":
-        return 4, 2**18
-    properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count, properties.shared_memory_per_multiprocessor
-
-
 def choose_tiles(rows: int, width: int, dtype: torch.dtype, device: torch.device) -> Tiles:
     """Tiles for sequences of up to `rows` rows, and heads padded to `width` channels."""
     # Products in fp32 keep each operand in two parts.
     head_bytes = width * (8 if dtype == torch.float32 else 2)
-    room = _capacity(device)[1] // head_bytes
+    room = card(device).shared_memory // head_bytes
     table = _ROOMY if room >= 640 else _TIGHT if room >= 256 else _LEAST
     return next((tiles for tiles in table if rows <= tiles.rows), table[-1])
 
@@ -52,7 +45,7 @@ def choose_splits(
 
     Programs run in waves. If their lengths may be `ragged`, long ones trail the last wave.
     """
-    wave = resident * _capacity(device)[0]
+    wave = resident * card(device).multiprocessors
 
     def duration(splits: int) -> float:
         waves = -(-programs * splits // wave)

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.kernel_parts import dense, tile_count
+from longreach.ops.gpu import dense, launch, tile_count
+from longreach.ops.operators import operator
 
 _TILE = 512
 
@@ -33,37 +33,35 @@ def _carry(
     tl.store(final + sequence * SIZE + index, S, inside)
 
 
-def _outputs(added: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
-    return added.new_empty(added.shape), added.new_empty(len(bounds) - 1, *added.shape[1:])
+def _outputs(
+    added: Tensor, decay: Tensor, state: Tensor | None, bounds: Tensor, reverse: bool
+) -> tuple[Tensor, Tensor]:
+    return added.new_empty(added.shape), added.new_empty(bounds.shape[0] - 1, *added.shape[1:])
 
 
-@torch.library.custom_op("longreach::carry", mutates_args=())
+def _saves(inputs: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> tuple[Any, ...]:
+    _, decay, _, bounds, reverse = inputs
+    return decay, bounds, reverse, outputs[0]
+
+
+def _gradients(
+    decay: Tensor, bounds: Tensor, reverse: bool, entering: Tensor,
+    dentering: Tensor, dfinal: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """The gradients obey the same recurrence, in the other direction."""
+    dadded, dstate = triton_carry(dentering, decay, dfinal, bounds, not reverse)
+    return dadded, (dadded * entering).view(*decay.shape, -1).sum(-1), dstate
+
+
+@operator("carry", _outputs, backward=_gradients, saves=_saves)
 def triton_carry(
     added: Tensor, decay: Tensor, state: Tensor | None, bounds: Tensor, reverse: bool
 ) -> tuple[Tensor, Tensor]:
-    entering, final = _outputs(added, bounds)
-    size = added[0].numel()
-    with torch.cuda.device_of(added):
-        _carry[len(final), tile_count(size, _TILE)](
-            dense(added), dense(decay), dense(state), bounds, entering, final,
-            size, added.numel() // decay.numel(), reverse, _TILE,
-        )  # fmt: skip
+    entering, final = _outputs(added, decay, state, bounds, reverse)
+    size = added.shape[1:].numel()
+    launch(
+        _carry, (len(final), tile_count(size, _TILE)),
+        dense(added), dense(decay), dense(state), bounds, entering, final,
+        SIZE=size, REPEAT=added.numel() // decay.numel(), REVERSE=reverse, TILE=_TILE,
+    )  # fmt: skip
     return entering, final
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _, decay, state, bounds, ctx.reverse = inputs
-    ctx.has_state = state is not None
-    ctx.save_for_backward(decay, bounds, output[0])
-
-
-def _backward(ctx: Any, dentering: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
-    """The gradients obey the same recurrence, in the other direction."""
-    decay, bounds, entering = ctx.saved_tensors
-    dadded, dstate = triton_carry(dentering, decay, dfinal, bounds, not ctx.reverse)
-    ddecay = (dadded * entering).view(*decay.shape, -1).sum(-1)
-    return dadded, ddecay, dstate if ctx.has_state else None, None, None
-
-
-triton_carry.register_fake(lambda added, decay, state, bounds, reverse: _outputs(added, bounds))
-triton_carry.register_autograd(_backward, setup_context=_save)

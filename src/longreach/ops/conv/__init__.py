@@ -19,7 +19,7 @@ def causal_conv(
     if backend == "triton" and x.shape[0]:
         from longreach.ops.conv.kernel import triton_conv
 
-        return triton_conv(x, weight, bias, tail, sequences.bounds)[0]
+        return triton_conv(x, weight, bias, tail, sequences.bounds)
     if tail is None:
         tail = x.new_zeros(sequences.count, weight.shape[1] - 1, x.shape[1])
     convolve = reference_conv if backend == "reference" else portable_conv

@@ -11,15 +11,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.kernel_operator import kernel_operator
-from longreach.ops.kernel_parts import (
+from longreach.ops.gpu import (
     chunk_capacity,
     dense,
     find_chunk,
+    launch,
     sigmoid,
     tile_count,
     token_rows,
 )
+from longreach.ops.operators import operator
 
 _CHUNK = 64
 _LANES = 256
@@ -161,22 +162,24 @@ def _launch(
     bounds: Tensor, *rest: object,
 ) -> None:  # fmt: skip
     x, (channels, size) = token_rows(x), weight.shape
-    constants = (x.stride(0), channels, size, _CHUNK, _LANES)
-    kernel[(chunk_capacity(len(x), bounds, _CHUNK) * tile_count(channels, _LANES),)](
-        x, dense(weight), dense(bias), dense(tail),
-        bounds, len(bounds) - 1, *rest, *constants, num_warps=2, num_stages=1,
+    launch(
+        kernel, (chunk_capacity(len(x), bounds, _CHUNK) * tile_count(channels, _LANES),),
+        x, dense(weight), dense(bias), dense(tail), bounds, len(bounds) - 1, *rest,
+        STRIDE=x.stride(0), C=channels, K=size, CHUNK=_CHUNK, LANES=_LANES,
+        num_warps=2, num_stages=1,
     )  # fmt: skip
 
 
-def _forward(
-    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor | None, bounds: Tensor
-) -> tuple[Tensor]:
-    y = x.new_empty(x.shape)
-    _launch(_convolve, x, weight, bias, tail, bounds, y)
-    return (y,)
+def _gradient_shapes(
+    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor | None, *_: Tensor
+) -> list[Tensor]:
+    dweight, dbias = (x.new_empty(t.shape, dtype=torch.float32) for t in (weight, weight[:, 0]))
+    dtail = x.new_empty(0) if tail is None else tail.new_empty(tail.shape)
+    return [x.new_empty(x.shape), dweight, dbias, dtail]
 
 
-def _backward(
+@operator("causal_conv_backward", _gradient_shapes)
+def _gradients(
     x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor | None, bounds: Tensor, dy: Tensor
 ) -> list[Tensor]:
     dy, dx = token_rows(dy), x.new_empty(x.shape)
@@ -188,14 +191,10 @@ def _backward(
     return [dx, total[:-1].T.contiguous(), total[-1].clone(), dtail]
 
 
-def _backward_shapes(
-    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor | None, *rest: object
-) -> list[Tensor]:
-    dweight, dbias = (x.new_empty(t.shape, dtype=torch.float32) for t in (weight, weight[:, 0]))
-    dtail = x.new_empty(0) if tail is None else tail.new_empty(tail.shape)
-    return [x.new_empty(x.shape), dweight, dbias, dtail]
-
-
-triton_conv = kernel_operator(
-    "causal_conv", _forward, _backward, (lambda x, *_: (x.new_empty(x.shape),), _backward_shapes)
-)
+@operator("causal_conv", lambda x, *_: x.new_empty(x.shape), backward=_gradients)
+def triton_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor | None, bounds: Tensor
+) -> Tensor:
+    y = x.new_empty(x.shape)
+    _launch(_convolve, x, weight, bias, tail, bounds, y)
+    return y

@@ -5,8 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.kernel_launch import await_inputs, launch
-from longreach.ops.kernel_parts import padded
+from longreach.ops.gpu import await_inputs, launch, padded
 
 
 @triton.jit

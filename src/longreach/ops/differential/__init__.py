@@ -12,9 +12,9 @@ def normed_difference(
 ) -> Tensor:
     """(1 − λ₀) RMSNorm(first − λ second), for `maps` (R, G, 2, n, w), as (R, G × n, w)."""
     if pick(maps) == "triton" and not torch.is_grad_enabled():
-        from longreach.ops.differential.kernel import fused_difference
+        from longreach.ops.differential.kernel import triton_difference
 
-        return fused_difference(maps.contiguous(), lambda_q, lambda_k, lambda_init, gain, eps)
+        return triton_difference(maps.contiguous(), lambda_q, lambda_k, lambda_init, gain, eps)
     first, second = precise(maps).unbind(2)
     terms = (precise(lambda_q) * lambda_k).sum(-1).exp()
     difference = (first - (terms[0] - terms[1] + lambda_init) * second).flatten(1, 2)

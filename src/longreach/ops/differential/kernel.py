@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.kernel_launch import await_inputs, inference_operator, launch
+from longreach.ops.gpu import await_inputs, launch, tile_count
+from longreach.ops.operators import operator
 
 _HEADS = 4
 
@@ -39,14 +40,14 @@ def _output(maps: Tensor, *_: object) -> Tensor:
     return maps.new_empty(rows, groups * group, width)
 
 
-@inference_operator("normed_difference", _output)
-def fused_difference(
+@operator("normed_difference", _output)
+def triton_difference(
     maps: Tensor, lambda_q: Tensor, lambda_k: Tensor, lambda_init: float, gain: Tensor, eps: float
 ) -> Tensor:
     out = _output(maps)
     count = out.shape[0] * out.shape[1]
     launch(
-        _difference, (triton.cdiv(count, _HEADS),), maps, lambda_q, lambda_k, gain, out, count,
+        _difference, (tile_count(count, _HEADS),), maps, lambda_q, lambda_k, gain, out, count,
         lambda_init, eps, GROUP=maps.shape[3], WIDTH=maps.shape[4], HEADS=_HEADS, num_warps=1,
     )  # fmt: skip
     return out

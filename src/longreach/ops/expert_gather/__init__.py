@@ -16,8 +16,8 @@ def mix_experts(
     """x (T, width); the tables U = `down` and V = `up` (E, width); picks and weights (T, K)."""
     backend = pick(x)
     if backend == "triton":
-        from longreach.ops.expert_gather.kernel import fused_mix
+        from longreach.ops.expert_gather.kernel import triton_mix
 
-        return fused_mix(x, down, up, picks, weights, activation == "gelu")[0]
+        return triton_mix(x, down, up, picks, weights, activation == "gelu")[0]
     mix = reference_mix if backend == "reference" else portable_mix
     return mix(x, down, up, picks, weights, activation)

@@ -16,9 +16,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from longreach.ops.gpu import await_inputs, launch, padded, tile_count
 from longreach.ops.grouped import group
-from longreach.ops.kernel_launch import await_inputs, launch
-from longreach.ops.kernel_parts import padded
+from longreach.ops.operators import operator
 
 _ROWS = 4
 _CHANNELS_PER_WARP = 256
@@ -42,12 +42,13 @@ def _activate(z, GELU: tl.constexpr):
 
 @triton.jit
 def _through(
-    x, probed, summed, picks, weights, dots, out, grad_weights, probed_shares, summed_shares,
+    x, probed, summed, picks, weights, dots, out, gradients,
     K: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, GELU: tl.constexpr,
-    BACKWARD: tl.constexpr, OVERLAP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Forward, this writes `dots`. Backward, x is the output's gradient, and it writes what each
-    pick adds to the gradient of either table's row."""
+    """Forward, this writes `dots`. Backward, x is the output's gradient, and it writes to
+    `gradients` that of each pick's weight, and the factors by which the pick adds x to the gradient
+    of its probed row, and the layer's input to that of its summed row."""
     await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     channel = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
@@ -57,16 +58,15 @@ def _through(
         k = first + tl.arange(0, ROWS)[:, None]
         entry, real = token * K + k, k < K
         rows = tl.load(picks + entry, real, 0) * WIDTH + channel
-        probes, terms = (
-            tl.load(probed + rows, channel < WIDTH, 0),
-            tl.load(summed + rows, channel < WIDTH, 0),
-        )
+        probes = tl.load(probed + rows, channel < WIDTH, 0)
+        terms = tl.load(summed + rows, channel < WIDTH, 0)
         dot = tl.sum(own * probes.to(tl.float32), 1, keep_dims=True)
         weight = tl.load(weights + entry, real, 0)
-        if BACKWARD:
+        if gradients is not None:
+            dweights, probed_shares, summed_shares = gradients
             value, slope = _activate(tl.load(dots + entry, real, 0), GELU)
             share = dot * weight * slope
-            tl.store(grad_weights + entry, dot * value, real)
+            tl.store(dweights + entry, dot * value, real)
             tl.store(probed_shares + entry, weight * value, real)
             tl.store(summed_shares + entry, share, real)
         else:
@@ -100,12 +100,16 @@ def _spread(
     tl.store(out + expert * WIDTH + channel, total, (expert < experts) & (channel < WIDTH))
 
 
-def _walk(*tensors: Tensor, gelu: bool, backward: bool) -> None:
-    (tokens, width), k = tensors[0].shape, tensors[3].shape[1]
-    warps = min(16, triton.next_power_of_2(triton.cdiv(width, _CHANNELS_PER_WARP)))
+def _walk(
+    x: Tensor, probed: Tensor, summed: Tensor, picks: Tensor, weights: Tensor, dots: Tensor,
+    out: Tensor, gradients: tuple[Tensor, Tensor, Tensor] | None, gelu: bool,
+) -> None:  # fmt: skip
+    tokens, width = x.shape
+    warps = min(16, padded(tile_count(width, _CHANNELS_PER_WARP), 1))
     launch(
-        _through, (tokens,), *(t.contiguous() for t in tensors),
-        K=k, WIDTH=width, ROWS=_ROWS, GELU=gelu, BACKWARD=backward, num_warps=warps,
+        _through, (tokens,), x.contiguous(), probed.contiguous(), summed.contiguous(),
+        picks.contiguous(), weights.contiguous(), dots, out, gradients,
+        K=picks.shape[1], WIDTH=width, ROWS=_ROWS, GELU=gelu, num_warps=warps,
     )  # fmt: skip
 
 
@@ -117,59 +121,44 @@ def _table_gradient(
     some, picks, channels, warps = _DENSE_TILE if dense else _SPARSE_TILE
     channels = min(channels, padded(width))
     launch(
-        _spread, (triton.cdiv(experts, some), triton.cdiv(width, channels)),
+        _spread, (tile_count(experts, some), tile_count(width, channels)),
         x.contiguous(), shares, order, bounds, out, experts, K=shares.shape[1], WIDTH=width,
         EXPERTS=some, PICKS=picks, CHANNELS=channels, num_warps=warps,
     )  # fmt: skip
     return out
 
 
-@torch.library.custom_op("longreach::mix_experts", mutates_args=())
-def fused_mix(
+@operator(
+    "mix_experts_backward",
+    lambda x, down, up, picks, weights, *_: [t.new_empty(t.shape) for t in (x, down, up, weights)],
+)
+def _mix_backward(
+    x: Tensor, down: Tensor, up: Tensor, picks: Tensor, weights: Tensor, gelu: bool,
+    dots: Tensor, dy: Tensor,
+) -> list[Tensor]:  # fmt: skip
+    dx, dweights = x.new_empty(x.shape), weights.new_empty(weights.shape)
+    up_shares, down_shares = torch.empty_like(dots), torch.empty_like(dots)
+    _walk(dy, up, down, picks, weights, dots, dx, (dweights, up_shares, down_shares), gelu)
+    by_expert = group(picks, len(down))
+    ddown = _table_gradient(down, x, down_shares, *by_expert)
+    return [dx, ddown, _table_gradient(up, dy, up_shares, *by_expert), dweights]
+
+
+def _gradients(*arguments: Any) -> tuple[Tensor | None, ...]:
+    *saved, dy, _ddots = arguments
+    dx, ddown, dup, dweights = _mix_backward(*saved, dy)
+    return dx, ddown, dup, None, dweights
+
+
+def _outputs(x: Tensor, down: Tensor, up: Tensor, picks: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(picks.shape, dtype=torch.float32)
+
+
+@operator("mix_experts", _outputs, backward=_gradients, saves=lambda inputs, out: (*inputs, out[1]))
+def triton_mix(
     x: Tensor, down: Tensor, up: Tensor, picks: Tensor, weights: Tensor, gelu: bool
 ) -> tuple[Tensor, Tensor]:
     """The output, and each pick's x · U for the backward pass."""
-    out, dots = x.new_empty(x.shape), x.new_empty(picks.shape, dtype=torch.float32)
-    _walk(x, down, up, picks, weights, dots, out, dots, dots, dots, gelu=gelu, backward=False)
+    out, dots = _outputs(x, down, up, picks)
+    _walk(x, down, up, picks, weights, dots, out, None, gelu)
     return out, dots
-
-
-@torch.library.custom_op("longreach::mix_experts_backward", mutates_args=())
-def _gradients(
-    grad: Tensor, dots: Tensor, x: Tensor, down: Tensor, up: Tensor, picks: Tensor,
-    weights: Tensor, gelu: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    grad_x, grad_weights = x.new_empty(x.shape), weights.new_empty(weights.shape)
-    up_shares, down_shares = torch.empty_like(dots), torch.empty_like(dots)
-    _walk(
-        grad, up, down, picks, weights, dots, grad_x, grad_weights, up_shares, down_shares,
-        gelu=gelu, backward=True,
-    )  # fmt: skip
-    by_expert = group(picks, len(down))
-    grad_down = _table_gradient(down, x, down_shares, *by_expert)
-    return grad_x, grad_down, _table_gradient(up, grad, up_shares, *by_expert), grad_weights
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1], *inputs[:-1])
-    ctx.mark_non_differentiable(output[1])
-    ctx.gelu = inputs[-1]
-
-
-def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    grad_x, grad_down, grad_up, grad_weights = _gradients(grad, *ctx.saved_tensors, ctx.gelu)
-    return grad_x, grad_down, grad_up, None, grad_weights, None
-
-
-fused_mix.register_fake(
-    lambda x, down, up, picks, *_: (
-        x.new_empty(x.shape),
-        x.new_empty(picks.shape, dtype=torch.float32),
-    )
-)
-_gradients.register_fake(
-    lambda grad, dots, x, down, up, picks, weights, gelu: tuple(
-        t.new_empty(t.shape) for t in (x, down, up, weights)
-    )
-)
-fused_mix.register_autograd(_backward, setup_context=_save)

@@ -7,8 +7,7 @@ reverse ones reach ahead, as far as the end of the block.
 import triton
 import triton.language as tl
 
-from longreach.ops.kernel_launch import await_inputs
-from longreach.ops.kernel_parts import sigmoid
+from longreach.ops.gpu import await_inputs, sigmoid
 
 LAYOUT = ["bounds", "slots", "keep"]
 

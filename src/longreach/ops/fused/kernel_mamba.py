@@ -14,8 +14,7 @@ from longreach.ops.fused.kernel_conv import (
     sequence_layout,
     silu,
 )
-from longreach.ops.kernel_launch import await_inputs
-from longreach.ops.kernel_parts import softplus
+from longreach.ops.gpu import await_inputs, softplus
 
 
 @triton.jit

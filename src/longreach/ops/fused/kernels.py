@@ -7,13 +7,12 @@ because a layer's projection always runs between them and whatever wrote those.
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton import cdiv
 
 from longreach.ops.fused.kernel_conv import convolve_step
 from longreach.ops.fused.kernel_mamba import selective_step
 from longreach.ops.fused.kernel_mamba2 import chunk_step, norm_step, token_step
-from longreach.ops.kernel_launch import inference_operator, launch
-from longreach.ops.kernel_parts import padded
+from longreach.ops.gpu import launch, padded, tile_count
+from longreach.ops.operators import operator
 
 # For each tile of tokens: the channels of a convolving program, and the channels and warps of one
 # that scans for Mamba-2.
@@ -27,7 +26,7 @@ def _tile(longest: int) -> int:
     return next(tokens for tokens in _CONVOLVED if longest <= tokens)
 
 
-@inference_operator("convolve_step", lambda x, *_: x.new_empty(x.shape), mutates=("tails",))
+@operator("convolve_step", lambda x, *_: x.new_empty(x.shape), mutates=("tails",))
 def convolve(
     x: Tensor, weights: list[Tensor], biases: list[Tensor], tails: Tensor,
     bounds: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
@@ -35,7 +34,7 @@ def convolve(
     (width, taps), tokens = weights[0].shape, _tile(longest)
     out, channels = x.new_empty(x.shape), _CONVOLVED[tokens]
     launch(
-        convolve_step, (cdiv(width, channels), len(slots), len(weights)),
+        convolve_step, (tile_count(width, channels), len(slots), len(weights)),
         x, out, tuple(weights), tuple(biases) or None, tails, bounds, slots, keep, *x.stride()[:2],
         WIDTH=width, TAPS=taps, BLOCK=block_size, TOKENS=tokens, CHANNELS=channels,
     )  # fmt: skip
@@ -46,7 +45,7 @@ def _mamba_outputs(u: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return u.new_empty(u.shape), u.new_empty(u.shape)
 
 
-@inference_operator("mamba_step", _mamba_outputs, mutates=("states",))
+@operator("mamba_step", _mamba_outputs, mutates=("states",))
 def mamba(
     u: Tensor, z: Tensor, delta: list[Tensor], B: list[Tensor], C: list[Tensor],
     dt_bias: list[Tensor], A_log: list[Tensor], D: list[Tensor], states: Tensor,
@@ -55,7 +54,7 @@ def mamba(
     gated, memory = _mamba_outputs(u)
     _, width, state = states.shape
     launch(
-        selective_step, (cdiv(width, _SELECTED), len(slots), len(D)),
+        selective_step, (tile_count(width, _SELECTED), len(slots), len(D)),
         u, z, tuple(delta), tuple(B), tuple(C), gated, memory,
         tuple(dt_bias), tuple(A_log), tuple(D), states, bounds, slots, keep,
         *z.stride()[:2], B[0].stride(0), C[0].stride(0),
@@ -69,7 +68,7 @@ def _mamba2_outputs(projected: Tensor, gains: list[Tensor], *_: object) -> tuple
     return projected.new_empty(shape), projected.new_empty(shape)
 
 
-@inference_operator("mamba2_step", _mamba2_outputs, mutates=("tails", "states"))
+@operator("mamba2_step", _mamba2_outputs, mutates=("tails", "states"))
 def mamba2(
     projected: Tensor, gains: list[Tensor],
     weights: list[Tensor], biases: list[Tensor], tails: Tensor,
@@ -88,7 +87,7 @@ def mamba2(
     tokens = _tile(max(longest, directions))
     channels, warps = _SCANNED[tokens]
     channels = min(channels, padded(head_dim))
-    programs = heads * cdiv(head_dim, channels)
+    programs = heads * tile_count(head_dim, channels)
     sizes = {"HEADS": heads, "HEAD_DIM": head_dim, "STATE": state, "CHANNELS": channels}
     sizes["GROUPS"] = (width - inner) // (2 * state)
     if tokens == 1:
@@ -109,7 +108,7 @@ def mamba2(
             PRECISION="tf32x3" if projected.dtype == torch.float32 else "tf32",
         )  # fmt: skip
     runs, run = len(projected) * directions * norm_groups, inner // norm_groups
-    advancing = count * cdiv(width, _TAIL_CHANNELS) if tokens == 1 else 0
+    advancing = count * tile_count(width, _TAIL_CHANNELS) if tokens == 1 else 0
     launch(
         norm_step, (runs + advancing,), gated, out, tuple(gains), inputs, tails, *layout,
         runs, projected.stride(0), eps, RUN=run, GROUPS=norm_groups, WIDTH=width, TAPS=taps,

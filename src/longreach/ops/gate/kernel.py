@@ -1,15 +1,14 @@
 """The SiLU gate in Triton. Halves of one tensor get one gradient, with no copy to join them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.kernel_launch import await_inputs, launch
-from longreach.ops.kernel_parts import sigmoid, token_rows
+from longreach.ops.gpu import await_inputs, launch, sigmoid, tile_count, token_rows
+from longreach.ops.operators import differentiable
 from longreach.ops.replay import replayable
 
 _TILE = 1024
@@ -44,36 +43,33 @@ def _halves(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return tensors if len(tensors) == 2 else tensors[0].chunk(2, dim=1)
 
 
-def _run(inputs: Sequence[Tensor], y: Tensor, gradients: Sequence[Tensor] = ()) -> Tensor:
+def _launch(inputs: Sequence[Tensor], y: Tensor, gradients: Sequence[Tensor] = ()) -> None:
     gate, x = _halves(inputs)
     dgate, dx = _halves(gradients) if gradients else (None, None)
+    tokens, width = y.shape
     launch(
-        _gate, (-(-y.numel() // _TILE),), gate, x, y, dgate, dx, len(y),
-        gate.stride(0), x.stride(0), 0 if dx is None else dx.stride(0), y.shape[1], _TILE,
+        _gate, (tile_count(tokens * width, _TILE),), gate, x, y, dgate, dx, tokens,
+        GATE_STRIDE=gate.stride(0), X_STRIDE=x.stride(0),
+        GRADIENT_STRIDE=0 if dx is None else dx.stride(0), WIDTH=width, TILE=_TILE,
     )  # fmt: skip
+
+
+def _gradients(*arguments: Tensor) -> list[Tensor]:
+    *inputs, dy = arguments
+    gradients = [tensor.new_empty(tensor.shape) for tensor in inputs]
+    _launch(inputs, dy.contiguous(), gradients)
+    return gradients
+
+
+@differentiable(_gradients)
+def _gated(*inputs: Tensor) -> Tensor:
+    gate, x = halves = _halves(inputs)
+    y = x.new_empty(x.shape, dtype=torch.promote_types(gate.dtype, x.dtype))
+    _launch(halves, y)
     return y
-
-
-def _forward(inputs: Sequence[Tensor]) -> Tensor:
-    gate, x = _halves(inputs)
-    return _run(inputs, x.new_empty(x.shape, dtype=torch.promote_types(gate.dtype, x.dtype)))
-
-
-class _Gate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
-        ctx.save_for_backward(*inputs)
-        return _forward(inputs)
-
-    @staticmethod
-    def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, ...]:
-        inputs = ctx.saved_tensors
-        gradients = tuple(tensor.new_empty(tensor.shape) for tensor in inputs)
-        _run(inputs, dy[0].contiguous(), gradients)
-        return gradients
 
 
 def triton_gate(*inputs: Tensor) -> Tensor:
     """Takes the gate and x, or one tensor that holds them side by side."""
     inputs = tuple(map(token_rows, inputs))
-    return replayable(_Gate.apply(*inputs), lambda: _forward(inputs))
+    return replayable(_gated(*inputs), lambda: _gated(*inputs))

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.kernel_launch import await_inputs, launch
+from longreach.ops.gpu import await_inputs, launch
 
 TILE = 128
 _RIVALS = tl.constexpr(16)

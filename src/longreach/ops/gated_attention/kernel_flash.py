@@ -20,8 +20,7 @@ from torch.nn import functional as F
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from longreach.ops.gated_attention.schedule import TILE, Schedule
-from longreach.ops.kernel_launch import await_inputs, launch, overlaps
-from longreach.ops.kernel_parts import LOG2_E, padded
+from longreach.ops.gpu import LOG2_E, await_inputs, card, launch, padded
 
 # OUTER, INNER, warps and stages.
 _LARGE_TILES = {
@@ -205,7 +204,7 @@ def _constants(kernel: str, q: Tensor, k: Tensor, expiry: Tensor | None) -> dict
 
 def _roomy(device: torch.device) -> bool:
     """Whether a program may have the 227 KB of shared memory that the large tiles need."""
-    return overlaps(device) and torch.cuda.get_device_capability(device) < (12, 0)
+    return (9, 0) <= card(device).capability < (12, 0)
 
 
 def _described(tokens: int, *tensors: Tensor) -> list[TensorDescriptor]:

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from longreach.ops.gated_attention.kernel_expiry import TILE, contest, losses, strengths
 from longreach.ops.gated_attention.kernel_flash import absorb, dot
-from longreach.ops.kernel_launch import await_inputs, launch
-from longreach.ops.kernel_parts import LOG2_E, padded
+from longreach.ops.gpu import LOG2_E, await_inputs, launch, padded
 
 
 @triton.jit

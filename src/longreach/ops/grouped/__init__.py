@@ -17,8 +17,8 @@ def group(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
 def grouped_linear(x: Tensor, weights: Tensor, bounds: Tensor) -> Tensor:
     """Rows `bounds[e]:bounds[e + 1]` of x (R, in), each through `weights[e]` (out, in)."""
     if pick(x) == "triton":
-        from longreach.ops.grouped.kernel import products
+        from longreach.ops.grouped.kernel import triton_grouped_linear
 
-        return products(x, weights.to(x.dtype), bounds)
+        return triton_grouped_linear(x, weights.to(x.dtype), bounds)
     runs = x.split(bounds.diff().tolist())
     return torch.cat([F.linear(run, weight) for run, weight in zip(runs, weights, strict=True)])

@@ -5,15 +5,12 @@ grid is known on the host, and a program finds its group by bisection. Torch's o
 reads the sizes back for every type but bfloat16, which a CUDA graph cannot capture.
 """
 
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.kernel_launch import await_inputs, launch
-from longreach.ops.kernel_parts import chunk_capacity, find_chunk
+from longreach.ops.gpu import await_inputs, chunk_capacity, find_chunk, launch, tile_count
+from longreach.ops.operators import operator
 
 # Height, width and depth of a program's product, and its warps.
 _LARGE_TILE = (128, 128, 64, 8)
@@ -46,7 +43,7 @@ def _products(
 
 @triton.jit
 def _weight_gradients(
-    grad, x, bounds, out,
+    dy, x, bounds, out,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -60,7 +57,7 @@ def _weight_gradients(
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for first in range(tl.load(bounds + group), end, DEPTH):
         row = first + tl.arange(0, DEPTH)
-        left = tl.load(grad + row * OUTPUTS + output, (row < end) & (output < OUTPUTS), 0)
+        left = tl.load(dy + row * OUTPUTS + output, (row < end) & (output < OUTPUTS), 0)
         row = row[:, None]
         right = tl.load(x + row * INPUTS + column, (row < end) & (column < INPUTS), 0)
         total = tl.dot(left, right, total, input_precision="tf32x3")
@@ -75,38 +72,33 @@ def _tile(x: Tensor, groups: int, outputs: int) -> dict[str, int]:
     return {"INPUTS": x.shape[1], "OUTPUTS": outputs, **sizes, "num_warps": warps, "num_stages": 3}
 
 
-@torch.library.custom_op("longreach::grouped_products", mutates_args=())
-def products(x: Tensor, weights: Tensor, bounds: Tensor) -> Tensor:
+@operator(
+    "grouped_weight_gradients",
+    lambda dy, x, bounds: x.new_empty(bounds.shape[0] - 1, dy.shape[1], x.shape[1]),
+)
+def _dweights(dy: Tensor, x: Tensor, bounds: Tensor) -> Tensor:
+    groups, outputs, inputs = len(bounds) - 1, dy.shape[1], x.shape[1]
+    tile, out = _tile(x, groups, outputs), x.new_empty(groups, outputs, inputs)
+    programs = groups * tile_count(outputs, tile["HEIGHT"]) * tile_count(inputs, tile["WIDTH"])
+    launch(_weight_gradients, (programs,), dy.contiguous(), x.contiguous(), bounds, out, **tile)
+    return out
+
+
+def _gradients(x: Tensor, weights: Tensor, bounds: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+    return triton_grouped_linear(dy, weights.mT, bounds), _dweights(dy, x, bounds)
+
+
+@operator(
+    "grouped_linear",
+    lambda x, weights, bounds: x.new_empty(x.shape[0], weights.shape[1]),
+    backward=_gradients,
+)
+def triton_grouped_linear(x: Tensor, weights: Tensor, bounds: Tensor) -> Tensor:
     groups, outputs, _ = weights.shape
     tile, out = _tile(x, groups, outputs), x.new_empty(len(x), outputs)
-    programs = chunk_capacity(len(x), bounds, tile["HEIGHT"]) * triton.cdiv(outputs, tile["WIDTH"])
+    programs = chunk_capacity(len(x), bounds, tile["HEIGHT"]) * tile_count(outputs, tile["WIDTH"])
     launch(
         _products, (programs,), x.contiguous(), weights, bounds, out, groups, *weights.stride(),
         **tile,
     )  # fmt: skip
     return out
-
-
-@torch.library.custom_op("longreach::grouped_weight_gradients", mutates_args=())
-def _gradients(grad: Tensor, x: Tensor, bounds: Tensor) -> Tensor:
-    groups, outputs, inputs = len(bounds) - 1, grad.shape[1], x.shape[1]
-    tile, out = _tile(x, groups, outputs), x.new_empty(groups, outputs, inputs)
-    programs = groups * triton.cdiv(outputs, tile["HEIGHT"]) * triton.cdiv(inputs, tile["WIDTH"])
-    launch(_weight_gradients, (programs,), grad.contiguous(), x.contiguous(), bounds, out, **tile)
-    return out
-
-
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-    x, weights, bounds = ctx.saved_tensors
-    return products(grad, weights.mT, bounds), _gradients(grad, x, bounds), None
-
-
-products.register_fake(lambda x, weights, bounds: x.new_empty(x.shape[0], weights.shape[1]))
-_gradients.register_fake(
-    lambda grad, x, bounds: x.new_empty(bounds.shape[0] - 1, grad.shape[1], x.shape[1])
-)
-products.register_autograd(_backward, setup_context=_save)

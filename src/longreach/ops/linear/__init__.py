@@ -17,9 +17,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not (one_row and x.dtype == weight.dtype and weight.is_contiguous()):
         return F.linear(x, weight, bias)
     if pick(x) == "triton" and x.dtype == compute_dtype(weight) and x.numel() <= _WIDEST:
-        from longreach.ops.linear.kernel import row_product
+        from longreach.ops.linear.kernel import triton_row_product
 
-        return row_product(x.contiguous(), weight, bias)
+        return triton_row_product(x.contiguous(), weight, bias)
     if weight.numel() >= _LEAST_STREAMED and loops_suit(x):
         from longreach.ops.linear import loops
 

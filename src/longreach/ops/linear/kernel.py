@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.kernel_launch import await_inputs, inference_operator, launch
+from longreach.ops.gpu import await_inputs, launch, padded, tile_count
+from longreach.ops.operators import operator
 
 _ROWS = 2
 _LOADS = 3  # The most 16-byte loads that a thread makes in a row, while there are warps to add.
@@ -41,15 +42,15 @@ def _product(
     tl.store(out + rows, tl.sum(total, 1) + offset, rows < HEIGHT)
 
 
-@inference_operator("row_product", lambda x, weight, bias: x.new_empty(*x.shape[:-1], len(weight)))
-def row_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+@operator("row_product", lambda x, weight, bias: x.new_empty(*x.shape[:-1], weight.shape[0]))
+def triton_row_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     height, width = weight.shape
     per_warp = 32 * 16 // weight.itemsize
-    warps = min(16, triton.next_power_of_2(triton.cdiv(width, _LOADS * per_warp)))
+    warps = min(16, padded(tile_count(width, _LOADS * per_warp), 1))
     rows = _ROWS if warps < 16 else 1
     out = x.new_empty(*x.shape[:-1], height)
     launch(
-        _product, (triton.cdiv(height, rows),), x, weight, bias, out,
+        _product, (tile_count(height, rows),), x, weight, bias, out,
         HEIGHT=height, WIDTH=width, ROWS=rows, COLUMNS=warps * per_warp, num_warps=warps,
     )  # fmt: skip
     return out

@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from longreach.ops.backend import compute_dtype
-from longreach.ops.kernel_launch import await_inputs, launch
-from longreach.ops.kernel_parts import padded, sigmoid, token_rows
+from longreach.ops.gpu import await_inputs, dense, launch, padded, sigmoid, tile_count, token_rows
+from longreach.ops.operators import differentiable
 from longreach.ops.replay import replayable
 
 _BACKWARD_PROGRAMS = 1024
@@ -36,22 +36,22 @@ def _normalize(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     in_group = tl.arange(0, TILE)[None, :] < WIDTH
     column = tl.program_id(1) * WIDTH + tl.arange(0, TILE)[None, :]
-    inside, dense = (row < tokens) & in_group, row * (GROUPS * WIDTH) + column
+    inside, place = (row < tokens) & in_group, row * (GROUPS * WIDTH) + column
     gain = tl.load(weight + column, in_group, 0.0).to(tl.float32)
     if bias is not None:
         shift = tl.load(bias + column, in_group, 0.0).to(tl.float32)
     await_inputs(OVERLAP)
     value = tl.load(x + row * X_STRIDE + column, inside, 0.0).to(tl.float32)
     if update is not None:
-        value += multiplier * tl.load(update + dense, inside, 0.0).to(tl.float32)
-        tl.store(total + dense, value, inside)
+        value += multiplier * tl.load(update + place, inside, 0.0).to(tl.float32)
+        tl.store(total + place, value, inside)
     if gate is not None:
         z = tl.load(gate + row * GATE_STRIDE + column, inside, 0.0).to(tl.float32)
         value *= z * sigmoid(z)
     normed = _standardize(value, inside, eps, WIDTH, bias is not None)[0] * gain
     if bias is not None:
         normed += shift
-    tl.store(y + dense, normed, inside)
+    tl.store(y + place, normed, inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -68,11 +68,11 @@ def _normalize_back(
     dgain, dshift = tl.zeros([ROWS, TILE], tl.float32), tl.zeros([ROWS, TILE], tl.float32)
     for first in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
         row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-        inside, dense = (row < tokens) & in_group, row * (GROUPS * WIDTH) + column
+        inside, place = (row < tokens) & in_group, row * (GROUPS * WIDTH) + column
         raw = tl.load(x + row * X_STRIDE + column, inside, 0.0).to(tl.float32)
-        dout = tl.load(dy + dense, inside, 0.0).to(tl.float32)
+        dout = tl.load(dy + place, inside, 0.0).to(tl.float32)
         if dtotal is not None:
-            passed = tl.load(dtotal + dense, inside, 0.0)
+            passed = tl.load(dtotal + place, inside, 0.0)
         value = raw
         if gate is not None:
             z = tl.load(gate + row * GATE_STRIDE + column, inside, 0.0).to(tl.float32)
@@ -87,13 +87,13 @@ def _normalize_back(
             dvalue -= tl.sum(dnormed, 1, keep_dims=True) / WIDTH
         dvalue *= scale
         if gate is not None:
-            tl.store(dgate + dense, dvalue * raw * opening * (1.0 + z * (1.0 - opening)), inside)
+            tl.store(dgate + place, dvalue * raw * opening * (1.0 + z * (1.0 - opening)), inside)
             dvalue *= z * opening
         if dtotal is not None:
             dvalue += passed
-        tl.store(dx + dense, dvalue, inside)
+        tl.store(dx + place, dvalue, inside)
         if dupdate is not None:
-            tl.store(dupdate + dense, multiplier * dvalue, inside)
+            tl.store(dupdate + place, multiplier * dvalue, inside)
     own = tl.program_id(0) * (GROUPS * WIDTH) + column
     tl.store(dweight + own, tl.sum(dgain, 0, keep_dims=True), in_group)
     if dbias is not None:
@@ -116,47 +116,48 @@ class _Settings(NamedTuple):
         }  # fmt: skip
 
 
-def _forward(
+def _saves(inputs: tuple[Any, ...], outputs: tuple[Tensor, Tensor | None]) -> tuple[Any, ...]:
+    """The sum takes the place of x and the update."""
+    x, update, gate, weight, bias, settings = inputs
+    total, update_dtype = (x, None) if update is None else (outputs[1], update.dtype)
+    return total, update_dtype, gate, weight, bias is not None, settings
+
+
+def _gradients(
+    x: Tensor, update_dtype: torch.dtype | None, gate: Tensor | None, weight: Tensor,
+    centered: bool, settings: _Settings, dy: Tensor, dtotal: Tensor | None,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    (tokens, width), constants = x.shape, settings.constants(x, gate)
+    most = tile_count(_BACKWARD_PROGRAMS, settings.groups)
+    programs = min(tile_count(tokens, constants["ROWS"]), most)
+    dx = x.new_empty(x.shape)
+    dupdate = None if update_dtype is None else x.new_empty(x.shape, dtype=update_dtype)
+    dgate = None if gate is None else gate.new_empty(x.shape)
+    dweight = x.new_empty(programs, width, dtype=torch.float32)
+    dbias = torch.empty_like(dweight) if centered else None
+    launch(
+        _normalize_back, (programs, settings.groups),
+        x, gate, weight, dy.contiguous(), dense(dtotal), dx, dupdate, dgate, dweight, dbias,
+        tokens, settings.multiplier, settings.eps, **constants,
+    )  # fmt: skip
+    return dx, dupdate, dgate, dweight.sum(0), None if dbias is None else dbias.sum(0)
+
+
+@differentiable(_gradients, _saves)
+def _norm(
     x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor | None,
     settings: _Settings,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """y, and the sum of x and the update if there is one."""
     y = x.new_empty(x.shape, dtype=settings.dtype)
     total = None if update is None else x.new_empty(x.shape)
-    constants = settings.constants(x, gate)
+    tokens, constants = x.shape[0], settings.constants(x, gate)
     launch(
-        _normalize, (-(-len(x) // constants["ROWS"]), settings.groups),
-        x, update, gate, weight, bias, y, total, len(x), settings.multiplier, settings.eps,
+        _normalize, (tile_count(tokens, constants["ROWS"]), settings.groups),
+        x, update, gate, weight, bias, y, total, tokens, settings.multiplier, settings.eps,
         **constants,
     )  # fmt: skip
     return y, total
-
-
-class _Norm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor | None]:
-        x, update, gate, weight, bias, ctx.settings = arguments
-        y, total = _forward(*arguments)
-        ctx.update_dtype, ctx.centered = None if update is None else update.dtype, bias is not None
-        ctx.save_for_backward(x if total is None else total, gate, weight)
-        return y, total
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        (x, gate, weight), settings = ctx.saved_tensors, ctx.settings
-        dy, dtotal = (None if t is None else t.contiguous() for t in gradients)
-        constants = settings.constants(x, gate)
-        programs = min(-(-len(x) // constants["ROWS"]), -(-_BACKWARD_PROGRAMS // settings.groups))
-        dx = x.new_empty(x.shape)
-        dupdate = None if ctx.update_dtype is None else x.new_empty(x.shape, dtype=ctx.update_dtype)
-        dgate = None if gate is None else gate.new_empty(x.shape)
-        dweight = x.new_empty(programs, x.shape[1], dtype=torch.float32)
-        dbias = torch.empty_like(dweight) if ctx.centered else None
-        launch(
-            _normalize_back, (programs, settings.groups),
-            x, gate, weight, dy, dtotal, dx, dupdate, dgate, dweight, dbias,
-            len(x), settings.multiplier, settings.eps, **constants,
-        )  # fmt: skip
-        return dx, dupdate, dgate, dweight.sum(0), None if dbias is None else dbias.sum(0), None
 
 
 def triton_add_norm(
@@ -164,10 +165,10 @@ def triton_add_norm(
     eps: float,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     settings = _Settings(eps, compute_dtype(weight), 1, float(multiplier))
-    residual, update = token_rows(residual), None if update is None else update.contiguous()
-    y, total = _Norm.apply(residual, update, None, weight, bias, settings)
+    residual, update = token_rows(residual), dense(update)
+    y, total = _norm(residual, update, None, weight, bias, settings)
     total = residual if total is None else total
-    return replayable(y, lambda: _forward(total, None, None, weight, bias, settings)[0]), total
+    return replayable(y, lambda: _norm(total, None, None, weight, bias, settings)[0]), total
 
 
 def triton_rms_norm(
@@ -176,4 +177,4 @@ def triton_rms_norm(
     rows = token_rows(x.reshape(-1, x.shape[-1]))
     gate = None if gate is None else token_rows(gate.reshape(rows.shape))
     arguments = (rows, None, gate, weight.contiguous(), None, _Settings(eps, x.dtype, groups))
-    return replayable(_Norm.apply(*arguments)[0], lambda: _forward(*arguments)[0]).view(x.shape)
+    return replayable(_norm(*arguments)[0], lambda: _norm(*arguments)[0]).view(x.shape)

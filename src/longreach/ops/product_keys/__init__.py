@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from longreach.ops.backend import pick, precise
+from longreach.ops.operators import operator
 from longreach.ops.product_keys.candidates import candidates
 from longreach.ops.product_keys.reference import reference_picks
 
@@ -16,21 +17,20 @@ def retrieve(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """For scores (T, heads, 2, n): the k largest sums and their ids a n + c, each (T, heads, k)."""
     backend, side = pick(scores), scores.shape[-1]
     if backend == "triton":
-        from longreach.ops.product_keys.kernel import best_sums
+        from longreach.ops.product_keys.kernel import triton_retrieve
 
-        return best_sums(scores, k)
+        return triton_retrieve(scores, k)
     picks = (reference_picks if backend == "reference" else _picks)(scores.detach(), k)
     terms = precise(scores).gather(-1, torch.stack([picks // side, picks % side], dim=-2))
     return terms.sum(-2), picks
 
 
-@torch.library.custom_op("longreach::product_key_picks", mutates_args=())
+@operator(
+    "product_key_picks", lambda scores, k: scores.new_empty(*scores.shape[:2], k, dtype=torch.int64)
+)
 def _picks(scores: Tensor, k: int) -> Tensor:
     side = scores.shape[-1]
     ranks = candidates(k, side, scores.device).expand(*scores.shape[:2], -1, -1)
     terms = scores.topk(min(k, side)).indices.gather(-1, ranks)
     winners = precise(scores.gather(-1, terms)).sum(-2).topk(k).indices
     return (terms[:, :, 0] * side + terms[:, :, 1]).gather(-1, winners)
-
-
-_picks.register_fake(lambda scores, k: scores.new_empty(*scores.shape[:2], k, dtype=torch.int64))

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.kernel_launch import await_inputs, launch
+from longreach.ops.gpu import await_inputs, launch, padded, tile_count
+from longreach.ops.operators import operator
 from longreach.ops.product_keys.candidates import candidates
 
 _LEAST = tl.constexpr(-(2**63))
@@ -76,21 +77,17 @@ def _best_sums(
 
 @triton.jit
 def _score_gradients(
-    grad,
-    picks,
-    out,
-    HEADS: tl.constexpr,
-    SIDE: tl.constexpr,
-    K: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):
+    dsums, picks, out,
+    HEADS: tl.constexpr, SIDE: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
     """`out` is (heads, 2, T, n), as the products that made the scores want it."""
     await_inputs(OVERLAP)
     own, tokens = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64) // HEADS
     index = tl.arange(0, triton.next_power_of_2(SIDE))
     rows, columns = tl.zeros(index.shape, tl.float32), tl.zeros(index.shape, tl.float32)
     for rank in range(K):
-        expert, share = tl.load(picks + own * K + rank).to(tl.int32), tl.load(grad + own * K + rank)
+        expert = tl.load(picks + own * K + rank).to(tl.int32)
+        share = tl.load(dsums + own * K + rank)
         rows += tl.where(index == expert // SIDE, share, 0)
         columns += tl.where(index == expert % SIDE, share, 0)
     out += (own % HEADS * 2 * tokens + own // HEADS) * SIDE + index
@@ -99,48 +96,45 @@ def _score_gradients(
 
 
 def _constants(heads: int, side: int, k: int) -> dict[str, int]:
-    warps = min(8, triton.next_power_of_2(triton.cdiv(side, 1024)))
+    warps = min(8, padded(tile_count(side, 1024), 1))
     return {"HEADS": heads, "SIDE": side, "K": k, "num_warps": warps}
 
 
-@torch.library.custom_op("longreach::best_sums", mutates_args=())
-def best_sums(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+def _empty_dscores(dsums: Tensor, picks: Tensor, side: int, dtype: torch.dtype) -> Tensor:
+    return dsums.new_empty(picks.shape[1], 2, picks.shape[0], side, dtype=dtype)
+
+
+@operator("retrieve_backward", _empty_dscores)
+def _dscores(dsums: Tensor, picks: Tensor, side: int, dtype: torch.dtype) -> Tensor:
+    (tokens, heads, k), out = picks.shape, _empty_dscores(dsums, picks, side, dtype)
+    constants = _constants(heads, side, k)
+    launch(_score_gradients, (tokens * heads,), dsums.contiguous(), picks, out, **constants)
+    return out
+
+
+def _saves(inputs: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> tuple[Any, ...]:
+    scores, picks = inputs[0], outputs[1]
+    return picks, scores.shape[-1], scores.dtype
+
+
+def _gradients(
+    picks: Tensor, side: int, dtype: torch.dtype, dsums: Tensor, dpicks: None
+) -> tuple[Tensor]:
+    return (_dscores(dsums, picks, side, dtype).permute(2, 0, 1, 3),)
+
+
+def _outputs(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    shape = (*scores.shape[:2], k)
+    return scores.new_empty(shape, dtype=torch.float32), scores.new_empty(shape, dtype=torch.int64)
+
+
+@operator("retrieve", _outputs, backward=_gradients, saves=_saves)
+def triton_retrieve(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     scores = scores if scores.stride(-1) == 1 else scores.contiguous()
     tokens, heads, _, side = scores.shape
-    (sums, picks), ranks = _results(scores, k), candidates(k, side, scores.device)
+    (sums, picks), ranks = _outputs(scores, k), candidates(k, side, scores.device)
     launch(
         _best_sums, (tokens * heads,), scores, ranks, sums, picks, *scores.stride()[:3],
         PAIRS=ranks.shape[1], **_constants(heads, side, k),
     )  # fmt: skip
     return sums, picks
-
-
-@best_sums.register_fake
-def _results(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    shape = (*scores.shape[:2], k)
-    return scores.new_empty(shape, dtype=torch.float32), scores.new_empty(shape, dtype=torch.int64)
-
-
-@torch.library.custom_op("longreach::best_sums_backward", mutates_args=())
-def _gradients(grad: Tensor, picks: Tensor, side: int, dtype: torch.dtype) -> Tensor:
-    (tokens, heads, k), out = picks.shape, _gradient(grad, picks, side, dtype)
-    constants = _constants(heads, side, k)
-    launch(_score_gradients, (tokens * heads,), grad.contiguous(), picks, out, **constants)
-    return out
-
-
-@_gradients.register_fake
-def _gradient(grad: Tensor, picks: Tensor, side: int, dtype: torch.dtype) -> Tensor:
-    return grad.new_empty(picks.shape[1], 2, picks.shape[0], side, dtype=dtype)
-
-
-def _save(ctx: Any, inputs: tuple[Tensor, int], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1])
-    ctx.side, ctx.dtype = inputs[0].shape[-1], inputs[0].dtype
-
-
-def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, None]:
-    return _gradients(grad, ctx.saved_tensors[0], ctx.side, ctx.dtype).permute(2, 0, 1, 3), None
-
-
-best_sums.register_autograd(_backward, setup_context=_save)

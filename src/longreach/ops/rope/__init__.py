@@ -53,9 +53,9 @@ class Rotary:
         table = table if rows is None else table[rows.index]
         # A compiler does better with the formula, which it fuses with its neighbours.
         if pick(x) == "triton" and not torch.compiler.is_compiling():
-            from longreach.ops.rope.kernel import Turn
+            from longreach.ops.rope.kernel import triton_turn
 
-            return Turn.apply(x, table, 1.0)
+            return triton_turn(x, table, 1.0)
         cos, sin = table[:, None].unbind(2)
         pairs = cos.shape[-1]
         first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)

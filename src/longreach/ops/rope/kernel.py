@@ -1,13 +1,11 @@
 """Rotary encoding in one pass. A program turns a few heads of one token."""
 
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.kernel_launch import await_inputs, launch
+from longreach.ops.gpu import await_inputs, launch, padded, tile_count
+from longreach.ops.operators import differentiable
 
 _CHANNELS = 1024
 
@@ -37,27 +35,19 @@ def _turn(
         tl.store(out + rest, tl.load(x + rest, still), still)
 
 
-def _turned(x: Tensor, table: Tensor, sign: float) -> Tensor:
+def _gradients(table: Tensor, sign: float, dy: Tensor) -> tuple[Tensor]:
+    """The gradient of a turn is the opposite turn."""
+    return (triton_turn(dy, table, -sign),)
+
+
+@differentiable(_gradients, saves=lambda inputs, output: inputs[1:])
+def triton_turn(x: Tensor, table: Tensor, sign: float) -> Tensor:
     """x (T, heads, h) turned by the angles of `table`, or with a `sign` of −1 turned back."""
     x = x if x.stride(-1) == 1 else x.contiguous()
     (tokens, heads, head_dim), out = x.shape, x.new_empty(x.shape)
-    tile = max(1, _CHANNELS // triton.next_power_of_2(head_dim))
+    tile = max(1, _CHANNELS // padded(head_dim, 1))
     launch(
-        _turn, (tokens, triton.cdiv(heads, tile)), x, table, out, *x.stride()[:2], sign,
+        _turn, (tokens, tile_count(heads, tile)), x, table, out, *x.stride()[:2], sign,
         HEADS=heads, HEAD_DIM=head_dim, PAIRS=table.shape[-1], TILE=tile, num_warps=2,
     )  # fmt: skip
     return out
-
-
-class Turn(torch.autograd.Function):
-    """The gradient of a turn is the opposite turn."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, table: Tensor, sign: float) -> Tensor:
-        ctx.save_for_backward(table)
-        ctx.sign = sign
-        return _turned(x, table, sign)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        return Turn.apply(grads[0], *ctx.saved_tensors, -ctx.sign), None, None

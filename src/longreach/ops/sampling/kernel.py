@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.kernel_launch import await_inputs, launch
+from longreach.ops.gpu import await_inputs, launch, tile_count
+from longreach.ops.operators import operator
 
 _TILE = 2048
 # The last bits of a float32 that are zero in every value of a narrower type.
@@ -165,12 +166,17 @@ def _choose(
     tl.store(probability + index, tl.exp(tl.load(row + token).to(tl.float32) - top) / total)
 
 
-@torch.library.custom_op("longreach::sample", mutates_args=())
+def _outputs(logits: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+    rows = logits.shape[0]
+    return logits.new_empty(rows, dtype=torch.int64), logits.new_empty(rows, dtype=torch.float32)
+
+
+@operator("sample", _outputs)
 def triton_sample(
     logits: Tensor, keys: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
 ) -> tuple[Tensor, Tensor]:
     (rows, size), stride = logits.shape, logits.stride(0)
-    tiles = triton.cdiv(size, _TILE)
+    tiles = tile_count(size, _TILE)
     lanes = min(1024, max(32, triton.next_power_of_2(size) // 8))
     tokens, probability = _outputs(logits)
     cutoffs = torch.empty_like(probability)
@@ -187,13 +193,3 @@ def triton_sample(
         TILES=tiles, PADDED=triton.next_power_of_2(tiles), num_warps=1,
     )  # fmt: skip
     return tokens, probability
-
-
-@triton_sample.register_fake
-def _(logits: Tensor, *settings: Tensor) -> tuple[Tensor, Tensor]:
-    return _outputs(logits)
-
-
-def _outputs(logits: Tensor) -> tuple[Tensor, Tensor]:
-    rows = len(logits)
-    return logits.new_empty(rows, dtype=torch.int64), logits.new_empty(rows, dtype=torch.float32)

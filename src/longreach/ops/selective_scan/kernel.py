@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from longreach.ops.kernel_operator import kernel_operator
-from longreach.ops.kernel_parts import chunk_capacity, dense, tile_count, token_rows
-from longreach.ops.kernel_segments import SegmentedScan, forward_shapes
+from longreach.ops.gpu import chunk_capacity, dense, launch, tile_count, token_rows
+from longreach.ops.operators import operator
+from longreach.ops.scans.kernel_segments import SegmentedScan, forward_shapes, inputs_and_entering
+from longreach.ops.scans.splitting import over_state_slices, segment_length
 from longreach.ops.selective_scan.kernel_walk import LANES, walk, walk_back
-from longreach.ops.splitting import over_state_slices, segment_length
 from longreach.state.step import Sequences
 
 _CELLS = 16
@@ -57,7 +57,8 @@ class _Scan(SegmentedScan):
         outputs: Tensor | None = None, final: Tensor | None = None,
         records: Tensor | None = None, decays: Tensor | None = None,
     ) -> None:  # fmt: skip
-        walk[(self.count * self.tiles,)](
+        launch(
+            walk, (self.count * self.tiles,),
             values, *self.inputs, dense(initial), outputs, final, records, decays,
             U_STRIDE=values.stride(0), REVERSE=reverse, SPAN=_SPAN, RECORD=_RECORD,
             **self.constants,
@@ -75,34 +76,12 @@ class _Scan(SegmentedScan):
         du, ddt = self.x.new_empty(dy.shape), self.dt.new_empty(dy.shape)
         dBC = self.A.new_empty(tokens, tiles, 2, _CELLS)
         dA, dvectors = self.states(self.count), self.A.new_empty(self.count, 2, self.width)
-        walk_back[(self.count * tiles,)](
+        launch(
+            walk_back, (self.count * tiles,),
             self.x, *self.inputs, records, dy, dense(dfinal), du, ddt, dBC, dA, dvectors, dinitial,
             U_STRIDE=self.x.stride(0), DY_STRIDE=dy.stride(0), **self.constants, SPAN=_RECORD,
         )  # fmt: skip
         return [du, ddt, dA.sum(0), dBC.sum(1), dvectors[:, 0].sum(0), dvectors[:, 1].sum(0)]
-
-
-def _forward(
-    u: Tensor, dt: Tensor, A: Tensor, BC: Tensor, D: Tensor | None, dt_bias: Tensor | None,
-    state: Tensor | None, bounds: Tensor, longest: int, softplus: bool, final: bool,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    return _Scan(u, dt, A, BC, D, dt_bias, bounds, longest, softplus).forward(state, final)
-
-
-def _forward_shapes(
-    u: Tensor, dt: Tensor, A: Tensor, BC: Tensor, D: Tensor | None, dt_bias: Tensor | None,
-    state: Tensor | None, bounds: Tensor, longest: int, softplus: bool, final: bool,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    return forward_shapes(u, A.shape, bounds, _segment_length(u, longest), final)
-
-
-def _backward(
-    u: Tensor, dt: Tensor, A: Tensor, BC: Tensor, D: Tensor | None, dt_bias: Tensor | None,
-    state: Tensor | None, bounds: Tensor, entering: Tensor, dy: Tensor, dfinal: Tensor | None,
-    longest: int, softplus: bool, final: bool,
-) -> list[Tensor]:  # fmt: skip
-    scan = _Scan(u, dt, A, BC, D, dt_bias, bounds, longest, softplus)
-    return scan.backward(state, entering, dy, dfinal if final else None)
 
 
 def _backward_shapes(
@@ -113,6 +92,26 @@ def _backward_shapes(
     return [*(t.new_empty(t.shape) for t in (u, dt, A, BC, A[:, 0], A[:, 0])), dstate]
 
 
-_scan = kernel_operator(
-    "selective_scan", _forward, _backward, (_forward_shapes, _backward_shapes), settings=3, kept=1
-)
+@operator("selective_scan_backward", _backward_shapes)
+def _backward(
+    u: Tensor, dt: Tensor, A: Tensor, BC: Tensor, D: Tensor | None, dt_bias: Tensor | None,
+    state: Tensor | None, bounds: Tensor, longest: int, softplus: bool, final: bool,
+    entering: Tensor, dy: Tensor, dfinal: Tensor | None, dentering: Tensor | None,
+) -> list[Tensor]:  # fmt: skip
+    scan = _Scan(u, dt, A, BC, D, dt_bias, bounds, longest, softplus)
+    return scan.backward(state, entering, dy, dfinal if final else None)
+
+
+def _forward_shapes(
+    u: Tensor, dt: Tensor, A: Tensor, BC: Tensor, D: Tensor | None, dt_bias: Tensor | None,
+    state: Tensor | None, bounds: Tensor, longest: int, softplus: bool, final: bool,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    return forward_shapes(u, A.shape, bounds, _segment_length(u, longest), final)
+
+
+@operator("selective_scan", _forward_shapes, backward=_backward, saves=inputs_and_entering)
+def _scan(
+    u: Tensor, dt: Tensor, A: Tensor, BC: Tensor, D: Tensor | None, dt_bias: Tensor | None,
+    state: Tensor | None, bounds: Tensor, longest: int, softplus: bool, final: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    return _Scan(u, dt, A, BC, D, dt_bias, bounds, longest, softplus).forward(state, final)

@@ -15,7 +15,7 @@ exponential a cell and token. The work is laid out to leave little else:
 import triton
 import triton.language as tl
 
-from longreach.ops.kernel_parts import LOG2_E, sigmoid, softplus
+from longreach.ops.gpu import LOG2_E, sigmoid, softplus
 
 LANES = tl.constexpr(32)
 

@@ -7,17 +7,18 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.kernel_operator import kernel_operator
-from longreach.ops.kernel_parts import (
+from longreach.ops.gpu import (
+    card,
     chunk_capacity,
     dense,
-    has_large_shared_memory,
+    launch,
     padded,
     tile_count,
     token_rows,
 )
-from longreach.ops.kernel_segments import SegmentedScan, forward_shapes
-from longreach.ops.splitting import over_state_slices, segment_length
+from longreach.ops.operators import operator
+from longreach.ops.scans.kernel_segments import SegmentedScan, forward_shapes, inputs_and_entering
+from longreach.ops.scans.splitting import over_state_slices, segment_length
 from longreach.ops.ssd.kernel_gradients import across_chunks, within_chunks
 from longreach.ops.ssd.kernel_steps import prepare_steps, step_gradients
 from longreach.ops.ssd.kernel_walk import walk
@@ -26,6 +27,7 @@ from longreach.state.step import Sequences
 _WIDEST_STATE = 128
 _WALKS = 256  # programs that fill a large card: two on each multiprocessor
 _HEADS_PER_STEP_TILE = 16
+_ROOMY = 160 * 1024  # bytes of shared memory that data-centre cards give a program
 # Chunk length, operand type and precision. fp16 would overflow on states, so it is widened to tf32.
 _ARITHMETIC = {
     torch.bfloat16: (64, torch.bfloat16, "tf32"),
@@ -72,14 +74,15 @@ class _Scan(SegmentedScan):
         self.dts = A.new_empty(self.chunks, H, Q)
         # In fp32, differences of an fp32 running sum would be the largest error.
         self.logs = torch.empty_like(self.dts, dtype=torch.float64 if x.itemsize == 4 else None)
-        prepare_steps[self.step_grid](
+        launch(
+            prepare_steps, self.step_grid,
             self.dt, self.A, self.bounds, self.count, self.spans, self.dts, self.logs,
             **self.step_constants,
         )  # fmt: skip
 
     def _stages(self, best: int) -> int:
         """Tiles in flight: the H100's best, where shared memory allows."""
-        roomy = self.operand == torch.bfloat16 and has_large_shared_memory(self.x.device)
+        roomy = self.operand == torch.bfloat16 and card(self.x.device).shared_memory >= _ROOMY
         return best if roomy else 1
 
     def walk(
@@ -90,7 +93,8 @@ class _Scan(SegmentedScan):
         queries, keys = (self.B, self.C) if reverse else (self.C, self.B)
         H, P, N = self.state_shape
         tile = min(padded(P), self.constants["Q"])
-        walk[(self.count * H * tile_count(P, tile),)](
+        launch(
+            walk, (self.count * H * tile_count(P, tile),),
             queries, keys, values, self.dts, self.logs, None if outputs is None else self.D,
             self.bounds, dense(initial),
             outputs, final, records, decays, queries.stride(0), keys.stride(0), values.stride(0),
@@ -121,7 +125,8 @@ class _Scan(SegmentedScan):
         strides = [tensor.stride(0) for tensor in inputs]
         dscores = states.new_empty(self.chunks, shares, Q, Q)
         inner = self.A.new_empty(self.chunks, H, 3, Q)
-        within_chunks[self.chunks, shares](
+        launch(
+            within_chunks, (self.chunks, shares),
             *common, dscores, inner, shares, *strides,
             TILE_P=Q, TILE_N=padded(N), **self.constants, num_stages=1,
         )  # fmt: skip
@@ -129,42 +134,20 @@ class _Scan(SegmentedScan):
         whole = shares == G  # Otherwise each share writes a part of the sum, in fp32.
         shape, like = ((len(dy), G, N), dy) if whole else ((len(dy), G, shares // G, N), self.A)
         dB, dC = like.new_empty(shape), like.new_empty(shape)
-        across_chunks[self.chunks * tiles, shares](
+        launch(
+            across_chunks, (self.chunks * tiles, shares),
             *common, states, dstates, dscores, dB, dC, outer, shares, *strides,
             TILE_P=Q, TILE_N=tile_n, **self.constants, num_stages=self._stages(3),
         )  # fmt: skip
         ddt, totals = torch.empty_like(self.dt), self.A.new_empty(self.chunks, 2, H)
-        step_gradients[self.step_grid](
+        launch(
+            step_gradients, self.step_grid,
             self.dt, self.A, self.spans, self.dts, inner, outer, ddt, totals,
             TILES=tiles, **self.step_constants,
         )  # fmt: skip
         if not whole:
             dB, dC = dB.sum(2).to(dy.dtype), dC.sum(2).to(dy.dtype)
         return [ddt, totals[:, 0].sum(0), dB, dC, totals[:, 1].sum(0)]
-
-
-def _forward(
-    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
-    bounds: Tensor, longest: int, softplus: bool, final: bool,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    return _Scan(x, dt, A, B, C, D, bounds, longest, softplus).forward(state, final)
-
-
-def _forward_shapes(
-    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
-    bounds: Tensor, longest: int, softplus: bool, final: bool,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    state_shape = (*x.shape[1:], B.shape[-1])
-    return forward_shapes(x, state_shape, bounds, _segment_length(x, longest), final)
-
-
-def _backward(
-    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
-    bounds: Tensor, entering: Tensor, dy: Tensor, dfinal: Tensor | None,
-    longest: int, softplus: bool, final: bool,
-) -> list[Tensor]:  # fmt: skip
-    scan = _Scan(x, dt, A, B, C, D, bounds, longest, softplus)
-    return scan.backward(state, entering, dy, dfinal if final else None)
 
 
 def _backward_shapes(
@@ -175,6 +158,27 @@ def _backward_shapes(
     return [*(t.new_empty(t.shape) for t in (x, dt, A, B, C, A)), dstate]
 
 
-_scan = kernel_operator(
-    "ssd", _forward, _backward, (_forward_shapes, _backward_shapes), settings=3, kept=1
-)
+@operator("ssd_backward", _backward_shapes)
+def _backward(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
+    bounds: Tensor, longest: int, softplus: bool, final: bool,
+    entering: Tensor, dy: Tensor, dfinal: Tensor | None, dentering: Tensor | None,
+) -> list[Tensor]:  # fmt: skip
+    scan = _Scan(x, dt, A, B, C, D, bounds, longest, softplus)
+    return scan.backward(state, entering, dy, dfinal if final else None)
+
+
+def _forward_shapes(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
+    bounds: Tensor, longest: int, softplus: bool, final: bool,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    state_shape = (*x.shape[1:], B.shape[-1])
+    return forward_shapes(x, state_shape, bounds, _segment_length(x, longest), final)
+
+
+@operator("ssd", _forward_shapes, backward=_backward, saves=inputs_and_entering)
+def _scan(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
+    bounds: Tensor, longest: int, softplus: bool, final: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    return _Scan(x, dt, A, B, C, D, bounds, longest, softplus).forward(state, final)

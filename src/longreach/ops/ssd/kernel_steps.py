@@ -7,7 +7,7 @@ contiguous vectors, with no masks, softplus or cumulative sum of their own.
 import triton
 import triton.language as tl
 
-from longreach.ops.kernel_parts import LOG2_E, find_chunk, sigmoid, softplus
+from longreach.ops.gpu import LOG2_E, find_chunk, sigmoid, softplus
 
 # One step keeps at least 2^-64 of the state. That is nothing, and it bounds the running sum, whose
 # differences would otherwise lose the small steps that follow a huge one.

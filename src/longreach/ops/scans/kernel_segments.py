@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from longreach.ops.carry.kernel import triton_carry
-from longreach.ops.kernel_parts import token_rows
-from longreach.ops.splitting import cut, segment_count
+from longreach.ops.gpu import token_rows
+from longreach.ops.scans.splitting import cut, segment_count
 
 
 class SegmentedScan(ABC):
@@ -71,6 +71,13 @@ class SegmentedScan(ABC):
         added, decays = self.states(self.count), self.A.new_empty(self.count, *self.A.shape)
         self.walk(values, reverse, None, final=added, decays=decays)
         return triton_carry(added, decays, state, self.by_sequence, reverse)
+
+
+def inputs_and_entering(
+    inputs: tuple[object, ...], outputs: tuple[Tensor, ...]
+) -> tuple[object, ...]:
+    """What `SegmentedScan.backward` needs of the forward pass."""
+    return *inputs, outputs[2]
 
 
 def forward_shapes(

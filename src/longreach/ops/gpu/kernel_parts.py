@@ -1,0 +1,39 @@
+"""Functions that several kernels call."""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def find_chunk(bounds, count, chunk, SIZE: tl.constexpr):
+    """The sequence of a chunk, that sequence's start and end, and the chunk's start.
+
+    `chunk_capacity` says how chunks are numbered.
+    """
+    low = chunk * 0
+    high = low + count
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(bounds + middle) // SIZE + middle <= chunk
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle)
+    start = tl.load(bounds + low)
+    return low, start, tl.load(bounds + low + 1), start + (chunk - start // SIZE - low) * SIZE
+
+
+@triton.jit
+def softplus(x):
+    """max(x, 0) + log1p(e), e = exp(−|x|), with a polynomial that keeps tiny results accurate."""
+    e = tl.exp2(-LOG2_E * tl.abs(x))
+    p = 0.078232234 + e * (-0.0294716824 + e * 0.00521729617)
+    p = -0.248472283 + e * (0.191146135 + e * (-0.13670959 + e * p))
+    return tl.maximum(x, 0.0) + e * (1.0 + e * (-0.49999596 + e * (0.333201048 + e * p)))
+
+
+@triton.jit
+def sigmoid(x):
+    """By the fast reciprocal square root: a division costs several times as much."""
+    root = tl.rsqrt(1.0 + tl.exp2(-LOG2_E * x))
+    return root * root
