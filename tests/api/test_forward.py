@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from longreach import LongreachError
+from longreach import LongreachError, Model
 from longreach.testing import committed
 from tests.models import micro_model
 
@@ -25,6 +25,8 @@ IDS = torch.arange(12).view(2, 6)
         (IDS, {"keep": 1.5}, "keep must be"),
         (IDS, {"keep": [1.5, 2]}, "keep must be"),
         (IDS, {"last": 7}, "last is 7"),
+        (IDS, {"last": 1.5}, "last is 1.5"),
+        (IDS, {"mask": IDS > 0, "cu_seqlens": [0, 12]}, "not both"),
         (IDS, {"mask": torch.ones(2, 5)}, "mask needs"),
         (IDS, {"mask": torch.zeros(2, 6)}, "mask needs"),
     ],
@@ -38,6 +40,41 @@ def test_a_bad_call_is_refused_and_leaves_the_state(ids, keywords, message):
         model(ids, state, **keywords)
     assert state.lengths == [6, 6]
     assert all(torch.equal(tensor, before[name]) for name, tensor in committed(state).items())
+
+
+def test_a_name_is_no_spec_and_a_batch_size_is_a_count():
+    with pytest.raises(LongreachError, match=r"got 'sambay'; use longreach\.preset"):
+        Model("sambay")
+    model = micro_model("mamba2")
+    for size in (0, 1.5):
+        with pytest.raises(LongreachError, match="batch_size"):
+            model.new_state(size)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("preset", ["sambay", "cheems"])
+def test_70_single_steps_after_a_prefill_of_2_equal_one_pass(preset):
+    model, ids = micro_model(preset), torch.randint(256, (1, 72))
+    state = model.new_state()
+    steps = [model(piece, state) for piece in ids.split([2, *[1] * 70], dim=1)]
+    torch.testing.assert_close(torch.cat(steps, dim=1), model(ids), atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_likelihoods_take_texts_or_ids():
+    model, ids = micro_model("mamba2"), torch.tensor([*b"The sky"])
+    expected = model(ids[None])[0].log_softmax(-1)[range(2, 6), ids[3:]].sum().item()
+    scores = model.likelihoods([("The", " sky"), (ids[:3].tolist(), ids[3:].tolist())])
+    assert [score.log_prob for score in scores] == pytest.approx([expected] * 2, abs=1e-4)
+    with pytest.raises(LongreachError, match="list of"):
+        model.likelihoods(("ab", "cd"))
+
+
+def test_parameter_groups_hold_every_weight_once():
+    model = micro_model("transformer", parameterization="mup++")
+    groups = torch.optim.AdamW(model.parameter_groups(1e-3, 0.1)).param_groups
+    assert {id(w) for group in groups for w in group["params"]} == set(map(id, model.parameters()))
+    assert [group["weight_decay"] for group in groups] == [0.1, 0]
 
 
 def test_keep_needs_a_state_and_whole_blocks():

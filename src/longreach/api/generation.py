@@ -1,7 +1,7 @@
-"""Generation for a fixed list of prompts, on an engine that is just large enough for it."""
+"""Turns a caller's prompts and settings into requests for an engine that just holds them."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 from longreach.engine import Completion, Event, Sampling
@@ -22,6 +22,7 @@ def sampling_for(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> Sampling:
         logging.getLogger("longreach").warning(
             "the checkpoint recommends %s=%s, which is not applied", name, recommended.pop(name)
         )
+    # A misspelt name is kept even with None, so that it is refused.
     given = {k: v for k, v in settings.items() if v is not None or k not in Sampling.model_fields}
     return Sampling.parse(recommended | given)
 
@@ -39,13 +40,25 @@ def requests(
     if len(each) != len(prompts) or not all(isinstance(one, Sampling) for one in each):
         raise LongreachError(f"give one Sampling, or one for each of the {len(prompts)} prompts")
     encode = tokenizer.encode if state and any(state.lengths) else tokenizer.encode_prompt
-    encoded = [encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
-    return list(zip(encoded, each, strict=True))
+    return [(_ids(prompt, encode), one) for prompt, one in zip(prompts, each, strict=True)]
+
+
+def scored_pairs(
+    tokenizer: Tokenizer, pairs: Sequence[tuple[Prompt, Prompt]]
+) -> list[tuple[Sequence[int], Sequence[int]]]:
+    """The ids of each (context, continuation). Only the context opens a document."""
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise LongreachError("pairs must be a list of (context, continuation)")
+    return [
+        (_ids(context, tokenizer.encode_prompt), _ids(continuation, tokenizer.encode))
+        for context, continuation in pairs
+    ]
 
 
 def options_for(
     requests: Sequence[tuple[Sequence[int], Sampling]], state: State | None
 ) -> dict[str, Any]:
+    """The smallest engine for `requests`. Snapshots let several prompts share a prefix."""
     longest = max((len(ids) + sampling.max_tokens for ids, sampling in requests), default=0)
     return {
         "max_batch": min(max(1, len(requests)), _MAX_BATCH),
@@ -55,7 +68,12 @@ def options_for(
 
 
 def collect(events: Iterable[Event], count: int) -> list[Completion]:
+    """The completions of the requests numbered 0 to `count` − 1."""
     by_request: list[list[Event]] = [[] for _ in range(count)]
     for event in events:
         by_request[event.request].append(event)
     return [Completion.of(own) for own in by_request]
+
+
+def _ids(prompt: Prompt, encode: Callable[[str], list[int]]) -> Sequence[int]:
+    return encode(prompt) if isinstance(prompt, str) else prompt

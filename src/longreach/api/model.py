@@ -1,19 +1,21 @@
 """A network with its tokenizer, for batches of ids and for text."""
 
 from collections.abc import Iterator, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, overload
 
 import torch
 from torch import Tensor, nn
 
-from longreach.api import generation
+from longreach.api import generation, inputs
 from longreach.api.generation import Prompt
 from longreach.checkpoint import write_model
 from longreach.engine import Completion, Engine, Event, Sampling
 from longreach.engine.settings import Options
 from longreach.errors import LongreachError
-from longreach.network import Network
+from longreach.network import Network, parameter_groups
+from longreach.objectives import Likelihood, likelihoods
 from longreach.spec.model import ModelSpec
 from longreach.state import Rows, Sequences, State, Step
 from longreach.state.weights import Weights
@@ -27,6 +29,11 @@ class Model(nn.Module):
 
     def __init__(self, spec: ModelSpec | Network, tokenizer: Tokenizer | None = None) -> None:
         super().__init__()
+        if not isinstance(spec, ModelSpec | Network):
+            raise LongreachError(
+                f"a Model needs a spec, got {spec!r:.60}; use longreach.preset for an "
+                "architecture's name, or longreach.load for a saved model"
+            )
         self.network = spec if isinstance(spec, Network) else Network(spec)
         self.tokenizer = tokenizer or byte_tokenizer(self.spec)
         self._weights: Weights | None = None
@@ -45,8 +52,8 @@ class Model(nn.Module):
 
     def new_state(self, batch_size: int = 1) -> State:
         """An empty memory for `batch_size` sequences, on the model's device."""
-        if batch_size < 1:
-            raise LongreachError(f"batch_size must be at least 1, got {batch_size}")
+        if not isinstance(batch_size, Integral) or batch_size < 1:
+            raise LongreachError(f"batch_size must be a whole number from 1, got {batch_size!r}")
         return State(self.spec, batch_size, self.dtype, self.device, self._current_weights())
 
     def load_state(self, path: str | Path) -> State:
@@ -72,28 +79,16 @@ class Model(nn.Module):
         zero. `cu_seqlens` packs several documents in one row. `last` asks only for the logits of
         each sequence's last tokens, (sequences, last, vocabulary), and skips the work for the rest.
         """
-        ids = self._checked(ids)
-        if mask is None:
-            tokens = ids.flatten()
-            sequences = Sequences.of_batch(len(ids), ids.shape[1], cu_seqlens, ids.device)
-        else:
-            mask = torch.as_tensor(mask, device=ids.device).bool()
-            if mask.shape != ids.shape or cu_seqlens is not None or not mask.any():
-                raise LongreachError("mask needs the shape of ids, some token, and no cu_seqlens")
-            tokens, sequences = ids[mask], Sequences.of_lengths(mask.sum(1).tolist(), ids.device)
-        self._check_range(tokens)
+        ids = inputs.as_ids(ids, self.device)
+        mask = None if mask is None else inputs.as_mask(mask, ids)
+        tokens, sequences = inputs.pack(ids, mask, cu_seqlens)
+        inputs.check_vocabulary(tokens, self.spec.vocab_size)
         if state is not None:
             logits = self._continue(tokens, sequences, state, keep, last)
-        elif keep is not None:
-            raise LongreachError("keep needs a state")
+        elif keep is None:
+            logits = self._one_pass(tokens, sequences, last)
         else:
-            rows = None
-            if last is not None:
-                lengths = sequences.bounds.diff().tolist()
-                rows = Rows.last(_wanted(last, lengths), lengths, ids.device)
-            logits = self._logits(
-                tokens, Step.whole(sequences, len(tokens), self.spec.block_size, rows)
-            )
+            raise LongreachError("keep needs a state")
         if last is not None:
             return logits.unflatten(0, (sequences.count, last))
         if mask is None:
@@ -170,8 +165,28 @@ class Model(nn.Module):
         return generation.sampling_for(self.tokenizer, settings)
 
     def engine(self, draft: Draft = None, **options: Any) -> Engine:
-        """A lasting engine, which keeps its graphs and prefixes from one request to the next."""
+        """An engine that keeps its graphs and cached prefixes from one request to the next."""
         return Engine(self.network, self.tokenizer, self._drafting(draft), **options)
+
+    def likelihoods(
+        self,
+        pairs: Sequence[tuple[Prompt, Prompt]],
+        *,
+        batch_size: int = 16,
+        samples: int = 32,
+        seed: int = 0,
+    ) -> list[Likelihood]:
+        """The log-likelihood of each (context, continuation), given as texts or token ids.
+
+        It is exact under autoregression. Under diffusion it is a lower bound, estimated from
+        `samples` masks of each block; all pairs get the same masks.
+        """
+        encoded = generation.scored_pairs(self.tokenizer, pairs)
+        return likelihoods(self.network, encoded, batch_size=batch_size, samples=samples, seed=seed)
+
+    def parameter_groups(self, learning_rate: float, weight_decay: float) -> list[dict[str, Any]]:
+        """Groups for `torch.optim.AdamW`, with the rates and decays of the parameterisation."""
+        return parameter_groups(self.network, learning_rate, weight_decay)
 
     def save(self, folder: str | Path) -> None:
         """Write config.json, model.safetensors and the tokenizer."""
@@ -185,6 +200,7 @@ class Model(nn.Module):
         return draft.network
 
     def _current_weights(self) -> Weights:
+        """The same object until a weight changes, so that its digest is computed once."""
         tensors = dict(self.network.named_parameters())
         if self._weights is None or not self._weights.are(tensors):
             self._weights = Weights(tensors)
@@ -192,6 +208,13 @@ class Model(nn.Module):
 
     def _logits(self, tokens: Tensor, step: Step) -> Tensor:
         return self.network.logits(self.network(tokens, step).hidden)
+
+    def _one_pass(self, tokens: Tensor, sequences: Sequences, last: int | None) -> Tensor:
+        rows = None
+        if last is not None:
+            lengths = sequences.bounds.diff().tolist()
+            rows = Rows.last(inputs.wanted_counts(last, lengths), lengths, tokens.device)
+        return self._logits(tokens, Step.whole(sequences, len(tokens), self.spec.block_size, rows))
 
     @torch.no_grad()
     def _continue(
@@ -203,52 +226,13 @@ class Model(nn.Module):
         last: int | None,
     ) -> Tensor:
         state.bind(self.spec, self.dtype, self.device, self._current_weights())
-        counts = sequences.bounds.diff().tolist()
-        kept = counts if keep is None else _per_sequence(keep, len(counts))
-        if not state.batch_size == len(counts) == len(kept):
+        lengths = sequences.bounds.diff().tolist()
+        kept = inputs.kept_counts(keep, lengths)
+        if not state.batch_size == len(lengths) == len(kept):
             raise LongreachError(
-                f"the state has {state.batch_size} sequences, but ids has {len(counts)} "
+                f"the state has {state.batch_size} sequences, but ids has {len(lengths)} "
                 f"and keep {len(kept)}"
             )
-        with state.advancing(counts, kept, None if last is None else _wanted(last, counts)) as step:
+        wanted = None if last is None else inputs.wanted_counts(last, lengths)
+        with state.advancing(lengths, kept, wanted) as step:
             return self._logits(tokens, step)
-
-    def _checked(self, ids: Tensor) -> Tensor:
-        ids = _as_integers(ids, "ids")
-        if ids.ndim != 2 or ids.numel() == 0:
-            raise LongreachError(
-                f"ids must have the shape (batch, length), not empty; got {tuple(ids.shape)}"
-            )
-        return ids.to(self.device, torch.int64)
-
-    def _check_range(self, tokens: Tensor) -> None:
-        if torch.compiler.is_compiling() or tokens.is_meta:
-            return
-        if tokens.is_cuda and torch.cuda.is_current_stream_capturing():
-            return
-        for extreme in torch.stack(tokens.aminmax()).tolist():
-            if not 0 <= extreme < self.spec.vocab_size:
-                raise LongreachError(
-                    f"token id {extreme} is outside the vocabulary of {self.spec.vocab_size}"
-                )
-
-
-def _as_integers(values: object, name: str) -> Tensor:
-    try:
-        tensor = torch.as_tensor(values)
-    except (TypeError, ValueError, RuntimeError):
-        raise LongreachError(f"{name} must be integers, got {values!r:.60}") from None
-    if tensor.numel() and (tensor.is_floating_point() or tensor.dtype == torch.bool):
-        raise LongreachError(f"{name} must be integers, got {tensor.dtype}")
-    return tensor
-
-
-def _per_sequence(keep: int | Sequence[int], count: int) -> list[int]:
-    kept = _as_integers(keep, "keep")
-    return (kept.flatten() if kept.ndim else kept.expand(count)).tolist()
-
-
-def _wanted(last: int, lengths: Sequence[int]) -> list[int]:
-    if not 0 <= last <= min(lengths):
-        raise LongreachError(f"last is {last}, but the shortest sequence has {min(lengths)} tokens")
-    return [last] * len(lengths)

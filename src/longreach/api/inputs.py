@@ -1,0 +1,74 @@
+"""Checks the arguments of a forward pass, and packs a batch into one row of tokens."""
+
+from collections.abc import Sequence
+from numbers import Integral
+
+import torch
+from torch import Tensor
+
+from longreach.errors import LongreachError
+from longreach.state import Sequences
+
+
+def as_ids(ids: object, device: torch.device) -> Tensor:
+    tensor = _as_integers(ids, "ids")
+    if tensor.ndim != 2 or tensor.numel() == 0:
+        raise LongreachError(
+            f"ids must have the shape (batch, length), not empty; got {tuple(tensor.shape)}"
+        )
+    return tensor.to(device, torch.int64)
+
+
+def as_mask(mask: object, ids: Tensor) -> Tensor:
+    tensor = torch.as_tensor(mask, device=ids.device).bool()
+    if tensor.shape != ids.shape or not tensor.any():
+        raise LongreachError("mask needs the shape of ids, and at least one token")
+    return tensor
+
+
+def pack(ids: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None) -> tuple[Tensor, Sequences]:
+    """The tokens without their padding, and where each sequence lies among them."""
+    if mask is None:
+        return ids.flatten(), Sequences.of_batch(len(ids), ids.shape[1], cu_seqlens, ids.device)
+    if cu_seqlens is not None:
+        raise LongreachError("give a mask or cu_seqlens, not both")
+    return ids[mask], Sequences.of_lengths(mask.sum(1).tolist(), ids.device)
+
+
+def check_vocabulary(tokens: Tensor, size: int) -> None:
+    """The check reads the tokens on the host, which tracing and graph capture do not allow."""
+    if torch.compiler.is_compiling() or tokens.is_meta:
+        return
+    if tokens.is_cuda and torch.cuda.is_current_stream_capturing():
+        return
+    for extreme in torch.stack(tokens.aminmax()).tolist():
+        if not 0 <= extreme < size:
+            raise LongreachError(f"token id {extreme} is outside the vocabulary of {size}")
+
+
+def kept_counts(keep: int | Sequence[int] | None, lengths: list[int]) -> list[int]:
+    """How many tokens each sequence commits."""
+    if keep is None:
+        return lengths
+    kept = _as_integers(keep, "keep")
+    return (kept.flatten() if kept.ndim else kept.expand(len(lengths))).tolist()
+
+
+def wanted_counts(last: int, lengths: Sequence[int]) -> list[int]:
+    """How many tokens at the end of each sequence get logits."""
+    if not isinstance(last, Integral) or not 0 <= last <= min(lengths):
+        raise LongreachError(
+            f"last is {last!r}, but must be a whole number up to the shortest sequence's "
+            f"{min(lengths)} tokens"
+        )
+    return [last] * len(lengths)
+
+
+def _as_integers(values: object, name: str) -> Tensor:
+    try:
+        tensor = torch.as_tensor(values)
+    except (TypeError, ValueError, RuntimeError):
+        raise LongreachError(f"{name} must be integers, got {values!r:.60}") from None
+    if tensor.numel() and (tensor.is_floating_point() or tensor.dtype == torch.bool):
+        raise LongreachError(f"{name} must be integers, got {tensor.dtype}")
+    return tensor

@@ -1,0 +1,70 @@
+"""Reads the network and the tokenizer of a saved model, ours or another library's."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from longreach.checkpoint.weights import read_network
+from longreach.errors import LongreachError
+from longreach.interop.registry import identify
+from longreach.network import Network
+from longreach.ops.placement import resolve_device, resolve_dtype
+from longreach.source import Source, open_source
+from longreach.spec.model import ModelSpec
+from longreach.text import SubwordTokenizer, Tokenizer, byte_tokenizer, load_tokenizer
+from longreach.text.files import TOKENIZER, MissingTokenizer, read_tokenizer
+
+# Vocabularies that can only be meant for bytes, with some special tokens or padding.
+_BYTE_SIZED = range(256, 513)
+
+
+def load_network(
+    source: str | Path,
+    device: str | torch.device = "cpu",
+    dtype: str | torch.dtype | None = None,
+    *,
+    revision: str | None = None,
+    tokenizer: str | Path | Tokenizer | None = None,
+    config: Mapping[str, Any] | None = None,
+    ntk_factor: float | None = None,
+) -> tuple[Network, Tokenizer]:
+    """The parts of a model. `longreach.load` describes the arguments."""
+    device = resolve_device(device)
+    dtype = None if dtype is None else resolve_dtype(dtype, device)
+    files = open_source(source, revision)
+    spec, layout_of = identify(files, config)
+    if ntk_factor is not None:
+        spec = spec.with_ntk_factor(ntk_factor)
+    chosen = _choose_tokenizer(tokenizer, files, spec)
+    return read_network(files, spec, layout_of, device, dtype), chosen
+
+
+def _choose_tokenizer(
+    given: str | Path | Tokenizer | None, files: Source, spec: ModelSpec
+) -> Tokenizer:
+    if isinstance(given, str | Path):
+        given = byte_tokenizer(spec) if given == "bytes" else load_tokenizer(given)
+    tokenizer = given or _own_tokenizer(files, spec)
+    if isinstance(tokenizer, SubwordTokenizer):
+        # Some published tokenizers add a padding token that their model never got.
+        ordinary = tokenizer.backend.get_vocab_size(with_added_tokens=False)
+        if ordinary > spec.vocab_size:
+            raise LongreachError(
+                f"the tokenizer has {ordinary:,} tokens, but {files.label} has a vocabulary of "
+                f"only {spec.vocab_size:,}"
+            )
+    return tokenizer
+
+
+def _own_tokenizer(files: Source, spec: ModelSpec) -> Tokenizer:
+    if TOKENIZER in files.names:
+        return read_tokenizer(files)
+    if spec.vocab_size not in _BYTE_SIZED or "tokenizer_config.json" in files.names:
+        return MissingTokenizer(files, spec.vocab_size)
+    logging.getLogger("longreach").warning(
+        "%s has no %s; text will be read as bytes", files.label, TOKENIZER
+    )
+    return byte_tokenizer(spec)
