@@ -6,6 +6,7 @@ import torch
 
 import longreach
 from longreach import LongreachError
+from longreach.interop.export import Plan, export
 from longreach.spec import preset_names
 from longreach.text import load_tokenizer
 from tests.models import micro_model
@@ -54,6 +55,14 @@ def test_a_save_replaces_an_earlier_one_and_leaves_other_files(saved):
     )
     assert (saved / "notes.txt").read_text() == "mine"
     assert len({path.stat().st_mode for path in saved.iterdir()}) == 1
+
+
+def test_a_save_replaces_the_shards_of_an_earlier_one(tmp_path):
+    model = micro_model("sambay")
+    export(model.network, model.tokenizer, tmp_path, Plan(None), shard_bytes=50_000)
+    assert len([*tmp_path.glob("*.safetensors")]) > 1
+    model.save(tmp_path)
+    assert [path.name for path in tmp_path.glob("*.safetensors*")] == ["model.safetensors"]
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
@@ -106,7 +115,10 @@ def test_a_damaged_file_is_named(saved, name, damage, cause):
 
 
 def test_what_is_no_model_says_so(saved):
+    (saved.parent / "started").mkdir()
+    (saved.parent / "started" / "run.json").touch()
     for source, cause in (
+        (saved.parent / "started", "has saved no model yet"),
         (saved / "absent", "does not exist"),
         (saved / "model.safetensors", "is a file"),
         (tokenizer_folder(saved.parent / "words"), "has no config.json"),

@@ -24,7 +24,7 @@ def wrapped(model, folder):
 def test_an_export_finds_the_installed_package_and_survives_saving(cli, tmp_path, monkeypatch):
     model = micro_model("sambay")
     model.save(tmp_path / "saved")
-    result = cli("export", tmp_path / "saved", tmp_path / "out", "--json")
+    result = cli("export", tmp_path / "saved", "--out", tmp_path / "out", "--json")
     assert json.loads(result.out)["format"] == "wrapper"
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", tmp_path / "modules")
     monkeypatch.setattr("sys.path", [*sys.path])

@@ -28,7 +28,7 @@ MUP = {"parameterization": "mup++", "tie_embeddings": False}
 def test_a_preset_becomes_its_transformers_family(preset, settings, family, cli, tmp_path):
     model = micro_model(preset, **settings)
     model.save(tmp_path / "run" / "model")
-    result = cli("export", tmp_path / "run", tmp_path / "out", "--json")
+    result = cli("export", tmp_path / "run", "--out", tmp_path / "out", "--json")
     assert json.loads(result.out)["format"] == family
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     assert type(theirs).__module__.startswith(f"transformers.models.{family}.")
@@ -47,7 +47,7 @@ def test_an_export_keeps_the_stored_type_and_overwrites_nothing(cli, tmp_path):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").dtype == torch.bfloat16
     )
     for taken in ("in", "out"):
-        refused = cli("export", tmp_path / "in", tmp_path / taken)
+        refused = cli("export", tmp_path / "in", "--out", tmp_path / taken)
         assert refused.code == 2
         assert "already exists" in refused.err
     assert longreach.load(tmp_path / "in").spec.name == "transformer"
@@ -55,12 +55,12 @@ def test_an_export_keeps_the_stored_type_and_overwrites_nothing(cli, tmp_path):
 
 def test_a_family_that_cannot_hold_the_model_says_where(cli, tmp_path):
     micro_model("transformer-ls").save(tmp_path / "in")
-    refused = cli("export", tmp_path / "in", tmp_path / "out", "--format", "llama")
+    refused = cli("export", tmp_path / "in", "--out", tmp_path / "out", "--format", "llama")
     assert refused.code == 2
     assert "blocks[0].mixer.window = 6" in refused.err
     assert (
         "did you mean 'llama'"
-        in cli("export", tmp_path / "in", tmp_path / "out", "--format", "lama").err
+        in cli("export", tmp_path / "in", "--out", tmp_path / "out", "--format", "lama").err
     )
     assert not (tmp_path / "out").exists()
 

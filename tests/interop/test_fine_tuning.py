@@ -24,7 +24,7 @@ def test_a_checkpoint_is_brought_tuned_and_taken_away(family, cli, tmp_path):
     losses = [json.loads(line)["loss"] for line in (run / "metrics.jsonl").open()]
     assert losses[-1] < losses[0] - 1
 
-    assert json.loads(cli("export", run, out, "--json").out)["format"] == family
+    assert json.loads(cli("export", run, "--out", out, "--json").out)["format"] == family
     theirs = transformers.AutoModelForCausalLM.from_pretrained(out)
     assert_same(their_logits(theirs), longreach.load(run)(IDS))
     templates = [transformers.AutoTokenizer.from_pretrained(f).chat_template for f in (start, out)]

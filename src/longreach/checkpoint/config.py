@@ -1,14 +1,20 @@
 """The config.json of a saved model."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from longreach.errors import LongreachError
 from longreach.spec.model import ModelSpec
-from longreach.spec.schema import dotted
+from longreach.spec.schema import Record, dotted
 
 MODEL_TYPE = "longreach"
 FORMAT_VERSION = 1
+
+
+class _Format(Record):
+    """Checks `format_version` as the version of any stored record is checked."""
+
+    version: Literal[1] = 1
 
 
 def native_config(spec: ModelSpec) -> dict[str, Any]:
@@ -21,18 +27,8 @@ def native_config(spec: ModelSpec) -> dict[str, Any]:
 
 
 def native_spec(config: Mapping[str, Any], where: str) -> ModelSpec:
-    """Other keys than ours are transformers' bookkeeping, and change nothing."""
-    version, spec = config.get("format_version"), config.get("spec")
-    if type(version) is not int or version < 1 or not isinstance(spec, dict):
-        raise LongreachError(f"{where} needs a format_version and a spec")
-    known = ModelSpec.model_fields["version"].default
-    for what, found, newest in (
-        ("format_version", version, FORMAT_VERSION),
-        ("spec version", spec.get("version"), known),
-    ):
-        if isinstance(found, int) and found > newest:
-            raise LongreachError(
-                f"{where} has {what} {found}, newer than the {newest} that this Longreach reads; "
-                "upgrade Longreach"
-            )
-    return ModelSpec.parse(spec, lambda place: f"{where}: {dotted(('spec', *place))}")
+    """The spec in a config.json. Its other keys are transformers' bookkeeping."""
+    if "format_version" not in config:
+        raise LongreachError(f"{where} has no format_version")
+    _Format.parse({"version": config["format_version"]}, lambda _: f"{where}: format_version")
+    return ModelSpec.parse(config.get("spec"), lambda place: f"{where}: {dotted(('spec', *place))}")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 CONFIG = "config.json"
-# All that a loader reads, so all that could pass for part of the new model.
+# The files that a loader reads. Any that a save does not write must go, or it would be read too.
 _MODEL_FILES = (
     CONFIG,
     WEIGHTS,
@@ -31,6 +31,7 @@ _MODEL_FILES = (
     "generation_config.json",
     "chat_template.jinja",
 )
+_SHARDS = "model-?????-of-?????.safetensors"
 
 
 def write_model(
@@ -69,6 +70,7 @@ def staged(folder: Path) -> Iterator[Path]:
         raise LongreachError(f"cannot save to {folder}: it is a file")
     fresh = not folder.exists()
     held = [name for name in _MODEL_FILES if (folder / name).exists()]
+    held += sorted(path.name for path in folder.glob(_SHARDS))
     replacing = _holds_our_model(folder)
     stage = (folder.parent if fresh else folder) / f".saving-{uuid4().hex[:8]}"
     if not replacing and {CONFIG, WEIGHTS, INDEX}.intersection(held):
@@ -90,8 +92,8 @@ def staged(folder: Path) -> Iterator[Path]:
 
 
 def _move_in(stage: Path, folder: Path, held: list[str], replacing: bool) -> None:
-    """New weights for the same model are one rename. Otherwise config.json goes first and comes
-    last, so that two models' files never load as one."""
+    """New weights for the same model are one rename. Otherwise config.json is removed first and
+    written last, so that a mixture of two models' files never loads."""
     written = {path.name for path in stage.iterdir()}
     changed = [
         name
@@ -101,9 +103,10 @@ def _move_in(stage: Path, folder: Path, held: list[str], replacing: bool) -> Non
     ]
     if changed and not replacing:
         raise _in_the_way(folder, changed[0])
-    for name in [CONFIG, *changed] if changed else []:
-        (folder / name).unlink(missing_ok=True)
-    for name in sorted(written, key=CONFIG.__eq__):
+    if changed:
+        for name in (CONFIG, *changed):
+            (folder / name).unlink(missing_ok=True)
+    for name in sorted(written, key=lambda name: name == CONFIG):
         (stage / name).replace(folder / name)
 
 

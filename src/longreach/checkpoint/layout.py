@@ -61,8 +61,10 @@ class Layout:
     def match(
         self, shapes: Mapping[str, Shape], stored: Mapping[str, Stored], label: str
     ) -> tuple[dict[str, Piece], dict[str, Piece]]:
-        """The pieces, once it is certain that the checkpoint holds those and nothing else, and
-        the tensors that it holds under a second name too, as with a tied head."""
+        """The pieces, and the copies that are stored under a second name, as a tied head may be.
+
+        A checkpoint that lacks a piece, or holds anything else, is refused.
+        """
         pieces = self.pieces(shapes, stored)
         copies = {
             name: Piece(target, 0, whole)

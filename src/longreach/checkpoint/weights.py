@@ -36,6 +36,7 @@ def read_network(
 ) -> Network:
     """Without `layout_of` the names are our own. Without a `dtype` the stored one is kept, but a
     CPU gets at least float32."""
+    # The narrowest type comes first: an absurd config must be refused before its layout is built.
     check_fits(source.label, spec.parameter_count(), dtype or _widened(torch.half, device), device)
     network = empty_network(spec)
     shapes = tensor_shapes(network)

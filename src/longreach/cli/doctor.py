@@ -12,7 +12,7 @@ from longreach.cli.common import DeviceOption, DtypeOption, JsonOption, print_js
 
 
 def command(
-    device: DeviceOption = "auto", dtype: DtypeOption = "auto", json: JsonOption = False
+    device: DeviceOption = "auto", dtype: DtypeOption = "auto", as_json: JsonOption = False
 ) -> None:
     """Show which backend each operation gets and why, and check its numbers against float64.
 
@@ -24,19 +24,20 @@ def command(
 
     place = resolve_device(device)
     precision = resolve_dtype(dtype, place)
+    dtype_name = str(precision).removeprefix("torch.")
     versions = {"longreach": __version__, "python": platform.python_version()}
     versions |= {name: _version(name) for name in ("triton", "numba")}
     reason = doctor.reason(place, precision)
     with stderr.status("Checking operations; the first time, this compiles them"):
         findings = list(doctor.examine(place, precision))
     passed = all(finding.passed for finding in findings)
-    if json:
-        machine = {"hardware": hardware(place), "dtype": str(precision), "versions": versions}
+    if as_json:
+        machine = {"hardware": hardware(place), "dtype": dtype_name, "versions": versions}
         operations = [asdict(finding) for finding in findings]
         print_json(machine | {"reason": reason, "operations": operations, "passed": passed})
     else:
         stdout.print(", ".join(f"{name} {version}" for name, version in versions.items()))
-        stdout.print(f"{hardware(place)}, {precision}\n{reason}\n")
+        stdout.print(f"{hardware(place)}, {dtype_name}\n{reason}\n")
         table = Table("operation", "backend", "error", "check", box=None)
         for finding in findings:
             verdict = Text("ok", "green") if finding.passed else Text("FAILED", "red")

@@ -36,4 +36,4 @@ class LongreachConfig(PreTrainedConfig):
 
     @classmethod
     def register_for_auto_class(cls, auto_class: str = "") -> None:
-        """transformers would copy this module into every checkpoint, where it would go stale."""
+        """Does nothing, or transformers would copy this module into checkpoints, to go stale."""

@@ -12,7 +12,8 @@ from longreach.engine import Engine, Sampling
 from longreach.errors import LongreachError
 from longreach.network import Network
 
-# Each with the value at which it does nothing.
+_DEFAULT_NEW_TOKENS = 20  # As in transformers.
+# Settings that are refused, unless they have this value, at which they do nothing.
 _UNSUPPORTED = {
     "num_beams": 1,
     "repetition_penalty": 1,
@@ -44,7 +45,7 @@ def generate_by_blocks(
             raise LongreachError(f"a diffusion model cannot generate with {name}")
     end = config.eos_token_id if config.eos_token_id is not None else defaults.eos_token_id
     ends = [end] if isinstance(end, int) else end or []
-    room = config.max_length - ids.shape[1] if config.max_length else 20
+    room = config.max_length - ids.shape[1] if config.max_length else _DEFAULT_NEW_TOKENS
     settings = {"max_tokens": config.max_new_tokens or room, "temperature": 0}
     if config.do_sample:
         settings |= {n: getattr(config, n) for n in ("temperature", "top_k", "top_p", "min_p")}

@@ -58,15 +58,6 @@ class LongreachForCausalLM(PreTrainedModel, GenerationMixin):
             raise LongreachError(f"the checkpoint lacks the tensor {min(info['missing_keys'])}")
         return (model, info) if output_loading_info else model
 
-    def as_longreach(self) -> Model:
-        """A `longreach.Model` on the same weights. Its tokenizer reads bytes until it is set."""
-        # Kept out of the module tree, where it would list every weight twice.
-        model = vars(self).get("_model")
-        if model is None or model.network is not self.network:
-            model = Model(self.network)
-            object.__setattr__(self, "_model", model)
-        return model
-
     def forward(
         self,
         input_ids: Tensor,
@@ -89,7 +80,7 @@ class LongreachForCausalLM(PreTrainedModel, GenerationMixin):
         if mask.ndim != 2:
             raise LongreachError("attention_mask must be (batch, length)")
         mask = mask[:, -input_ids.shape[1] :].bool()
-        # A state records no gradients, so training never gets one unasked.
+        # A pass from a state records no gradients, so `use_cache` is ignored in training.
         caching = use_cache and labels is None and not (self.training and torch.is_grad_enabled())
         if past_key_values is not None or caching:
             if labels is not None:
@@ -100,9 +91,9 @@ class LongreachForCausalLM(PreTrainedModel, GenerationMixin):
             if position_ids is not None:
                 starts |= mask & (position_ids == 0)
             if labels is not None and self.network.spec.objective == "diffusion":
-                output = self._denoise(input_ids, mask, starts, labels, num_items_in_batch)
+                output = self._diffusion_loss(input_ids, mask, starts, labels, num_items_in_batch)
             else:
-                output = self._whole(input_ids, mask, starts, labels, num_items_in_batch)
+                output = self._one_pass(input_ids, mask, starts, labels, num_items_in_batch)
                 output.logits = output.logits[:, -logits_to_keep:]
         return output.to_tuple() if return_dict is False else output
 
@@ -120,8 +111,15 @@ class LongreachForCausalLM(PreTrainedModel, GenerationMixin):
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> None:
         raise LongreachError("a Longreach model's vocabulary is fixed by its spec")
 
+    def _cached_model(self) -> Model:
+        """A `Model` on the same network. As a submodule it would list every weight twice."""
+        model = vars(self).get("_model")
+        if model is None or model.network is not self.network:
+            model = vars(self)["_model"] = Model(self.network)
+        return model
+
     def _continue(self, ids: Tensor, mask: Tensor, past: Past | None, last: int) -> Any:
-        model = self.as_longreach()
+        model = self._cached_model()
         past = past or Past(model.new_state(len(ids)))
         unpadded_end = last and bool(mask[:, -last:].all())
         wanted = min(last, ids.shape[1]) if unpadded_end else None
@@ -129,7 +127,7 @@ class LongreachForCausalLM(PreTrainedModel, GenerationMixin):
         past.columns += ids.shape[1]
         return CausalLMOutputWithPast(logits=logits[:, -last:], past_key_values=past)
 
-    def _whole(
+    def _one_pass(
         self, ids: Tensor, mask: Tensor, starts: Tensor, labels: Tensor | None, items: Any
     ) -> Any:
         network, tokens = self.network, ids[mask]
@@ -148,7 +146,7 @@ class LongreachForCausalLM(PreTrainedModel, GenerationMixin):
         loss = _mean_loss(total, int((targets != IGNORED).sum()), reports, items)
         return CausalLMOutputWithPast(loss=loss, logits=logits)
 
-    def _denoise(
+    def _diffusion_loss(
         self, ids: Tensor, mask: Tensor, starts: Tensor, labels: Tensor, items: Any
     ) -> Any:
         lengths = _lengths(starts[mask])
@@ -176,7 +174,7 @@ class LongreachForCausalLM(PreTrainedModel, GenerationMixin):
 
     @classmethod
     def register_for_auto_class(cls, auto_class: str = "") -> None:
-        """See `LongreachConfig.register_for_auto_class`."""
+        """Does nothing, for the reason that `LongreachConfig.register_for_auto_class` gives."""
 
 
 def _lengths(starts: Tensor) -> list[int]:

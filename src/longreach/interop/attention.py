@@ -1,20 +1,12 @@
-"""The config keys for attention and RoPE that most families share."""
+"""The config keys that size attention's heads and the MLP, which most families share."""
 
-from math import log
-from typing import Any, ClassVar, Literal, Self, get_args
+from typing import Any
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveInt
 
-from longreach.errors import LongreachError
 from longreach.interop.family import Family
 from longreach.spec.attention import Attention
 from longreach.spec.dynamic_mask import DynamicMaskAttention
-from longreach.spec.rope import BandScaling, DynamicScaling, Rope, YarnScaling
-from longreach.spec.schema import Record, dotted
-
-# A spec has no longest context. transformers only warns beyond it; other engines refuse.
-_NOMINAL_CONTEXT = 32_768
-RopeType = Literal["default", "linear", "dynamic", "llama3", "yarn"]
 
 
 class AttentionFamily(Family):
@@ -38,133 +30,4 @@ class AttentionFamily(Family):
             "num_attention_heads": layer.heads,
             "num_key_value_heads": layer.kv_heads,
             "head_dim": layer.head_dim,
-        }
-
-
-class RopeKeys(Record):
-    """transformers' `rope_parameters`, formerly `rope_scaling`."""
-
-    rope_type: RopeType
-    rope_theta: PositiveFloat
-    partial_rotary_factor: PositiveFloat
-    original_max_position_embeddings: PositiveInt
-    factor: PositiveFloat | None = None
-    low_freq_factor: PositiveFloat | None = None
-    high_freq_factor: PositiveFloat | None = None
-    beta_slow: PositiveFloat = 1.0
-    beta_fast: PositiveFloat = 32.0
-    truncate: bool = True
-    attention_factor: PositiveFloat | None = None
-    mscale: float = Field(0.0, ge=0)
-    mscale_all_dim: float = Field(0.0, ge=0)
-    finetuned: bool = False
-    """A note in YaRN's own checkpoints."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        llama3 = ("factor", "low_freq_factor", "high_freq_factor")
-        required = {"linear": ("factor",), "dynamic": ("factor",), "llama3": llama3}
-        for name in required.get(self.rope_type, ()):
-            if getattr(self, name) is None:
-                raise LongreachError(f"{self.rope_type} scaling needs {name}")
-        return self
-
-    def scaling(self, longest: int) -> dict[str, Any] | None:
-        """The spec's `scaling`, where `longest` is max_position_embeddings."""
-        trained = self.original_max_position_embeddings
-        common = {"kind": self.rope_type, "factor": self.factor}
-        match self.rope_type:
-            case "default":
-                return None
-            case "linear":
-                return common
-            case "dynamic":
-                return common | {"context": longest}
-            case "llama3":
-                turns = {"slow_turns": self.low_freq_factor, "fast_turns": self.high_freq_factor}
-                return common | turns | {"context": trained}
-            case "yarn":
-                factor = self.factor or longest / trained
-                return common | {
-                    "factor": factor,
-                    "context": trained,
-                    "slow_turns": self.beta_slow,
-                    "fast_turns": self.beta_fast,
-                    "rounded": self.truncate,
-                    "amplitude": self.attention_factor or self._yarn_amplitude(factor),
-                }
-
-    def _yarn_amplitude(self, factor: float) -> float:
-        gain = 0.1 * log(max(factor, 1))
-        if self.mscale and self.mscale_all_dim:
-            return (1 + gain * self.mscale) / (1 + gain * self.mscale_all_dim)
-        return 1 + gain
-
-
-class RotaryFamily(AttentionFamily):
-    """Reads both of transformers' spellings of RoPE, and writes both, for older readers."""
-
-    rotary_fraction: ClassVar[float] = 1.0
-
-    max_position_embeddings: PositiveInt = 2048
-    original_max_position_embeddings: PositiveInt | None = None
-    rope_theta: PositiveFloat = 10_000.0
-    rope_parameters: dict[str, Any] | None = None
-    rope_scaling: dict[str, Any] | None = None
-    partial_rotary_factor: PositiveFloat | None = None
-
-    @property
-    def rope(self) -> Rope:
-        key = "rope_scaling" if self.rope_scaling else "rope_parameters"
-        given = {k: v for k, v in (getattr(self, key) or {}).items() if v is not None}
-        given.setdefault("rope_type", given.get("type", "default"))
-        given.pop("type", None)
-        if self.original_max_position_embeddings:
-            given["original_max_position_embeddings"] = self.original_max_position_embeddings
-        defaults = {
-            "rope_theta": self.rope_theta,
-            "partial_rotary_factor": self.rotary_fraction,
-            "original_max_position_embeddings": self.max_position_embeddings,
-        }
-        if given["rope_type"] not in get_args(RopeType):
-            raise LongreachError(f"{key}.rope_type: {given['rope_type']!r} is not supported")
-        keys = RopeKeys.parse(defaults | given, lambda place: dotted((key, *place)))
-        fraction = keys.partial_rotary_factor
-        # transformers reads a fraction only inside rope_parameters, and only if the family has one.
-        stray = self.partial_rotary_factor not in (None, self.rotary_fraction, fraction)
-        if stray or self.rotary_fraction == 1 != fraction:
-            raise LongreachError(
-                f"partial_rotary_factor: {self.model_type} models turn {self.rotary_fraction:.0%} "
-                "of each head"
-            )
-        scaling = keys.scaling(self.max_position_embeddings)
-        rope = {"base": keys.rope_theta, "fraction": fraction, "scaling": scaling}
-        return Rope.parse(rope, lambda place: dotted((key, *place)))
-
-    @classmethod
-    def rope_keys(cls, rope: Rope | None) -> dict[str, Any]:
-        if rope is None:
-            raise LongreachError("the model's attention has no RoPE")
-        scaling, longest = rope.scaling, _NOMINAL_CONTEXT
-        keys: dict[str, Any] = {"rope_type": "default", "rope_theta": rope.base}
-        if cls.rotary_fraction != 1:
-            keys["partial_rotary_factor"] = rope.fraction
-        if scaling:
-            keys |= {"rope_type": scaling.kind, "factor": scaling.factor}
-        if isinstance(scaling, DynamicScaling):
-            longest = scaling.context
-        if isinstance(scaling, BandScaling):
-            longest = round(scaling.context * scaling.factor)
-            keys["original_max_position_embeddings"] = scaling.context
-            bands = scaling.slow_turns, scaling.fast_turns
-            if isinstance(scaling, YarnScaling):
-                keys |= {"attention_factor": scaling.amplitude, "truncate": scaling.rounded}
-                keys["beta_slow"], keys["beta_fast"] = bands
-            else:
-                keys["low_freq_factor"], keys["high_freq_factor"] = bands
-        return {
-            "max_position_embeddings": longest,
-            "rope_theta": rope.base,
-            "rope_parameters": keys,
-            "rope_scaling": keys if scaling else None,
         }

@@ -5,17 +5,17 @@ from typing import Any
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from longreach.errors import LongreachError
-from longreach.interop.attention import RotaryFamily
-from longreach.interop.family import Rank, first, needed
+from longreach.interop.family import SizeOrAuto, first_layer, required_layer
 from longreach.interop.hybrid import HybridFamily
-from longreach.interop.mamba import ScanKeys
+from longreach.interop.mamba import Mamba2Keys
+from longreach.interop.rope import RotaryFamily
 from longreach.spec.attention import Attention
 from longreach.spec.mamba import Mamba2
 from longreach.spec.mlp import MLP
 from longreach.spec.model import BlockSpec, ModelSpec
 
 
-class Bamba(HybridFamily, RotaryFamily, ScanKeys):
+class Bamba(HybridFamily, RotaryFamily, Mamba2Keys):
     model_type = "bamba"
     architecture = "BambaForCausalLM"
     rotary_fraction = 0.5
@@ -28,7 +28,7 @@ class Bamba(HybridFamily, RotaryFamily, ScanKeys):
     attention_bias: bool = False
     mlp_bias: bool = False
     mamba_n_heads: PositiveInt = 128
-    mamba_d_head: Rank = "auto"
+    mamba_d_head: SizeOrAuto = "auto"
     mamba_n_groups: PositiveInt = 1
     mamba_d_state: PositiveInt = 256
 
@@ -49,11 +49,15 @@ class Bamba(HybridFamily, RotaryFamily, ScanKeys):
             attention = Attention.parse(self.heads | biases | {"rope": self.rope})
             return BlockSpec(mixer=attention, ffn=mlp)
 
-        return self.model([*map(block, range(self.num_hidden_layers))], self.rms_norm_eps)
+        return self.model_spec([*map(block, range(self.num_hidden_layers))], self.rms_norm_eps)
 
     @classmethod
     def keys_for(cls, spec: ModelSpec) -> dict[str, Any]:
-        mamba, mlp, attention = needed(spec, Mamba2), needed(spec, MLP), first(spec, Attention)
+        mamba, mlp, attention = (
+            required_layer(spec, Mamba2),
+            required_layer(spec, MLP),
+            first_layer(spec, Attention),
+        )
         keys = {
             **cls.mamba_keys(mamba, spec.width),
             **cls.scan_keys(mamba),

@@ -11,9 +11,9 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from longreach.checkpoint.layout import Layout
 from longreach.errors import LongreachError
-from longreach.interop.attention import RotaryFamily
-from longreach.interop.family import first, needed
+from longreach.interop.family import first_layer, required_layer
 from longreach.interop.names import Names, layout_for
+from longreach.interop.rope import RotaryFamily
 from longreach.source import Source
 from longreach.spec.dynamic_mask import DynamicMaskAttention
 from longreach.spec.experts import CrossDomainExperts
@@ -63,17 +63,18 @@ class Doge(RotaryFamily):
 
     @classmethod
     def read(cls, config: Mapping[str, Any], source: Source) -> Self:
-        early = "hidden_bias" in config and "attention_bias" not in config
+        # The authors' configs have one `hidden_bias`, where transformers' have two keys.
+        authors = "hidden_bias" in config and "attention_bias" not in config
         bias = config.get("hidden_bias", False)
         keys = super().read({"attention_bias": bias, "mlp_bias": bias, **config}, source)
-        found: dict[str, Any] = {"gate_per": "query", "qk_norm": False} if early else {}
+        found: dict[str, Any] = {"gate_per": "query", "qk_norm": False} if authors else {}
         if source.has_weights and (gate := source.tensors.get(f"{_FIRST_ATTENTION}.A")):
             found["gate_per"] = "kv" if gate.shape == (keys.heads["kv_heads"],) else "query"
             found["qk_norm"] = f"{_FIRST_ATTENTION}.q_norm.weight" in source.tensors
-        if early and "dynamic_mask_ratio" in config:
-            # That code drops keys only by the ratio.
+        if authors and "dynamic_mask_ratio" in config:
+            # The authors' code of that time drops keys only by the ratio.
             found["keep_window_size"] = None
-        elif early and "num_cdmmoe_experts" in config:
+        elif authors and "num_cdmmoe_experts" in config:
             raise LongreachError(
                 "this is the first Doge, with num_cdmmoe_experts and no dynamic_mask_ratio; its "
                 "gate is a threshold, which is not supported"
@@ -103,7 +104,7 @@ class Doge(RotaryFamily):
             "rope": self.rope,
         }
         block = BlockSpec(mixer=DynamicMaskAttention.parse(self.heads | attention), ffn=self._ffn())
-        return self.model(
+        return self.model_spec(
             [block] * self.num_hidden_layers, self.rms_norm_eps, learned_residual=True
         )
 
@@ -125,8 +126,11 @@ class Doge(RotaryFamily):
 
     @classmethod
     def keys_for(cls, spec: ModelSpec) -> dict[str, Any]:
-        attention, experts = needed(spec, DynamicMaskAttention), first(spec, CrossDomainExperts)
-        ffn = experts or needed(spec, MLP)
+        attention, experts = (
+            required_layer(spec, DynamicMaskAttention),
+            first_layer(spec, CrossDomainExperts),
+        )
+        ffn = experts or required_layer(spec, MLP)
         keys = {
             **cls.head_keys(attention),
             **cls.rope_keys(attention.rope),
@@ -151,9 +155,9 @@ class Doge(RotaryFamily):
             return "transformers' Doge lacks the attention of the authors' layout"
         return None
 
-    def written(self) -> dict[str, Any]:
+    def config_json(self) -> dict[str, Any]:
         # Under transformers' default attention, its Doge sees future tokens.
-        return super().written() | {
+        return super().config_json() | {
             "keep_window_size": self.keep_window_size,
             "attn_implementation": "eager",
         }

@@ -62,13 +62,14 @@ def plan_export(spec: ModelSpec, format: str = "auto") -> Plan:
 
 def _as_family(spec: ModelSpec, kind: type[Family]) -> Plan:
     padded = padded_spec(plain_spec(spec))
-    family = kind.describe(padded)
+    family = kind.for_spec(padded)
     added = padded.parameter_count() / spec.parameter_count() - 1
     note = f"transformers refuses this shape, so heads of zeros add {added:.0%} to the weights"
     return Plan(family, family.caveat() or (note if added else None))
 
 
 def check_destination(folder: Path) -> None:
+    """An export never writes among other files."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise LongreachError(f"{folder} already exists; export to a new or empty folder")
 
@@ -76,6 +77,7 @@ def check_destination(folder: Path) -> None:
 def export(
     network: Network, tokenizer: Tokenizer, folder: Path, plan: Plan, shard_bytes: int = 5 * 10**9
 ) -> None:
+    """Write the network as `plan` says, in files of at most `shard_bytes` or one tensor."""
     check_destination(folder)
     common = {
         "dtype": str(network.dtype).removeprefix("torch."),
@@ -90,17 +92,20 @@ def export(
             tensors = dict(network.state_dict())
             (stage / f"{POINTER_MODULE}.py").write_text(POINTER_SOURCE)
         else:
-            config = plan.family.written()
-            weights = padded_weights(plain_weights(network), plain_spec(network.spec))
-            shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
-            pieces = plan.family.layout(plan.family.spec()).pieces(shapes)
-            tensors = {
-                name: weights[piece.target].reshape(-1)[piece.span].view(piece.shape)
-                for name, piece in pieces.items()
-            }
+            config = plan.family.config_json()
+            tensors = _family_tensors(network, plan.family)
         write_json(stage / CONFIG, config | common)
         tokenizer.save(stage)
         _write_shards(stage, tensors, shard_bytes)
+
+
+def _family_tensors(network: Network, family: Family) -> dict[str, Tensor]:
+    weights = padded_weights(plain_weights(network), plain_spec(network.spec))
+    shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
+    return {
+        name: weights[piece.target].reshape(-1)[piece.span].view(piece.shape)
+        for name, piece in family.layout(family.spec()).pieces(shapes).items()
+    }
 
 
 def _write_shards(folder: Path, tensors: Mapping[str, Tensor], limit: int) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
@@ -15,7 +15,8 @@ from longreach.spec.model import BlockSpec, ModelSpec
 from longreach.spec.schema import Record
 
 Depth = Annotated[int, Field(ge=1, le=10_000)]
-Rank = PositiveInt | Literal["auto"]
+SizeOrAuto = PositiveInt | Literal["auto"]
+L = TypeVar("L", bound=LayerSpec)
 
 # Keys of any family that change no logit: bookkeeping, initialisation, dropout, and generation
 # settings, which `text` reads.
@@ -45,24 +46,31 @@ class Family(Record):
 
     @classmethod
     def read(cls, config: Mapping[str, Any], source: Source) -> Self:
+        """The keys of a config.json. Those of no known meaning get a warning."""
         for key in ("quantization_config", "quantization"):
             if config.get(key):
                 raise LongreachError(f"{key}: quantised weights are not supported")
         known = {*cls.model_fields, *_INERT.split(), *cls.inert.split()}
-        strange = [
-            k for k, v in config.items() if k not in known and k[:1] != "_" and v is not None
+        unknown_keys = [
+            k
+            for k, v in config.items()
+            if k not in known and not k.startswith("_") and v is not None
         ]
-        if strange:
+        if unknown_keys:
             logging.getLogger("longreach").warning(
                 "%s: ignoring the config keys %s, which %s models do not have",
-                *(source.label, ", ".join(strange), cls.model_type),
+                source.label,
+                ", ".join(unknown_keys),
+                cls.model_type,
             )
         return cls.parse({key: value for key, value in config.items() if key in cls.model_fields})
 
     def spec(self) -> ModelSpec:
+        """The architecture that this config describes."""
         raise NotImplementedError
 
     def layout(self, spec: ModelSpec) -> Layout:
+        """What the family calls the tensors of `spec`."""
         return layout_for(spec, self.names)
 
     @classmethod
@@ -71,7 +79,7 @@ class Family(Record):
         raise NotImplementedError
 
     @classmethod
-    def describe(cls, spec: ModelSpec) -> Self:
+    def for_spec(cls, spec: ModelSpec) -> Self:
         """The config that stands for exactly `spec`; a `LongreachError` says why there is none."""
         common = {
             "vocab_size": spec.vocab_size,
@@ -89,12 +97,15 @@ class Family(Record):
         """Why transformers would not give this config's logits, if it would not."""
         return None
 
-    def written(self) -> dict[str, Any]:
+    def config_json(self) -> dict[str, Any]:
         """The contents of config.json."""
         keys = self.model_dump(exclude_none=True)
         return {"model_type": self.model_type, "architectures": [self.architecture], **keys}
 
-    def model(self, blocks: Sequence[BlockSpec], eps: PositiveFloat, **fields: Any) -> ModelSpec:
+    def model_spec(
+        self, blocks: Sequence[BlockSpec], eps: PositiveFloat, **fields: Any
+    ) -> ModelSpec:
+        """A spec of `blocks`, with the sizes that every family has."""
         shared = {
             "name": self.model_type,
             "vocab_size": self.vocab_size,
@@ -103,19 +114,19 @@ class Family(Record):
         }
         return ModelSpec.parse(shared | {"blocks": blocks, "norm_eps": eps} | fields)
 
-    def rank(self, given: Rank) -> int:
+    def dt_rank(self, given: SizeOrAuto) -> int:
         """The rank of Mamba-1's step-size projection."""
         return -(-self.hidden_size // 16) if given == "auto" else given
 
 
-def first(spec: ModelSpec, kind: type[LayerSpec]) -> Any:
+def first_layer(spec: ModelSpec, kind: type[L]) -> L | None:
     """The first layer of that kind, or None."""
     layers = (layer for block in spec.blocks for layer in block.layers().values())
     return next((layer for layer in layers if type(layer) is kind), None)
 
 
-def needed(spec: ModelSpec, kind: type[LayerSpec]) -> Any:
-    layer = first(spec, kind)
+def required_layer(spec: ModelSpec, kind: type[L]) -> L:
+    layer = first_layer(spec, kind)
     if layer is None:
         raise LongreachError(f"the model has no {kind.model_fields['kind'].default} layer")
     return layer

@@ -37,9 +37,9 @@ def plain_weights(network: Network) -> dict[str, Tensor]:
     for block, site in spec.sites():
         for role, layer in block.layers().items():
             path = f"blocks.{site.index}.{role}"
-            lasts = ("dense.out_proj", "up") if type(layer) is CrossDomainExperts else ("out_proj",)
-            for last in lasts:
-                scale(f"{path}.{last}", rule.residual_multiplier(spec.depth))
+            two_branches = isinstance(layer, CrossDomainExperts)
+            for output in ("dense.out_proj", "up") if two_branches else ("out_proj",):
+                scale(f"{path}.{output}", rule.residual_multiplier(spec.depth))
             if isinstance(layer, Attention | CrossAttention | DynamicMaskAttention):
                 keys = site.key_values(layer.kv) if isinstance(layer, CrossAttention) else layer
                 size = keys.head_dim

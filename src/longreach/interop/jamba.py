@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from longreach.errors import LongreachError
-from longreach.interop.family import Rank, first, needed
+from longreach.interop.family import SizeOrAuto, first_layer, required_layer
 from longreach.interop.hybrid import HybridFamily
 from longreach.spec.attention import Attention
 from longreach.spec.experts import RoutedExperts
@@ -22,7 +22,7 @@ class Jamba(HybridFamily):
 
     vocab_size: int = 65_536
     rms_norm_eps: PositiveFloat = 1e-6
-    mamba_dt_rank: Rank = "auto"
+    mamba_dt_rank: SizeOrAuto = "auto"
     attn_layer_period: PositiveInt = 8
     attn_layer_offset: NonNegativeInt = 4
     expert_layer_period: PositiveInt = 2
@@ -38,7 +38,7 @@ class Jamba(HybridFamily):
             if getattr(self, f"{name}_layer_offset") >= getattr(self, f"{name}_layer_period"):
                 raise LongreachError(f"{name}_layer_offset must be below {name}_layer_period")
         attention = Attention.parse(self.heads)
-        rank = self.rank(self.mamba_dt_rank)
+        rank = self.dt_rank(self.mamba_dt_rank)
         mamba = Mamba(inner=self.inner, rank=rank, inner_norms=True, **self.mamba_fields)
         dense = MLP(hidden=self.intermediate_size)
         experts = RoutedExperts(
@@ -56,19 +56,19 @@ class Jamba(HybridFamily):
                 ffn=experts if routes and self.num_experts > 1 else dense,
             )
 
-        return self.model([*map(block, range(self.num_hidden_layers))], self.rms_norm_eps)
+        return self.model_spec([*map(block, range(self.num_hidden_layers))], self.rms_norm_eps)
 
     @classmethod
     def keys_for(cls, spec: ModelSpec) -> dict[str, Any]:
-        mamba = needed(spec, Mamba)
-        attention, experts = first(spec, Attention), first(spec, RoutedExperts)
+        mamba = required_layer(spec, Mamba)
+        attention, experts = first_layer(spec, Attention), first_layer(spec, RoutedExperts)
         return {
             **cls.mamba_keys(mamba, spec.width),
             **(cls.head_keys(attention) if attention else {"head_dim": 1}),
             **_period(spec, Attention, "attn"),
             **_period(spec, RoutedExperts, "expert"),
             "mamba_dt_rank": mamba.rank,
-            "intermediate_size": (experts or needed(spec, MLP)).hidden,
+            "intermediate_size": (experts or required_layer(spec, MLP)).hidden,
             "num_experts": experts.experts if experts else 1,
             "num_experts_per_tok": experts.top_k if experts else 1,
             "rms_norm_eps": spec.norm_eps,

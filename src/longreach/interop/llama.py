@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from longreach.interop.attention import RotaryFamily
-from longreach.interop.family import needed
+from longreach.interop.family import required_layer
+from longreach.interop.rope import RotaryFamily
 from longreach.spec.attention import Attention
 from longreach.spec.mlp import MLP
 from longreach.spec.model import BlockSpec, ModelSpec
@@ -31,11 +31,11 @@ class Llama(RotaryFamily):
             mixer=Attention.parse(self.heads | biases | {"rope": self.rope}),
             ffn=MLP(hidden=self.intermediate_size, bias=self.mlp_bias),
         )
-        return self.model([block] * self.num_hidden_layers, self.rms_norm_eps)
+        return self.model_spec([block] * self.num_hidden_layers, self.rms_norm_eps)
 
     @classmethod
     def keys_for(cls, spec: ModelSpec) -> dict[str, Any]:
-        attention, mlp = needed(spec, Attention), needed(spec, MLP)
+        attention, mlp = required_layer(spec, Attention), required_layer(spec, MLP)
         return {
             **cls.head_keys(attention),
             **cls.rope_keys(attention.rope),

@@ -8,7 +8,7 @@ from pydantic import AllowInfNan, Field, NonNegativeFloat, PositiveFloat, Positi
 
 from longreach.checkpoint.layout import Layout
 from longreach.errors import LongreachError
-from longreach.interop.family import Depth, Family, Rank, needed
+from longreach.interop.family import Depth, Family, SizeOrAuto, required_layer
 from longreach.interop.names import Names, layout_for
 from longreach.spec.mamba import Mamba, Mamba2, MambaBase
 from longreach.spec.model import BlockSpec, ModelSpec
@@ -17,7 +17,7 @@ from longreach.spec.schema import Record
 Taps = Annotated[int, Field(ge=2, le=16)]
 
 
-class ScanKeys(Record):
+class Mamba2Keys(Record):
     """What Mamba-2 and Bamba spell alike. `norm_per_group` is our own key."""
 
     time_step_limit: tuple[NonNegativeFloat, Annotated[float, AllowInfNan()] | None] | None = None
@@ -47,12 +47,15 @@ class ScanKeys(Record):
 
 
 def expansion(inner: int, width: int) -> int:
+    """transformers states the inner channels as a whole multiple of the width."""
     if inner % width:
         raise LongreachError(f"{inner} inner channels are no multiple of the width, {width}")
     return inner // width
 
 
-class MambaKeys(Family):
+class MambaFamily(Family):
+    """The keys and tensor names that both generations share."""
+
     names = Names(
         root="backbone",
         embedding="embeddings",
@@ -74,13 +77,13 @@ class MambaKeys(Family):
     conv_kernel: Taps = 4
     use_bias: bool = False
     use_conv_bias: bool = True
-    time_step_rank: Rank = "auto"
+    time_step_rank: SizeOrAuto = "auto"
     rms_norm: Literal[True] | None = None
 
     def stack(self, kind: type[MambaBase], **fields: Any) -> ModelSpec:
         fields |= {"state": self.state_size, "conv": self.conv_kernel}
         mixer = kind.parse(fields | {"bias": self.use_bias, "conv_bias": self.use_conv_bias})
-        return self.model(
+        return self.model_spec(
             [BlockSpec(mixer=mixer)] * self.num_hidden_layers, self.layer_norm_epsilon
         )
 
@@ -98,7 +101,7 @@ class MambaKeys(Family):
         }
 
 
-class Mamba1Family(MambaKeys):
+class Mamba1Family(MambaFamily):
     model_type = "mamba"
     architecture = "MambaForCausalLM"
 
@@ -109,11 +112,11 @@ class Mamba1Family(MambaKeys):
 
     def spec(self) -> ModelSpec:
         inner = self.intermediate_size or self.expand * self.hidden_size
-        return self.stack(Mamba, inner=inner, rank=self.rank(self.time_step_rank))
+        return self.stack(Mamba, inner=inner, rank=self.dt_rank(self.time_step_rank))
 
     @classmethod
     def keys_for(cls, spec: ModelSpec) -> dict[str, Any]:
-        layer = needed(spec, Mamba)
+        layer = required_layer(spec, Mamba)
         return cls.shared_keys(spec, layer) | {
             "expand": max(1, round(layer.inner / spec.width)),
             "intermediate_size": layer.inner,
@@ -121,7 +124,7 @@ class Mamba1Family(MambaKeys):
         }
 
 
-class Mamba2Family(MambaKeys, ScanKeys):
+class Mamba2Family(MambaFamily, Mamba2Keys):
     model_type = "mamba2"
     architecture = "Mamba2ForCausalLM"
 
@@ -141,7 +144,7 @@ class Mamba2Family(MambaKeys, ScanKeys):
 
     @classmethod
     def keys_for(cls, spec: ModelSpec) -> dict[str, Any]:
-        layer = needed(spec, Mamba2)
+        layer = required_layer(spec, Mamba2)
         return {
             **cls.shared_keys(spec, layer),
             **cls.scan_keys(layer),

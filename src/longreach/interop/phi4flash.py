@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import PositiveFloat, PositiveInt
 
 from longreach.errors import LongreachError
-from longreach.interop.family import Rank, needed
+from longreach.interop.family import SizeOrAuto, required_layer
 from longreach.interop.hybrid import HybridFamily
 from longreach.interop.names import Names
 from longreach.spec.attention import Attention, CrossAttention
@@ -33,7 +33,7 @@ class Phi4Flash(HybridFamily):
     sliding_window: PositiveInt | list[PositiveInt | None] | None = 2047
     """One size for every window, or, once the model's own code has saved it, one for each layer."""
     mb_per_layer: Literal[2] = 2
-    mamba_dt_rank: Rank = "auto"
+    mamba_dt_rank: SizeOrAuto = "auto"
     mamba_proj_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
     lm_head_bias: Literal[False] = False
@@ -46,7 +46,7 @@ class Phi4Flash(HybridFamily):
             windows = [windows] * depth
         if len(windows) != depth:
             raise LongreachError(f"sliding_window lists {len(windows)} layers, not {depth}")
-        mamba = Mamba(inner=self.inner, rank=self.rank(self.mamba_dt_rank), **self.mamba_fields)
+        mamba = Mamba(inner=self.inner, rank=self.dt_rank(self.mamba_dt_rank), **self.mamba_fields)
         queries = {"bias": True, "out_bias": True, "differential": True}
         attention = Attention.parse(self.heads | queries)
         cross = CrossAttention.parse(queries | {"heads": attention.heads, "kv": "kv"})
@@ -58,17 +58,17 @@ class Phi4Flash(HybridFamily):
         mixers += [GatedMemory(memory="memory"), cross] * (depth // 4 - 1)
         mlp = MLP(hidden=self.intermediate_size)
         blocks = [BlockSpec(mixer=mixer, ffn=mlp) for mixer in mixers]
-        return self.model(blocks, self.layer_norm_eps, norm="layer")
+        return self.model_spec(blocks, self.layer_norm_eps, norm="layer")
 
     @classmethod
     def keys_for(cls, spec: ModelSpec) -> dict[str, Any]:
-        mamba, attention = needed(spec, Mamba), needed(spec, Attention)
+        mamba, attention = required_layer(spec, Mamba), required_layer(spec, Attention)
         return {
             **cls.mamba_keys(mamba, spec.width),
             **cls.head_keys(attention),
             "mamba_dt_rank": mamba.rank,
             "sliding_window": attention.window,
-            "intermediate_size": needed(spec, MLP).hidden,
+            "intermediate_size": required_layer(spec, MLP).hidden,
             "layer_norm_eps": spec.norm_eps,
         }
 

@@ -22,8 +22,7 @@ def open_source(source: str | Path, revision: str | None = None) -> Source:
     if path.is_dir():
         if revision is not None:
             raise LongreachError(f"{source} is a folder, and only a hub name has a revision")
-        is_run = (path / "model").is_dir() and not any(path.glob("*.safetensors"))
-        return Folder(path / "model" if is_run else path)
+        return _local(path)
     if path.exists():
         raise LongreachError(f"{source} is a file; give the folder that holds the model")
     named = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
@@ -35,3 +34,13 @@ def open_source(source: str | Path, revision: str | None = None) -> Source:
     from longreach.source.hub import Repository
 
     return Repository(named["name"], revision or named["revision"])
+
+
+def _local(path: Path) -> Folder:
+    if any(path.glob("*.safetensors")):
+        return Folder(path)
+    if (path / "model").is_dir():
+        return Folder(path / "model")
+    if (path / "run.json").is_file():
+        raise LongreachError(f"the run {path} has saved no model yet; its first checkpoint will")
+    return Folder(path)
