@@ -1,7 +1,7 @@
 """Training losses, and the likelihood of a continuation."""
 
 from longreach.objectives.autoregressive import NextToken
-from longreach.objectives.block_diffusion import AllBlocks, SingleFrontier
+from longreach.objectives.block_diffusion import AllBlocks
 from longreach.objectives.choice import objective_for
 from longreach.objectives.likelihood import Likelihood, likelihoods
 from longreach.objectives.objective import Batch, Objective, Problem, Score, score
@@ -14,7 +14,6 @@ __all__ = [
     "Objective",
     "Problem",
     "Score",
-    "SingleFrontier",
     "likelihoods",
     "objective_for",
     "score",

@@ -2,6 +2,10 @@
 
     −log p(x) ≤ Σ_b E[ℓ_b]        ℓ_b scores noised block b given the clean blocks before it
 
+    objective         fed, for K blocks of G tokens              scored    loss
+    single-frontier   clean, one noised block b, masks: K G      G rows    K ℓ_b
+    all-blocks        K clean blocks, then K noised: 2 K G       K G rows  Σ_b ℓ_b
+
 `noise` defines ℓ_b. Both objectives noise a block alike, so the all-blocks loss of a document is
 exactly the mean of its single-frontier losses over the choice of frontier.
 """

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from longreach.errors import LongreachError
 from longreach.network import Network
-from longreach.objectives.noise import as_seeds, mask_weights
+from longreach.objectives.feeds import Feed, Noiser, Stage, next_token_stages, prefill_stages
 from longreach.ops.backend import precise
 from longreach.state.cache import Cache, CachedSequence, pages_for
 
@@ -43,32 +43,6 @@ class Likelihood(NamedTuple):
     @property
     def greedy(self) -> bool:
         return bool(self.likeliest.all())
-
-
-class _Feed(NamedTuple):
-    """Tokens for one pair's sequence, whose first row predicts the continuation's token `first`.
-
-    Each row has a weight, and is `checked` if it sees exactly the tokens before its target.
-    """
-
-    pair: int
-    first: int
-    ids: ndarray
-    targets: ndarray
-    weights: ndarray
-    checked: ndarray
-
-    @property
-    def rows(self) -> ndarray:
-        """The rows whose logits matter."""
-        return np.flatnonzero((self.weights > 0) | self.checked)
-
-
-class _Stage(NamedTuple):
-    """Feeds that only read a sequence, and then those that join it."""
-
-    read: list[_Feed]
-    commit: list[_Feed]
 
 
 @torch.no_grad()
@@ -105,12 +79,12 @@ def likelihoods(
         held_back = 1 if spec.mask_token_id is None else len(context) % spec.block_size
         return tuple(context[: len(context) - held_back])
 
-    def stages(pair: int, cached: int) -> Iterator[_Stage]:
+    def stages(pair: int, cached: int) -> Iterator[Stage]:
         context, continuation = pairs[pair]
         tokens = np.array([*context[cached:], *continuation], dtype=np.int64)
         if spec.mask_token_id is None:
-            return _next_token_stages(pair, tokens, chunk)
-        noiser = _Noiser(spec.block_size, spec.mask_token_id, samples, int(seeds[pair]))
+            return next_token_stages(pair, tokens, chunk)
+        noiser = Noiser(spec.block_size, spec.mask_token_id, samples, int(seeds[pair]))
         return noiser.stages(pair, tokens, len(context) - cached)
 
     prefixes = {pair: prefix(pair) for pair in range(len(pairs)) if len(pairs[pair][1])}
@@ -121,7 +95,7 @@ def likelihoods(
         cache = Cache(spec, len(group), pages, network.dtype, network.device)
         leaders = {prefixes[pair]: pair for pair in group}
         sequences = {pair: cache.open() for pair in leaders.values()}
-        prefills = [_prefill_stages(pair, ids, chunk) for ids, pair in leaders.items()]
+        prefills = [prefill_stages(pair, ids, chunk) for ids, pair in leaders.items()]
         _advance(network, cache, sequences, prefills, chunk, results)
         for pair in group:
             if pair not in sequences:
@@ -142,75 +116,16 @@ def _check(
             raise LongreachError(f"token id {token} is outside the model's ids, 0 to {limit - 1}")
 
 
-def _unscored(pair: int, ids: ndarray) -> _Feed:
-    return _Feed(pair, 0, ids, ids, np.zeros(len(ids)), np.zeros(len(ids), dtype=bool))
-
-
-def _prefill_stages(pair: int, ids: Sequence[int], chunk: int) -> Iterator[_Stage]:
-    for start in range(0, len(ids), chunk):
-        yield _Stage([], [_unscored(pair, np.array(ids[start : start + chunk], dtype=np.int64))])
-
-
-def _next_token_stages(pair: int, tokens: ndarray, chunk: int) -> Iterator[_Stage]:
-    """`tokens` are the context's last and the continuation."""
-    for start in range(0, len(tokens) - 1, chunk):
-        ids, targets = tokens[:-1][start : start + chunk], tokens[1:][start : start + chunk]
-        ones = np.ones(len(ids))
-        yield _Stage([], [_Feed(pair, start, ids, targets, ones, ones > 0)])
-
-
-class _Noiser(NamedTuple):
-    size: int
-    mask_id: int
-    samples: int
-    seed: int
-
-    def stages(self, pair: int, tokens: ndarray, given: int) -> Iterator[_Stage]:
-        """`tokens` start a block, and the first `given` are context."""
-        size, end = self.size, len(tokens)
-        tokens = np.pad(tokens, (0, -end % size), constant_values=self.mask_id)
-        for index, start in enumerate(range(0, end, size)):
-            block, places = tokens[start : start + size], np.arange(start, start + size)
-            copies = zip(*self._masks((given <= places) & (places < end), index), strict=True)
-            noised = [
-                _Feed(pair, start - given, np.where(masked, self.mask_id, block), block, *scoring)
-                for masked, *scoring in copies
-            ]
-            yield _Stage(noised, [_unscored(pair, block)] if start + size < end else [])
-
-    def _masks(self, scored: ndarray, index: int) -> tuple[ndarray, ndarray, ndarray]:
-        """The distinct masks of one block, with their weights and the places to check.
-
-        Every masked count is drawn equally often, and equal draws are merged, so a one-token answer
-        takes one copy. The masks of a left-to-right reading come too, with no weight.
-        """
-        places = np.flatnonzero(scored)
-        draws = len(places) * -(-self.samples // len(places))
-        drawn = mask_weights(
-            np.tile(scored, (draws, 1)),
-            np.arange(draws) % len(places) + 1,
-            as_seeds([self.seed + (index << 32)] * draws),
-            np.arange(draws),
-        )
-        reading = scored & (np.arange(self.size) >= places[:, None])
-        masks, copy = np.unique(np.concatenate([drawn > 0, reading]), axis=0, return_inverse=True)
-        copy = copy.reshape(-1)
-        weights, checked = np.zeros(masks.shape), np.zeros_like(masks)
-        np.add.at(weights, copy[:draws], drawn / draws)
-        checked[copy[draws:], places] = True
-        return masks, weights, checked
-
-
 def _advance(
     network: Network,
     cache: Cache,
     sequences: dict[int, CachedSequence],
-    plans: list[Iterator[_Stage]],
+    plans: list[Iterator[Stage]],
     step_tokens: int,
     results: list[Likelihood],
 ) -> None:
     """Run several pairs' stages side by side, and add what they score to `results`."""
-    for together in zip_longest(*plans, fillvalue=_Stage([], [])):
+    for together in zip_longest(*plans, fillvalue=Stage([], [])):
         reads = (feed for stage in together for feed in stage.read)
         commits = (feed for stage in together for feed in stage.commit)
         for feeds, keep in ((reads, False), (commits, True)):
@@ -219,9 +134,9 @@ def _advance(
                 _record(results, pack, *_run(network, cache, fed, pack, keep))
 
 
-def _packs(feeds: Iterable[_Feed], limit: int) -> Iterator[list[_Feed]]:
+def _packs(feeds: Iterable[Feed], limit: int) -> Iterator[list[Feed]]:
     """Consecutive feeds with at most `limit` tokens together."""
-    pack: list[_Feed] = []
+    pack: list[Feed] = []
     tokens = 0
     for feed in feeds:
         if tokens + len(feed.ids) > limit:
@@ -234,7 +149,7 @@ def _packs(feeds: Iterable[_Feed], limit: int) -> Iterator[list[_Feed]]:
 
 
 def _run(
-    network: Network, cache: Cache, sequences: list[CachedSequence], feeds: list[_Feed], keep: bool
+    network: Network, cache: Cache, sequences: list[CachedSequence], feeds: list[Feed], keep: bool
 ) -> tuple[ndarray, ndarray]:
     """For each row that matters: its target's log-probability, and whether that is the highest."""
 
@@ -261,7 +176,7 @@ def _run(
 
 
 def _record(
-    results: list[Likelihood], feeds: list[_Feed], log_probs: ndarray, likeliest: ndarray
+    results: list[Likelihood], feeds: list[Feed], log_probs: ndarray, likeliest: ndarray
 ) -> None:
     end = 0
     for feed in feeds:

@@ -1,4 +1,4 @@
-"""What every objective does: pose documents as a weighted prediction problem."""
+"""What every objective does: it turns documents into a weighted prediction problem."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
