@@ -1,6 +1,8 @@
 """The files under examples/, which docs/custom-architectures.md shows."""
 
 import json
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -38,6 +40,15 @@ def test_an_example_trains_and_generates(cli, tmp_path, file, objective):
     assert last["held_out"]["loss"] < 0.9 * first["loss"]
     generated = cli(*plugins, "generate", run, "--max-tokens", 5, "--seed", 0, "--json")
     assert len(json.loads(generated.out)["token_ids"]) == 5
+
+
+def test_a_plugin_may_also_be_imported(monkeypatch):
+    load_plugin(PLUGINS[0])
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.delitem(sys.modules, "gated_average", raising=False)
+    imported = import_module("gated_average")
+    spec = architecture(EXAMPLES / "gated_average.yaml", width=32)
+    assert type(spec.blocks[0].mixer) is imported.GatedAverage
 
 
 def test_a_kind_is_known_only_through_its_plugin(cli, tmp_path):

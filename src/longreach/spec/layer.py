@@ -1,8 +1,10 @@
 """What every layer's spec declares: its cost, its storage, and what it shares."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from math import prod
+from os.path import realpath
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import BeforeValidator, SerializeAsAny
@@ -88,6 +90,12 @@ class Site:
         return export
 
 
+def _definition(spec: type) -> tuple[str, str]:
+    """Where a class is written. One file may run twice, as a plugin and by an import."""
+    file = getattr(sys.modules.get(spec.__module__), "__file__", None)
+    return realpath(file) if file else spec.__module__, spec.__qualname__
+
+
 class LayerSpec(Record):
     """A layer as data. A subclass with a default `kind` becomes known under that name."""
 
@@ -100,7 +108,7 @@ class LayerSpec(Record):
         if not isinstance(kind, str):
             return
         holder = cls.kinds.get(kind, cls)
-        if (holder.__module__, holder.__qualname__) != (cls.__module__, cls.__qualname__):
+        if _definition(holder) != _definition(cls):
             raise LongreachError(f"the kind {kind!r} already names {holder.__qualname__}")
         cls.kinds[kind] = cls
 
