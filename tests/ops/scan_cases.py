@@ -46,7 +46,9 @@ def results(function, inputs, **options):
     outputs = function(**leaves, **options)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     generator = torch.Generator().manual_seed(1)
-    mix = [torch.randn(t.shape, generator=generator).bfloat16().to(t) for t in outputs]
+    mix = [
+        torch.randn(t.shape, generator=generator, device="cpu").bfloat16().to(t) for t in outputs
+    ]
     gradients = torch.autograd.grad(outputs, list(leaves.values()), mix)
     named = {f"output {index}": output for index, output in enumerate(outputs)}
     return named | {f"d{name}": g for name, g in zip(leaves, gradients, strict=True)}

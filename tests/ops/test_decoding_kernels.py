@@ -50,7 +50,14 @@ def test_a_single_row_is_multiplied_exactly_in_bfloat16(height, width):
     check_row_product(height, width, "cuda", torch.bfloat16, 3e-3)
 
 
-@pytest.mark.parametrize(("head_dim", "fraction"), [(16, 1.0), (24, 0.5)])
+@pytest.mark.parametrize(
+    ("head_dim", "fraction"),
+    [
+        (16, 1.0),
+        (24, 0.5),
+        *(pytest.param(size, 1.0, marks=pytest.mark.gpu) for size in (32, 64, 128, 256)),
+    ],
+)
 def test_rotation_and_its_gradient_equal_complex_multiplication(head_dim, fraction, kernel_device):
     rope = Rope(fraction=fraction)
     positions = torch.tensor([0, 7, 262_143, 5], device=kernel_device)

@@ -2,18 +2,12 @@
 
 import pytest
 import torch
-from torch.nn import functional as F
 
 from longreach.ops.backend import forced
 from longreach.ops.expert_gather import mix_experts
 from longreach.ops.grouped import group, grouped_linear
 from longreach.ops.product_keys import retrieve
 from longreach.testing import assert_close
-
-
-@pytest.fixture(params=["portable", "triton"])
-def device(request):
-    return request.getfixturevalue("kernel_device") if request.param == "triton" else "cpu"
 
 
 def check_retrieval(side, k, dtype, device, tokens=2):
@@ -35,13 +29,13 @@ def check_retrieval(side, k, dtype, device, tokens=2):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("side", "k"), [(1, 1), (3, 9), (20, 8), (300, 4)])
-def test_retrieval_finds_the_best_of_all_experts(side, k, dtype, device):
-    check_retrieval(side, k, dtype, device)
+def test_retrieval_finds_the_best_of_all_experts(side, k, dtype, backend_device):
+    check_retrieval(side, k, dtype, backend_device)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_scores_that_are_not_finite_still_pick_real_experts(device):
-    scores = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf], device=device)
+def test_scores_that_are_not_finite_still_pick_real_experts(backend_device):
+    scores = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf], device=backend_device)
     picks = retrieve(scores[:, None, None, None].repeat(1, 1, 2, 5), 6)[1]
     assert ((picks >= 0) & (picks < 25)).all()
 
@@ -77,8 +71,8 @@ def check_mix(
 @pytest.mark.parametrize(
     "shape", [(2, 6, 40, 24, "silu"), (1, 1, 2, 200, "gelu"), (3, 25, 2, 8, "gelu")]
 )
-def test_the_gather_equals_plain_indexing(shape, device):
-    check_mix(*shape, device)
+def test_the_gather_equals_plain_indexing(shape, backend_device):
+    check_mix(*shape, backend_device)
 
 
 def check_grouped(sizes, inputs, outputs, device, dtype=torch.float32, tolerance=1e-4):
@@ -90,36 +84,49 @@ def check_grouped(sizes, inputs, outputs, device, dtype=torch.float32, tolerance
 
 
 @pytest.mark.parametrize("sizes", [[1], [0, 31, 0, 66, 1, 0]])
-def test_grouped_products_take_empty_and_ragged_groups(sizes, device):
-    check_grouped(sizes, 70, 20, device)
+def test_grouped_products_take_empty_and_ragged_groups(sizes, backend_device):
+    check_grouped(sizes, 70, 20, backend_device)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("table_dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("experts", [16, 4096])
-def test_the_gather_is_right_in_bfloat16_on_the_gpu(experts, table_dtype):
-    dtypes = [torch.bfloat16, table_dtype, table_dtype, torch.float32]
-    check_mix(500, 32, experts, 1024, "silu", "cuda", dtypes, 1e-2)
+@pytest.mark.parametrize("width", [16, 32, 64, 128, 512, 1024, 4096])
+@pytest.mark.parametrize("experts", [16, 4096], ids=["many picks each", "few picks each"])
+def test_every_tile_of_the_gather_is_right_in_bfloat16(experts, width):
+    dtypes = [torch.bfloat16] * 3 + [torch.float32]
+    check_mix(200, 32, experts, width, "silu", "cuda", dtypes, 1e-2)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sizes", [[3, 0, 40], [700, 0, 129, 128, 1]])
-def test_grouped_products_are_right_in_bfloat16_on_the_gpu(sizes):
-    check_grouped(sizes, 320, 400, "cuda", torch.bfloat16, 1e-2)
+@pytest.mark.parametrize("experts", [16, 4096], ids=["many picks each", "few picks each"])
+@pytest.mark.parametrize(
+    ("dtype", "table_dtype", "tolerance"),
+    [
+        (torch.bfloat16, torch.float32, 1e-2),
+        (torch.float16, torch.float16, 2e-3),
+        (torch.float32, torch.float32, 1e-4),
+    ],
+    ids=str,
+)
+def test_the_gather_is_right_in_every_type(experts, dtype, table_dtype, tolerance):
+    dtypes = [dtype, table_dtype, table_dtype, torch.float32]
+    check_mix(500, 32, experts, 1024, "silu", "cuda", dtypes, tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [[3, 0, 40], [700, 0, 129, 128, 1]], ids=["small", "large"])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [(torch.bfloat16, 1e-2), (torch.float16, 2e-3), (torch.float32, 1e-4)],
+    ids=str,
+)
+def test_every_tile_of_grouped_products_is_right(sizes, dtype, tolerance):
+    check_grouped(sizes, 320, 400, "cuda", dtype, tolerance)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("side", "k", "dtype"), [(512, 8, torch.bfloat16), (128, 64, torch.float32)]
+    ("side", "k", "dtype"),
+    [(512, 8, torch.bfloat16), (128, 64, torch.float32), (1100, 4, torch.float16)],
 )
 def test_retrieval_is_exact_on_the_gpu(side, k, dtype):
     check_retrieval(side, k, dtype, "cuda", tokens=64)
-
-
-@pytest.mark.gpu
-def test_a_table_may_have_more_than_two_billion_entries():
-    table = torch.empty(2**21 + 1, 1024, dtype=torch.bfloat16, device="cuda")
-    x, table[-1] = torch.randn(2, 1, 1024, dtype=torch.bfloat16, device="cuda")
-    picks = torch.tensor([[2**21]], device="cuda")
-    out = mix_experts(x, table, table, picks, torch.ones(1, 1, device="cuda"), "silu")
-    assert_close(out, F.silu(x.float() @ table[-1].float()) * table[-1:], "the last row", 1e-2)

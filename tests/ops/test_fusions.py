@@ -13,9 +13,8 @@ from longreach.ops.replay import replaying
 from tests.models import micro_model
 from tests.ops.scan_cases import TOLERANCE, assert_matches_float64
 
-dtypes = pytest.mark.parametrize(
-    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str
-)
+HALVES = [pytest.param(dtype, marks=pytest.mark.gpu) for dtype in (torch.bfloat16, torch.float16)]
+dtypes = pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
 
 
 def random(dtype, **shapes):
@@ -41,6 +40,26 @@ def test_gated_norm_by_groups(gated, groups, dtype, kernel_device):
     inputs = random(dtype, x=(5, 2, 36), weight=36, **{"gate": (5, 2, 36)} if gated else {})
     options = {"eps": 1e-5, "groups": groups}
     assert_matches_float64(rms_norm, inputs, kernel_device, TOLERANCE[dtype], **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [2**power for power in range(4, 15)])
+def test_every_tile_of_the_norm(width):
+    rows, tolerance = (1100, width), TOLERANCE[torch.bfloat16]  # More than the backward programs.
+    inputs = random(torch.bfloat16, x=rows, gate=rows, weight=width)
+    assert_matches_float64(rms_norm, inputs, "cuda", tolerance, eps=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("vocabulary", [2**power for power in range(6, 14)])
+def test_every_tile_of_the_cross_entropy(vocabulary):
+    targets, weights = torch.randint(vocabulary, (50,)), torch.rand(50)
+
+    def loss(hidden, head):
+        return cross_entropy(hidden, head, targets.to(head.device), weights.to(head.device))[0]
+
+    inputs = random(torch.bfloat16, hidden=(50, 8), head=(vocabulary, 8))
+    assert_matches_float64(loss, inputs, "cuda", 2 * TOLERANCE[torch.bfloat16])
 
 
 @dtypes

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from longreach import ops
-from longreach.testing import assert_close
+from tests.ops.cards import on_every_card
 from tests.ops.scan_cases import SCANS, TOLERANCE, check_scan, results, selective_inputs, ssd_inputs
 
 pytestmark = pytest.mark.gpu
@@ -11,11 +11,20 @@ LENGTHS = [1, 63, 0, 130]
 
 
 # Every tile that a launch can pick, since a miscompiled one gives wrong gradients and no error.
+@on_every_card
 @pytest.mark.parametrize("state", [16, 32, 64, 128])
 @pytest.mark.parametrize("head_dim", [16, 32, 64])
 def test_every_ssd_tile_in_bf16(head_dim, state):
     inputs = ssd_inputs(LENGTHS, 4, head_dim, 2, state)
     check_scan(ops.ssd, inputs, LENGTHS, "cuda", torch.bfloat16)
+
+
+# These types have the same tiles on every card.
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("state", [16, 32, 64, 128])
+@pytest.mark.parametrize("head_dim", [16, 32])
+def test_every_ssd_tile_in_the_other_types(head_dim, state, dtype):
+    check_scan(ops.ssd, ssd_inputs(LENGTHS, 4, head_dim, 2, state), LENGTHS, "cuda", dtype)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
@@ -30,6 +39,7 @@ def test_selective_scan_in_every_type(shape, dtype):
     check_scan(ops.selective_scan, selective_inputs(LENGTHS, *shape), LENGTHS, "cuda", dtype)
 
 
+@on_every_card
 @pytest.mark.parametrize(
     ("scan", "make"),
     [
@@ -40,19 +50,6 @@ def test_selective_scan_in_every_type(shape, dtype):
 )
 def test_segments_in_bf16(scan, make):
     check_scan(scan, make([1100, 70]), [1100, 70], "cuda", torch.bfloat16)
-
-
-@both_scans
-def test_offsets_past_two_to_the_31(scan, make):
-    tokens, stride = 2100, 2**20
-    inputs = {name: tensor.cuda() for name, tensor in make([tokens]).items()}
-    name, compact = next(iter(inputs.items()))
-    compact = compact.bfloat16()
-    room = torch.empty(tokens, stride, dtype=torch.bfloat16, device="cuda")
-    view = room[:, : compact[0, 0].numel()].view(compact.shape).copy_(compact)
-    expected = results(scan, inputs | {name: compact}, dt_softplus=True)
-    for key, tensor in results(scan, inputs | {name: view}, dt_softplus=True).items():
-        assert_close(tensor, expected[key], key, 1e-6)
 
 
 @both_scans

@@ -1,0 +1,75 @@
+"""Every kernel compiles for Ampere, Ada and Hopper, within their shared memory. Needs no GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+import longreach
+from tests.ops.cards import CARDS
+
+triton = pytest.importorskip("triton")
+
+from longreach.ops.gpu.cards import Card, pretending  # noqa: E402
+from tests.ops.launches import launches_of, preset_specs  # noqa: E402
+
+
+def jitted_functions():
+    """Everything in the package that `triton.jit` decorates."""
+    package = Path(longreach.__file__).parent
+    for path in package.rglob("*.py"):
+        if "triton.jit" in path.read_text():
+            module = import_module(".".join(path.relative_to(package.parent).with_suffix("").parts))
+            values = vars(module).values()
+            yield from (v.fn for v in values if isinstance(v, triton.runtime.KernelInterface))
+
+
+def functions_of(kernel):
+    """A kernel and every jitted function that it calls."""
+    named = (kernel.fn.__globals__.get(name) for name in kernel.fn.__code__.co_names)
+    called = [
+        value
+        for value in named
+        if isinstance(value, triton.runtime.KernelInterface) and value != kernel
+    ]
+    return {kernel.fn}.union(*map(functions_of, called))
+
+
+def too_large(card, dtype, *presets):
+    """The launches that need more shared memory than the card has."""
+    child = subprocess.run(
+        [sys.executable, "-m", "tests.ops.compiler", card, dtype, *presets],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert child.returncode == 0, child.stderr
+    reports = [json.loads(line) for line in child.stdout.splitlines()]
+    assert any(report["shared"] for report in reports)
+    return [report for report in reports if report["shared"] > CARDS[card][2]]
+
+
+def test_the_sweep_reaches_every_kernel():
+    specs = preset_specs(["sambay-da", "mamba2", "jamba", "cheems", "doge"], widths=[64])
+    with pretending(Card(*CARDS["sm_90"])):
+        kernels = {launch.kernel for launch in launches_of(specs, torch.bfloat16)}
+    missed = set(jitted_functions()).difference(*map(kernels))
+    assert sorted(f"{function.__module__}.{function.__name__}" for function in missed) == []
+
+
+def test_attention_fits_the_smallest_card():
+    assert too_large("sm_89", "bfloat16", "transformer") == []
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("card", CARDS)
+def test_every_launch_fits(card, dtype):
+    assert too_large(card, dtype) == []
