@@ -17,17 +17,17 @@ def test_every_preset_decodes_as_it_would_without_a_cache(name):
     assert completion.token_ids == greedy(model, ids, 4)[0]
 
 
-@pytest.mark.parametrize("ahead", [False, True])
 @pytest.mark.parametrize("steps", [1, 3, 4])
-def test_unequal_prompts_are_denoised_together(steps, ahead):
+def test_unequal_prompts_are_denoised_together(steps):
     model, prompts = micro_model("diffusion-hybrid"), [prompt(n) for n in (0, 3, 8, 11)]
     sampling = GREEDY.replace(steps=steps, logprobs=0)
-    engine = running_ahead(model.engine(max_context=64), ahead)
-    together = run_together(engine, [(ids, sampling) for ids in prompts])
-    for ids, got in zip(prompts, together, strict=True):
-        tokens, scores = greedy(model, ids, 9, steps)
-        assert got.token_ids == tokens
-        assert [entry.value for entry in got.logprobs] == pytest.approx(scores, abs=1e-4)
+    expected = [greedy(model, ids, 9, steps) for ids in prompts]
+    for ahead in (False, True):
+        engine = running_ahead(model.engine(max_context=64), ahead)
+        together = run_together(engine, [(ids, sampling) for ids in prompts])
+        for got, (tokens, scores) in zip(together, expected, strict=True):
+            assert got.token_ids == tokens
+            assert [entry.value for entry in got.logprobs] == pytest.approx(scores, abs=1e-4)
 
 
 def test_the_threshold_rule_reveals_every_sure_token():

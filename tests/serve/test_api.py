@@ -7,6 +7,9 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tests.models import micro_model
 from tests.serve.servers import running
 
+# The client calls /v1/completions deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 GREEDY = {"model": "m", "temperature": 0, "max_tokens": 12}
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -22,17 +25,14 @@ def test_batches_of_prompts_and_choices_keep_their_order(server, hybrid):
     prompts = ["one", [116, 119, 111]]
     answer = server.client.completions.create(prompt=prompts, n=2, model="m", seed=5, max_tokens=6)
     expected = [
-        hybrid.generate(prompt, max_tokens=6, seed=seed)
+        hybrid.complete([prompt], hybrid.sampling(max_tokens=6, seed=seed))[0]
         for prompt in ("one", "two")
         for seed in (5, 6)
     ]
-    assert [(c.index, c.text) for c in answer.choices] == list(enumerate(expected))
-    assert len(set(expected)) == 4
-    lengths = [
-        len(hybrid.complete([p], hybrid.sampling(max_tokens=6, seed=s))[0].token_ids)
-        for p in prompts
-        for s in (5, 6)
-    ]
+    texts = [completion.text for completion in expected]
+    assert [(c.index, c.text) for c in answer.choices] == list(enumerate(texts))
+    assert len(set(texts)) == 4
+    lengths = [len(completion.token_ids) for completion in expected]
     assert (answer.usage.prompt_tokens, answer.usage.total_tokens) == (6, 6 + sum(lengths))
     Completion.model_validate(answer.to_dict())
 

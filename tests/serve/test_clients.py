@@ -4,7 +4,8 @@ import json
 import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 from threading import Event
 
 import httpx
@@ -120,26 +121,24 @@ def test_a_crowd_of_good_and_bad_requests(server, hybrid):
     plan = iter([(rng.choice(kinds), rng.choice(prompts)) for _ in range(2000)])
     failures = server.metrics().get('responses_total{status="500"}')
 
+    def ask(connection, kind, prompt):
+        body = {"prompt": prompt, "max_tokens": 4, "seed": 7, "stream": kind != "whole"}
+        changes = {"oversized": {"prompt": "a" * 200_000}, "abandoned": {"max_tokens": 500}}
+        text = json.dumps(body | changes.get(kind, {}))
+        connection.request("POST", TEXT, (text[:-1] if kind == "malformed" else text).encode())
+        response = connection.getresponse()
+        assert response.status == {"malformed": 400, "oversized": 413}.get(kind, 200)
+        if kind == "abandoned":
+            connection.close()
+            return
+        lines = response.read().decode().split("\n\n")
+        if kind in ("whole", "streamed"):
+            parts = [json.loads(line.removeprefix("data: ")) for line in lines if "{" in line]
+            assert "".join(part["choices"][0]["text"] for part in parts) == expected[prompt]
+
     def client(_):
-        served = 0
-        with httpx.Client(base_url=server.url, timeout=120, trust_env=False, verify=False) as http:
-            for kind, prompt in plan:
-                body = {"prompt": prompt, "max_tokens": 4, "seed": 7, "stream": kind != "whole"}
-                if kind == "malformed":
-                    assert http.post(TEXT, content=json.dumps(body)[:-1]).status_code == 400
-                elif kind == "oversized":
-                    assert http.post(TEXT, json={"prompt": "a" * 200_000}).status_code == 413
-                elif kind == "abandoned":
-                    with http.stream("POST", TEXT, json=body | {"max_tokens": 500}) as response:
-                        assert response.status_code == 200
-                else:
-                    lines = http.post(TEXT, json=body).text.split("\n\n")
-                    parts = [
-                        json.loads(line.removeprefix("data: ")) for line in lines if "{" in line
-                    ]
-                    assert "".join(p["choices"][0]["text"] for p in parts) == expected[prompt]
-                served += 1
-        return served
+        with closing(HTTPConnection(server.url.removeprefix("http://"), timeout=120)) as connection:
+            return len([ask(connection, kind, prompt) for kind, prompt in plan])
 
     with ThreadPoolExecutor(64) as clients:
         assert sum(clients.map(client, range(64))) == 2000

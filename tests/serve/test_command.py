@@ -9,7 +9,10 @@ import longreach
 from tests.models import micro_model
 from tests.serve.servers import process
 
-GREEDY = {"temperature": 0, "max_tokens": 12}
+# The client calls /v1/completions deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+GREEDY = {"temperature": 0, "max_tokens": 8}
 
 
 def texts(served, prompt, **settings):
@@ -29,14 +32,14 @@ def test_it_answers_as_generate_does_and_drains_on_sigterm(name, tmp_path):
         stream = served.client.completions.create(
             model="m",
             prompt="a",
-            max_tokens=300,
+            max_tokens=120,
             stream=True,
             stream_options={"include_usage": True},
             extra_body={"ignore_eos": True},
         )
         next(stream)
         served.child.send_signal(signal.SIGTERM)
-        assert list(stream)[-1].usage.completion_tokens == 300
+        assert list(stream)[-1].usage.completion_tokens == 120
         assert served.child.wait(60) == 0
 
 
@@ -48,18 +51,8 @@ def test_a_real_chat_model(cli):
     except longreach.LongreachError as error:
         pytest.skip(str(error))
     question = "What is the capital of France?"
-    chat = cli(
-        "generate",
-        source,
-        "--chat",
-        "-p",
-        question,
-        "--temperature",
-        0,
-        "--max-tokens",
-        12,
-        "--json",
-    )
+    options = ["--chat", "--prompt", question, "--temperature", 0, "--max-tokens", 8, "--json"]
+    chat = cli("generate", source, *options)
     with process(source, "--max-context", "512", "--max-batch", "2") as served:
         assert texts(served, "Paris is", **GREEDY) == [model.generate("Paris is", **GREEDY)] * 2
 

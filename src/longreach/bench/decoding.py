@@ -41,7 +41,6 @@ class Method:
     steps: int = 64
     steps_per_block: int | None = None
     prefill: bool = True
-    graphs: bool = True
 
 
 def random_network(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Network:
@@ -112,13 +111,8 @@ class DecodingBench:
                 yield sweep
 
     def _options(self, context: int, batch: int, memory: int | None = None) -> Options:
-        return Options(
-            max_batch=batch,
-            max_context=context + self._new_tokens,
-            memory=memory,
-            snapshots=0,
-            graphs=self._method.graphs,
-        )
+        longest = context + self._new_tokens
+        return Options(max_batch=batch, max_context=longest, memory=memory, snapshots=0)
 
     def _holds(self, options: Options) -> bool:
         """Whether an engine with these options would run its whole batch at once."""
@@ -138,15 +132,15 @@ class DecodingBench:
         held = bisect_left(sizes, True, key=lambda b: not self._holds(self._options(context, b)))
         return max(1, held)
 
-    def _point(self, context: int, batch: int) -> Point:
+    def _engine(self, context: int, batch: int) -> Engine:
+        """An engine that is ready to have its prefill timed, or to skip it."""
         network, device = self._network, self._network.device
         # A batch that was asked for by number may use all the memory, without the usual margin.
         free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
         options = self._options(context, batch, free)
         if not self._holds(options):
             raise torch.OutOfMemoryError
-        real = self._method.prefill
-        if real:
+        if self._method.prefill:
             engine = Engine(network, **dict(options))
             # Compile the kernels that the prefill will use, and capture its graph.
             for _ in range(EAGER_CHUNKS + 1):
@@ -158,7 +152,11 @@ class DecodingBench:
             engine = Engine(_skipping_prefill(network), **dict(options))
             for pages in engine.cache.tensors(Page):
                 pages.normal_() if pages.is_floating_point() else pages.zero_()
+        return engine
 
+    def _point(self, context: int, batch: int) -> Point:
+        network, device, real = self._network, self._network.device, self._method.prefill
+        engine = self._engine(context, batch)
         self._submit(engine, context, batch, self._new_tokens)
         _peak_since_last(device)
         prefill_seconds = seconds(engine.prefill_all, device)  # so that the batch starts in phase

@@ -132,7 +132,7 @@ def _against_context(
             batch = min(point.batch for point in sweep.points)
             values = {p.context: quantity.value(sweep, p) for p in sweep.points if p.batch == batch}
             line = sorted((context, value) for context, value in values.items() if value)
-            label = sweep.model + f", batch {batch}" * (batch > 1)
+            label = sweep.model if batch == 1 else f"{sweep.model}, batch {batch}"
             if line:
                 panel.plot(*zip(*line, strict=True), "o-", color=f"C{color}", label=label)
         panel.set_xscale("log", base=2)

@@ -20,7 +20,7 @@ def rehearsal(
     steps = 1 if spec.objective == "diffusion" else None
     sampling = Sampling(max_tokens=2, steps=steps, seed=0, logprobs=1)
     longest = budget.max_context - sampling.max_tokens
-    for length in powers if device.type == "cuda" else [spec.block_size, 96]:
+    for length in powers if device.type == "cuda" else [spec.block_size, spec.block_size + 16]:
         alone = [0] * min(length + 1, longest)
         beside = [1] * min(length // 2 + 2, longest)
         if alone:

@@ -15,8 +15,9 @@ from longreach.state.cache import PAGE_SIZE, pages_for
 # A long prompt is often a document and then a question. Snapshots this far before its end bound
 # what another question has to repeat by a small multiple of the first one's length.
 _TAILS = (32, 128, 512, 2048)
-# With a snapshot after every chunk, one long prompt would evict those of all other prompts.
-_MOST_CHUNK_SNAPSHOTS = 8
+# Snapshots at the ends of chunks divide a prompt into at most this many spans. With one after every
+# chunk, a long prompt would evict those of all others.
+_MOST_SPANS = 8
 # A request waits for a prefill in progress if that saves it this many tokens.
 _WORTH_WAITING = 256
 
@@ -109,7 +110,7 @@ class Scheduler:
         end, chunk = request.prefill_end, self._budget.chunk_tokens
         if self.prefixes.divisible:
             return {end}
-        spacing = chunk * (1 + end // (chunk * _MOST_CHUNK_SNAPSHOTS))
+        spacing = chunk * (1 + end // (chunk * _MOST_SPANS))
         cuts = {*request.cuts, *range(spacing, end, spacing), end}
         cuts.update(end - tail for tail in _TAILS if 8 * tail <= end - match.length)
         if match.common >= match.length + PAGE_SIZE:

@@ -26,23 +26,22 @@ def command(
             "decode.json of earlier runs, to plot beside them.",
         ),
     ],
-    size: Annotated[str | None, typer.Option(help="For presets: tiny, small, 125m, 3b...")] = None,
-    vocab_size: Annotated[int | None, typer.Option(help="For presets.")] = None,
-    objective: Annotated[str | None, typer.Option(help="For presets: ar or diffusion.")] = None,
-    block_size: Annotated[int | None, typer.Option(help="For presets under diffusion.")] = None,
+    size: Annotated[str | None, typer.Option(help="A preset's size, such as 125m.")] = None,
+    vocab_size: Annotated[int | None, typer.Option(help="A preset's vocabulary.")] = None,
+    objective: Annotated[str | None, typer.Option(help="A preset's: ar or diffusion.")] = None,
+    block_size: Annotated[int | None, typer.Option(help="A diffusion preset's block.")] = None,
     context: Annotated[
         str | None,
-        typer.Option(help="Prompt lengths.  [default: 1k,4k,16k,64k,256k; on a CPU 1k,4k]"),
+        typer.Option(help="Prompt lengths. [default: 1k,4k,16k,64k,256k; on a CPU 1k,4k]"),
     ] = None,
     batch: Annotated[str, typer.Option(help="Batch sizes; max is the largest that fits.")] = "1,8",
     steps: Annotated[int, typer.Option(min=1, help="Steps to time at each point.")] = 64,
     steps_per_block: Annotated[
-        int | None, typer.Option(min=1, help="Under diffusion.  [default: half the block]")
+        int | None, typer.Option(min=1, help="Under diffusion. [default: half the block]")
     ] = None,
     prefill: Annotated[
         bool, typer.Option(help="Really prefill, or save the time and fill the cache with noise.")
     ] = True,
-    graphs: Annotated[bool, typer.Option(help="Use CUDA graphs.")] = True,
     out: Annotated[Path, typer.Option(help="The folder for JSON and plots.")] = Path("runs/decode"),
     device: DeviceOption = "auto",
     dtype: DtypeOption = "auto",
@@ -68,7 +67,7 @@ def command(
         where = resolve_device(device)
         precision = resolve_dtype(dtype, where)
         lengths = contexts or [1024 * 4**power for power in range(2 if where.type == "cpu" else 5)]
-        method, bandwidth = Method(steps, steps_per_block, prefill, graphs), copy_bandwidth(where)
+        method, bandwidth = Method(steps, steps_per_block, prefill), copy_bandwidth(where)
 
         def measure(name: str, spec: "ModelSpec | None") -> Iterator["Sweep"]:
             """Only the sweep holds the network, so it cannot add to the next one's peak."""
@@ -121,11 +120,11 @@ def _spec(name: str, size: str | None, settings: dict[str, Any]) -> "ModelSpec |
 
 
 def _progress(sweep: "Sweep", settings: int) -> str:
-    latest = [
-        f"; context {point.context:,} at batch {point.batch} took {point.step_ms:.2f} ms a step"
-        for point in sweep.points[-1:]
-    ]
-    return f"{len(sweep.points) + len(sweep.out_of_memory)} of {settings}{''.join(latest)}"
+    done = f"{len(sweep.points) + len(sweep.out_of_memory)} of {settings}"
+    if not sweep.points:
+        return done
+    last = sweep.points[-1]
+    return f"{done}; {last.step_ms:.2f} ms a step at context {last.context:,}, batch {last.batch}"
 
 
 def _print(sweep: "Sweep") -> None:
@@ -137,9 +136,10 @@ def _print(sweep: "Sweep") -> None:
         f"{sweep.parameters:,} parameters",
         "random weights" if sweep.random_weights else "saved weights",
         sweep.dtype,
-        *[f"{sweep.steps_per_block} steps a block of {sweep.block_size}"] * (sweep.block_size > 1),
         "CUDA graphs" if any(point.graphs for point in sweep.points) else "no CUDA graphs",
     ]
+    if sweep.block_size > 1:
+        notes.append(f"{sweep.steps_per_block} steps a block of {sweep.block_size}")
     stdout.print(f"{sweep.model}: {', '.join(notes)}", soft_wrap=True)
     stdout.print(f"{sweep.hardware}, copying {sweep.copy_bytes_per_second / 1e9:,.0f} GB/s")
     table = Table(*(Column(name, justify="right") for name in _COLUMNS), box=None)
