@@ -120,7 +120,7 @@ def test_the_first_format_opens_and_damaged_or_newer_ones_are_refused(tmp_path):
     with pytest.raises(LongreachError, match=r"tokens-00000\.bin has 2 of its"):
         Corpus(folder)
     (folder / "corpus.json").write_text('{"version": 2, "novel": true}')
-    with pytest.raises(LongreachError, match="version 2, and this Longreach reads 1"):
+    with pytest.raises(LongreachError, match="2 is newer than this Longreach reads"):
         Corpus(folder)
 
 

@@ -42,7 +42,7 @@ COMPRESSORS = {
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_encodings_and_line_ends_give_the_clean_text(tmp_path, encoding, newline):
     assert read(tmp_path, "a.txt", TEXT.replace("\n", newline).encode(encoding)) == [TEXT]
     assert read(tmp_path, "a.jsonl", lines().replace("\n", newline).encode(encoding)) == DOCUMENTS
@@ -111,8 +111,13 @@ def test_a_bad_file_is_named_with_its_line_and_the_cause(tmp_path, name, content
         read(tmp_path, name, content)
 
 
-def test_a_stray_nul_does_not_make_text_binary(tmp_path):
-    assert read(tmp_path, "a.txt", "\0" + TEXT * 9) == ["\0" + TEXT * 9]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_zero_bytes_need_a_mark_or_a_named_encoding(tmp_path, encoding):
+    text = f"{TEXT}\0{TEXT}"
+    with pytest.raises(LongreachError, match=r"holds zero bytes\. Name its encoding"):
+        read(tmp_path, "a.txt", text.encode(encoding))
+    assert read(tmp_path, "a.txt", text.encode(encoding), encoding=encoding) == [text]
+    assert read(tmp_path, "a.txt", f"\ufeff{text}".encode(encoding)) == [text]
 
 
 def test_empty_documents_are_counted_aloud(tmp_path, caplog):

@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -11,11 +12,12 @@ from pathlib import Path
 
 import pytest
 
-from longreach.evals.compare import Plan, campaign, jobs, load_plan, run_plan, saved_plan
+from longreach import LongreachError
+from longreach.evals.compare import Plan, jobs, load_plan, report, run_plan, saved_plan
 from longreach.evals.compare.entries import settle
 from longreach.evals.compare.report import write_report
 from longreach.evals.compare.results import BITS_PER_BYTE, Comparison, Group
-from longreach.evals.compare.runs import flops_per_trained_token, read_run
+from longreach.evals.compare.runs import read_run
 from longreach.train import Diverged, TrainConfig, train
 
 ROOT = Path(__file__).parents[2]
@@ -51,8 +53,8 @@ def done(plan, tmp_path_factory):
 
 
 @pytest.fixture
-def no_report(monkeypatch):
-    monkeypatch.setattr(campaign, "write_report", lambda comparison, out: None)
+def no_charts(monkeypatch):
+    monkeypatch.setattr(report, "charts", lambda comparison: [])
 
 
 def parsed(page):
@@ -117,7 +119,7 @@ def test_several_sizes_give_each_arm_a_scaling_law(done, tmp_path):
     assert (tmp_path / "plots" / "scaling-1.png").exists()
 
 
-def test_a_comparison_can_gain_seeds_but_not_change(cli, done, tmp_path, no_report):
+def test_a_comparison_can_gain_seeds_but_not_change(cli, done, tmp_path, no_charts):
     out = shutil.copytree(done[1], tmp_path / "moved")
     for change in (["--steps", 5], ["--seeds", 1], ["--arch", "mamba"]):
         refused = cli("compare", "--resume", "--out", out, *change)
@@ -127,8 +129,19 @@ def test_a_comparison_can_gain_seeds_but_not_change(cli, done, tmp_path, no_repo
     )
 
 
+def test_a_compared_run_goes_on_in_a_copy_and_not_in_place(cli, done, tmp_path, no_charts):
+    out = shutil.copytree(done[1], tmp_path / "moved")
+    compare = ["compare", "--resume", "--out", out, "--jobs", 1]
+    advice = shlex.split(cli(*compare).out.partition("longer: longreach")[2])
+    assert advice == ["train", "--from", str(out / "runs" / "plain-seed0"), "--steps", "40"]
+    winner = cli(*advice, "--steps", 6, "--out", tmp_path / "winner", "--no-sample", "--json")
+    assert json.loads(winner.out)["steps"] == 6 and cli(*compare).code == 0
+    train(TrainConfig(steps=5), out / "runs" / "plain-seed1", resume=True)
+    assert "plain-seed1 no longer has the steps" in cli(*compare).err
+
+
 @pytest.mark.skipif(os.name != "posix", reason="sends SIGKILL")
-def test_parallel_runs_survive_a_kill_and_equal_serial_ones(plan, done, tmp_path, no_report):
+def test_parallel_runs_survive_a_kill_and_equal_serial_ones(plan, done, tmp_path, no_charts):
     file, out = tmp_path / "plan.yaml", tmp_path / "out"
     file.write_text(plan.model_dump_json())
     command = [sys.executable, "-m", "longreach", "compare", file, "--out", out, "--jobs", "2"]
@@ -180,14 +193,14 @@ def test_arms_train_and_are_tested_on_a_generated_task(tmp_path):
     ],
     ids=["mqar", "passkey"],
 )
-def test_an_easy_task_is_learnt(task, length, arm, tmp_path, no_report):
+def test_an_easy_task_is_learnt(task, length, arm, tmp_path, no_charts):
     shared = MICRO | {"model.width": 32, "steps": 120, "batch.rows": 8, "batch.length": length}
     plan = {"arms": {"a": arm}, "seeds": 1, "task": task | {"samples": 20}, "train": shared}
     (group,) = run_plan(Plan.parse(plan), tmp_path, jobs=1).groups
     assert group.score.mean > 0.5  # Guessing gets about an eighth.
 
 
-def test_a_setting_is_varied_from_a_trained_model(cli, done, text, tmp_path, no_report):
+def test_a_setting_is_varied_from_a_trained_model(cli, done, text, tmp_path, no_charts):
     start = done[0].groups[0].runs[0]
     options = ["--vary", "optimizer.learning_rate=1e-9,1e-2", "--seeds", 1, "--steps", 4]
     settings = [f"--set={s}" for s in (f"init={start.folder}", "batch.rows=2", "batch.length=32")]
@@ -204,7 +217,7 @@ def test_matching_by_operations_resizes_arms_and_keeps_their_data(text, tmp_path
     shared = {"data": text, "batch.length": 1024}
     plan = Plan.parse({"arms": arms, "sizes": ["300k"], "match": "flops", "train": shared})
     entries = settle(plan, tmp_path, "cpu")
-    costs = [flops_per_trained_token(entry.spec, entry.config, 1024) for entry in entries]
+    costs = [entry.flops_per_token for entry in entries]
     assert max(costs) < 1.05 * min(costs)
     assert entries[2].spec.parameter_count() < 200_000
     assert len({(e.config.steps, e.config.batch, e.config.data) for e in entries}) == 1
@@ -219,7 +232,9 @@ def test_matching_by_operations_resizes_arms_and_keeps_their_data(text, tmp_path
         ({"data.held_out": 0.2}, "data differ"),
     ],
 )
-def test_finished_runs_on_unequal_terms_get_no_verdict(cli, done, text, tmp_path, change, warning):
+def test_finished_runs_on_unequal_terms_get_no_verdict(
+    cli, done, text, tmp_path, no_charts, change, warning
+):
     train(TrainConfig().overridden(MICRO | {"data.path": text} | change), tmp_path / "other")
     ours = [run.folder for run in done[0].groups[0].runs]
     command = ["compare", *ours, tmp_path / "other", "--out", tmp_path / "out", "--json"]
@@ -230,6 +245,20 @@ def test_finished_runs_on_unequal_terms_get_no_verdict(cli, done, text, tmp_path
     assert "already holds" in cli(*command).err
 
 
+def test_plans_take_one_size_alone_and_refuse_an_arm_twice():
+    plan = Plan.parse({"arms": ["mamba"], "sizes": "tiny", "learning_rates": "1e-3"})
+    assert (plan.sizes, plan.learning_rates) == (("tiny",), (0.001,))
+    with pytest.raises(LongreachError, match="arms: an entry is given twice"):
+        Plan.parse({"arms": ["mamba", "mamba"]})
+
+
+def test_weights_that_overflow_at_a_save_count_as_divergence(text, tmp_path, no_charts):
+    shared = MICRO | {"data": text, "steps": 2, "checkpoint.every": 1}
+    arms = {"wild": {"optimizer": {"learning_rate": 1e30, "weight_decay": 1e30}}}
+    result = run_plan(Plan.parse({"arms": arms, "seeds": 1, "train": shared}), tmp_path, jobs=1)
+    assert "1 of the 1 runs of wild diverged" in result.warnings[0]
+
+
 def test_a_repeated_seed_is_not_counted_twice(cli, done, tmp_path):
     assert "same settings and seed" in cli("compare", done[1], "--out", tmp_path).err
 
@@ -238,6 +267,7 @@ def test_a_repeated_seed_is_not_counted_twice(cli, done, tmp_path):
     ("options", "message"),
     [
         ([], "name what to compare"),
+        (["missing.yaml"], "cannot read missing.yaml"),
         (["--resume"], "no comparison to resume"),
         (["--arch", "mamba,cheemz"], "did you mean 'cheems'"),
         (["--arch", "mamba,mamba"], "twice"),
@@ -262,9 +292,19 @@ def test_the_findings_plans_are_sound(path, text, tmp_path):
     assert max(plan.seeds, plan.search_seeds) == 3
 
 
+def keys(data):
+    """The paths of all keys in some JSON."""
+    if isinstance(data, list):
+        return {key for item in data for key in keys(item)}
+    entries = data.items() if isinstance(data, dict) else ()
+    return {f"{name}.{inner}" for name, value in entries for inner in keys(value) or [""]}
+
+
 def test_version_1_files_still_open(done, tmp_path):
     samples = ROOT / "tests" / "samples" / "comparison-v1"
     assert list(saved_plan(samples).arms) == ["transformer", "mamba"]
     folder = shutil.copytree(done[0].groups[0].runs[0].folder, tmp_path / "run")
     shutil.copy(samples / "trial.json", folder)
     assert read_run(folder).score == 0.75
+    first, now = (json.loads((where / "results.json").read_text()) for where in (samples, done[1]))
+    assert keys(first) <= keys(now)

@@ -159,6 +159,7 @@ def test_training_rows_score_the_answer_and_follow_from_their_numbers(objective)
         ("passkey", {}, 200, [50], "between 0"),
         ("mqar", {"pairs": 20}, 64, [], "at least 80"),
         ("mqar", {}, 64, [0.5], "no depth"),
+        ("passkey", {"digits": 5000}, 9000, [], "digits: input should be less"),
         ("needle", {"asked": 2}, 500, [], "2 of 1 keys"),
         ("needle", {"key": 2}, 500, [], "did you mean 'keys'"),
     ],
@@ -176,3 +177,10 @@ def test_a_task_is_written_as_a_training_set(cli, tmp_path):
     assert [len(record["text"]) > 300 for record in records] == [False, True, False]
     assert all(record["text"].count(record["answer"]) == 2 for record in records)
     assert "already exists" in cli(*arguments).err
+
+
+def test_a_haystack_is_read_in_the_named_encoding(cli, tmp_path):
+    (tmp_path / "hay.txt").write_text("Un café.", encoding="cp1252")
+    options = ["--data", tmp_path / "hay.txt", "--encoding", "cp1252", "--samples", 1]
+    assert cli("examples", "passkey", "--out", tmp_path / "a.jsonl", *options).code == 0
+    assert "Un café. Un café." in json.loads((tmp_path / "a.jsonl").read_text())["text"]

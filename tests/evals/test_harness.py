@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import tokenizers
 import torch
+import yaml
 
 from longreach import Model, load
 from longreach.errors import LongreachError
@@ -12,6 +13,7 @@ from tests.models import micro_model, micro_spec
 
 lm_eval = pytest.importorskip("lm_eval")
 transformers = pytest.importorskip("transformers")
+datasets = pytest.importorskip("datasets")
 
 from lm_eval.models.huggingface import HFLM  # noqa: E402
 from lm_eval.tasks import TaskManager  # noqa: E402
@@ -78,12 +80,51 @@ def test_a_chat_is_rendered_as_the_model_would_be_prompted():
     assert lm.apply_chat_template(begun, add_generation_prompt=False) == prompt + " So"
 
 
-def test_the_suites_name_tasks_that_the_harness_has():
+@pytest.fixture
+def suites_only(monkeypatch):
+    """Has the harness index the suites' folders, and not its thousands of other tasks."""
     folders = "lambada hellaswag piqa arc winogrande openbookqa super_glue/boolq longbench"
-    root = Path(lm_eval.__file__).parent / "tasks"
-    known = TaskManager(include_path=[root / f for f in folders.split()], include_defaults=False)
+    paths = [Path(lm_eval.__file__).parent / "tasks" / folder for folder in folders.split()]
+    known = TaskManager(include_path=paths, include_defaults=False)
+    monkeypatch.setattr(lm_eval.tasks, "TaskManager", lambda include_defaults: known)
+    return known
+
+
+def test_the_suites_name_tasks_that_the_harness_has(suites_only):
     assert [len(suite.tasks) for suite in SUITES.values()] == [8, 16]
-    assert {name for suite in SUITES.values() for name in suite.tasks} <= set(known.all_tasks)
+    assert {name for suite in SUITES.values() for name in suite.tasks} <= set(suites_only.all_tasks)
+
+
+def test_the_short_suite_scores_items_in_its_tasks_formats(cli, suites_only, monkeypatch, tmp_path):
+    def item(answer):
+        """The fields of all eight data sets. The two items differ only in the right answer."""
+        choices = {"label": ["A", "B"], "text": ["up", "in"]}
+        texts = ["text", "goal", "question", "question_stem", "passage", "activity_label", "ctx_a"]
+        return dict.fromkeys([*texts, "ctx_b"], "Go on") | {
+            "sol1": "up",
+            "sol2": "in",
+            "endings": ["up", "in"],
+            "label": answer,
+            "choices": choices,
+            "answerKey": "AB"[answer],
+            "sentence": "Go _ now",
+            "option1": "up",
+            "option2": "in",
+            "answer": "12"[answer],
+        }
+
+    def load_dataset(path, **options):
+        items = datasets.Dataset.from_list([item(0), item(1)])
+        items = items.remove_columns("choices") if "hellaswag" in path else items
+        return datasets.DatasetDict(train=items, validation=items, test=items)
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    micro_model("transformer").save(tmp_path / "model")
+    run = cli("eval", tmp_path / "model", "--task", "short", "--json", "--plot", tmp_path / "p.svg")
+    figures = json.loads(run.out)
+    accuracies = {name: metrics["acc"]["mean"] for name, metrics in figures["tasks"].items()}
+    assert accuracies == dict.fromkeys(SUITES["short"].tasks, 0.5) | {"lambada_openai": 0}
+    assert figures["average"]["mean"] == 3.5 / 8 and (tmp_path / "p.svg").stat().st_size
 
 
 def test_prompts_are_split_as_transformers_rebuilds_the_tokenizer(tmp_path):
@@ -122,27 +163,55 @@ def test_diffusion_answers_do_not_depend_on_the_batch():
     assert alone.loglikelihood_rolling(requests(("Start",))) == pytest.approx([scores[1]], rel=1e-4)
 
 
+def task_file(folder, items, **keys):
+    (folder / "items.jsonl").write_text("\n".join(map(json.dumps, items)))
+    files = {"data_files": {"test": str(folder / "items.jsonl")}, "cache_dir": str(folder)}
+    task = {"task": "local", "dataset_path": "json", "dataset_kwargs": files, "test_split": "test"}
+    (folder / "local.yaml").write_text(yaml.safe_dump(task | keys))
+    return folder / "local.yaml"
+
+
 def test_a_local_task_file_runs_offline(cli, tmp_path):
     model = micro_model("transformer")
     model.save(tmp_path / "model")
     scores = HarnessModel(model).loglikelihood(requests(("Pick", " a"), ("Pick", " b")))
     best = int(scores[1] > scores[0])
-    items = [{"label": label} for label in (best, best, best, 1 - best)]
-    (tmp_path / "items.jsonl").write_text("\n".join(map(json.dumps, items)))
-    files = {"data_files": {"test": str(tmp_path / "items.jsonl")}, "cache_dir": str(tmp_path)}
-    task = {
-        "task": "pick",
-        "dataset_path": "json",
-        "dataset_kwargs": files,
-        "test_split": "test",
-        "output_type": "multiple_choice",
-        "doc_to_text": "Pick",
-        "doc_to_choice": ["a", "b"],
-        "doc_to_target": "label",
-        "metric_list": [{"metric": "acc"}],
-    }
-    (tmp_path / "pick.yaml").write_text(json.dumps(task))
+    file = task_file(
+        tmp_path,
+        [{"label": label} for label in (best, best, best, 1 - best)],
+        output_type="multiple_choice",
+        doc_to_text="Pick",
+        doc_to_choice=["a", "b"],
+        doc_to_target="label",
+        metric_list=[{"metric": "acc"}],
+    )
     command = ["eval", tmp_path / "model", "--task", "harness", "--json", "--tasks"]
-    figures = json.loads(cli(*command, tmp_path / "pick.yaml").out)
-    assert figures["tasks"]["pick"]["acc"] == figures["average"] == {"mean": 0.75, "stderr": 0.25}
-    assert cli(*command, tmp_path / "missing.yaml").code == 2
+    figures = json.loads(cli(*command, file).out)
+    assert figures["tasks"]["local"]["acc"] == figures["average"] == {"mean": 0.75, "stderr": 0.25}
+    (tmp_path / "broken.yaml").write_text("task: [")
+    for files in (tmp_path / "missing.yaml", tmp_path / "broken.yaml", f"{file},{file}"):
+        assert cli(*command, files).code == 2
+
+
+def test_a_task_file_with_code_generates_from_a_prompt_cut_in_the_middle(cli, both, tmp_path):
+    model = both[1].model
+    model.save(tmp_path / "model")
+    reply = model.generate("headtail", max_tokens=4, temperature=0)
+    file = task_file(
+        tmp_path,
+        [{"text": "head, a long middle, tail", "reply": reply}],
+        output_type="generate_until",
+        doc_to_target="reply",
+        generation_kwargs={"until": [], "max_gen_toks": 4},
+        metric_list=[{"metric": "exact_match"}],
+    )
+    (tmp_path / "prompts.py").write_text("def text(item): return item['text']")
+    file.write_text(file.read_text() + "doc_to_text: !function prompts.text\n")
+    command = ["eval", tmp_path / "model", "--task", "harness", "--tasks", file, "--json"]
+    assert "needs --context" in cli(*command, "--truncation", "middle").err
+    for side, right in (("middle", 1), ("left", 0)):
+        figures = json.loads(cli(*command, "--context", 12, "--truncation", side).out)
+        assert (figures["tasks"]["local"]["exact_match"]["mean"], figures["truncated"]) == (
+            right,
+            1,
+        )

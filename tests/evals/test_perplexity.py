@@ -15,6 +15,7 @@ DOCUMENTS = ["Ünïcode takes more bytes than characters. " * 2, "x", "A second,
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("eval")
     micro_model("transformer").save(folder / "model")
+    (folder / "model" / "config.yaml").write_text("batch: 32")  # Not a run's, so not read.
     (folder / "text.txt").write_text(DOCUMENTS[0], encoding="utf-8")
     return folder / "model", folder / "text.txt"
 
@@ -72,12 +73,14 @@ def test_rope_can_be_stretched_for_a_measurement(cli, saved):
     assert plain != stretched
 
 
-def test_a_judge_scores_the_samples(cli, saved):
+def test_a_judge_scores_the_samples(cli, saved, tmp_path):
     model, _ = saved
     options = ["--task", "gen-ppl", "--judge", model, "--samples", 3, "--set", "max_tokens=12"]
     one, many = (
-        json.loads(cli("eval", model, *options, "--batch-size", n, "--json").out) for n in (1, 3)
+        json.loads(cli("eval", model, *options, "--json", *more).out)
+        for more in (["--batch-size", 1], ["--plot", tmp_path / "judged.svg"])
     )
+    assert (tmp_path / "judged.svg").stat().st_size
     assert one["texts"] == many["texts"]
     assert len(set(one["texts"])) == 3
     loss = torch.cat(list(nats_by_window(micro_model("transformer"), one["texts"], 1024))).mean()

@@ -47,7 +47,7 @@ class DiskFiller(Observer):
     def __init__(self, step, most_bytes):
         self.step, self.most_bytes = step, most_bytes
 
-    def started(self, config, spec, step):
+    def started(self, config, step):
         self.stepped({"step": step})
 
     def stepped(self, metrics):

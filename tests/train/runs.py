@@ -1,4 +1,4 @@
-"""Micro runs, and processes for them that fork from a parent with torch already imported."""
+"""Micro runs, and processes for them that fork from a parent that has already trained one."""
 
 import json
 import multiprocessing
@@ -13,7 +13,7 @@ from longreach.train.metrics import read_metrics
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(
-    ["torch._dynamo", "longreach.train", "longreach.train.plot", "longreach.cli"]
+    ["tests.train.warm_up", "tests.train.children", "longreach.train.plot"]
 )
 
 

@@ -12,6 +12,7 @@ from tests.train import children
 from tests.train.runs import assert_same_run, micro_config, processes
 
 OBJECTIVES, STRATEGIES = ["ar", "diffusion"], ["ddp", "fsdp"]
+BAD_FILES = {"missing": "does not exist", "empty": "is empty", "short": "is too short"}
 
 
 def config(text, objective="ar", **overrides):
@@ -46,10 +47,12 @@ def runs(text, tmp_path_factory):
     train(sharing, folder / "sharing")
     jobs.append((sharing.overridden({"system.parallel": "fsdp"}), folder / "sharing-fsdp", None))
     sharded = config(text, system__parallel="fsdp", system__recompute=True)
-    launch(children.as_rank, 4, folder / "store4", [(sharded, folder / "from-four", 3)])
+    (folder / "short.txt").write_text("One sentence.")
+    (folder / "empty.txt").touch()
+    failing = [(config(folder / f"{name}.txt"), folder / name, None) for name in BAD_FILES]
+    launch(children.as_rank, 4, folder / "store4", [(sharded, folder / "from-four", 3), *failing])
     jobs.append((sharded, folder / "from-four", None))
     jobs += [(config(text, system__parallel=p), folder / f"half-{p}", 3) for p in STRATEGIES]
-    jobs.append((config(folder / "missing.txt"), folder / "failed", None))
     launch(children.as_rank, 2, folder / "store2", jobs)
     return folder
 
@@ -76,9 +79,10 @@ def test_a_run_saved_on_four_ranks_resumes_on_two(runs):
     assert_same_run(runs / "from-four", runs / "ar", 1e-4)
 
 
-def test_the_first_ranks_error_stops_every_rank(runs):
-    for rank in range(2):
-        assert "missing.txt does not exist" in (runs / f"failed.error{rank}").read_text()
+@pytest.mark.parametrize(("name", "cause"), BAD_FILES.items())
+def test_the_first_ranks_error_stops_every_rank(runs, name, cause):
+    for rank in range(4):
+        assert f"{name}.txt {cause}" in (runs / f"{name}.error{rank}").read_text()
 
 
 def test_the_command_joins_torchruns_group_and_one_rank_reports(runs, text, tmp_path):

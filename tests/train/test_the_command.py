@@ -8,7 +8,7 @@ import yaml
 from torch.nn import functional as F
 
 import longreach
-from longreach.train import defaults, load_config
+from longreach.train import defaults, load_config, plot
 from longreach.train.config import Schedule
 from longreach.train.metrics import read_metrics
 from tests.train.runs import column, micro_config
@@ -19,7 +19,9 @@ QUICK = ["--device", "cpu", "--steps", 2, "--set", "batch.length=32"]
 
 
 @pytest.fixture
-def run(cli, tmp_path):
+def run(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(plot, "plot_loss", lambda run, title: None)  # Slower than the run itself.
+
     def command(*arguments, out="run"):
         result = cli("train", *QUICK, "--out", tmp_path / out, "--json", "--no-sample", *arguments)
         assert result.code == 0, result.err
@@ -60,6 +62,17 @@ def test_held_out_bits_per_byte_equal_a_direct_calculation(run, text, tmp_path, 
     assert report["held_out"]["tokens"] == len(ids) - 1
 
 
+def test_eval_scores_a_runs_held_out_text_unless_given_other(cli, run, tmp_path):
+    (tmp_path / "book.txt").write_text("x" * 900 + "é" * 3 + "the end of the book, " * 4, "utf-8")
+    (tmp_path / "end.txt").write_text("é" * 2 + "the end of the book, " * 4, "utf-8")
+    run(*MICRO, "--data", tmp_path / "book.txt", "--set", "data.held_out=0.09")  # Cuts the first é.
+    own, named = (
+        json.loads(cli("eval", tmp_path / "run", "--json", *data).out)
+        for data in ([], ["--data", tmp_path / "end.txt"])
+    )
+    assert own == named and own["context"] == 32
+
+
 def test_diffusion_adds_a_mask_token_and_reports_a_bound(run, text, tmp_path):
     held_out = run(*MICRO, "--data", text, "--objective", "diffusion")["held_out"]
     assert held_out["upper_bound"] and held_out["loss_error"] > 0
@@ -71,8 +84,9 @@ def test_the_saved_config_and_a_prepared_corpus_repeat_a_run(cli, run, text, tmp
     assert cli("prepare", text, "--tokenizer", "bpe:270", "--out", tmp_path / "c").code == 0
     again = run(tmp_path / "run" / "config.yaml", "--data", tmp_path / "c", out="again")
     assert again["held_out"] == first["held_out"]
-    other = cli("train", "--data", tmp_path / "c", "--tokenizer", "bytes", "--out", tmp_path / "x")
-    assert other.code == 2 and "prepared with another tokenizer" in other.err
+    for name in ("bytes", "bpe:300"):
+        other = cli("train", "--data", tmp_path / "c", "--tokenizer", name, "--out", tmp_path / "x")
+        assert other.code == 2 and "prepared with another tokenizer" in other.err
 
 
 def test_init_continues_from_a_models_weights_and_tokenizer(cli, run, text, tmp_path):
@@ -101,6 +115,7 @@ def test_tensorboard_gets_the_metrics(run, text, tmp_path):
         ("--size 10", "cannot have 10 parameters"),
         ("--size 2t", "takes at least"),
         ("--resume", "run holds no run to resume"),
+        ("--from mine", "mine holds no run to continue"),
         ("--steps 0", "steps: input should be greater than 0"),
         ("--objective masked", "objective: input should be 'ar' or 'diffusion'"),
         ("--set optimizer.learning_rat=1", "did you mean 'learning_rate'"),
@@ -166,5 +181,5 @@ def test_the_schedule_rises_holds_and_falls(schedule, factors):
 def test_the_example_configs_resolve(path):
     config = load_config(path)
     tokens = int(config.tokenizer.removeprefix("bpe:")) if config.tokenizer else 257
-    resolved = defaults.resolved(config, defaults.model_spec(config, tokens), "cuda", 10**9, False)
+    resolved = defaults.resolved(config, defaults.model_spec(config, tokens), "cuda", 10**9)
     assert resolved.batch.rows >= resolved.batch.micro_rows >= 1

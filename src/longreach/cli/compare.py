@@ -12,6 +12,7 @@ from rich.table import Table
 from longreach.cli import values
 from longreach.cli.common import JsonOption, print_json, stderr, stdout
 from longreach.cli.plugins import load_plugin
+from longreach.cli.settings import command_line, given, parse_settings, plugin_paths
 from longreach.errors import LongreachError
 
 if TYPE_CHECKING:
@@ -34,14 +35,19 @@ def command(
     size: Annotated[
         str | None, typer.Option(help="tiny, small or a count. Several fit a scaling law.")
     ] = None,
-    match: Annotated[str | None, typer.Option(help="parameters (default) or flops.")] = None,
-    seeds: Annotated[int | None, typer.Option(help="Runs of each arm; 3 by default.")] = None,
+    match: Annotated[
+        str | None, typer.Option(help="parameters or flops. [default: parameters]")
+    ] = None,
+    seeds: Annotated[int | None, typer.Option(help="Runs of each arm. [default: 3]")] = None,
     steps: Annotated[int | None, typer.Option(help="Steps of each run.")] = None,
     data: Annotated[str | None, typer.Option(help="Text, or a task's haystack.")] = None,
     task: Annotated[
         str | None, typer.Option(help="Train and test on a generated task, not on text.")
     ] = None,
-    tokenizer: Annotated[str | None, typer.Option(help="As `train` takes it.")] = None,
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(help="bytes, bpe:SIZE, or a Hugging Face tokenizer. [default: bytes]"),
+    ] = None,
     objective: Annotated[str | None, typer.Option(help="ar or diffusion.")] = None,
     learning_rates: Annotated[
         str | None, typer.Option(help="Rates for every arm to try first, such as 1e-3,3e-3,1e-2.")
@@ -56,7 +62,10 @@ def command(
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue under the plan saved in --out.")
     ] = False,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.")] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(help="cpu, cuda, cuda:N, or auto for a GPU if any. [default: auto]"),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Train architectures on equal terms over several seeds, and report how they differ.
@@ -64,27 +73,31 @@ def command(
     The same command continues an interrupted comparison.
     """
     from longreach.evals.compare import compare_runs, load_plan, run_plan, saved_plan
-    from longreach.evals.compare.plan import dotted_keys
-    from longreach.train.config import parse_overrides
 
-    text = None if task else data
-    shared = _given(steps=steps, data=text, tokenizer=tokenizer, objective=objective)
-    shared = dotted_keys(shared | {"system": _given(device=device)})
-    shared |= parse_overrides(settings or [])
-    changes = _given(
-        arms=_arms(arch, vary, shared),
-        sizes=size and values.items(size, "--size"),
-        match=match,
-        seeds=seeds,
-        task=task and {"name": task, "haystack": data},
-        learning_rates=learning_rates and values.numbers(learning_rates, "--learning-rates"),
+    options = {
+        "steps": steps,
+        "data.path": None if task else data,
+        "tokenizer": tokenizer,
+        "objective": objective,
+        "system.device": device,
+    }
+    shared = given(options) | parse_settings(settings)
+    changes = given(
+        {
+            "arms": _arms(arch, vary, shared),
+            "sizes": size and values.items(size, "--size"),
+            "match": match,
+            "seeds": seeds,
+            "task": task and {"name": task, "haystack": data},
+            "learning_rates": learning_rates and values.numbers(learning_rates, "--learning-rates"),
+        }
     )
-    sources, out = sources or [], out.expanduser()
-    file = sources[0] if len(sources) == 1 and sources[0].suffix in (".yaml", ".yml") else None
-    if sources and file is None:
+    paths, out = [path.expanduser() for path in sources or []], out.expanduser()
+    file = paths[0] if len(paths) == 1 and not paths[0].is_dir() else None
+    if paths and file is None:
         if changes or shared or jobs or resume:
             raise LongreachError("finished runs are compared as they are: give only them and --out")
-        comparison = compare_runs(sources, out)
+        comparison = compare_runs(paths, out)
     else:
         if file is not None or "arms" in changes:
             plan = load_plan(file, changes, shared)
@@ -94,24 +107,21 @@ def command(
             raise LongreachError(
                 "name what to compare: --arch a,b, --vary, a plan or finished runs"
             )
-        plugins = context.find_root().params.get("plugins") or []
+        load_plugins = partial(_load_plugins, plugin_paths(context))
         note = partial(stderr.print, soft_wrap=True)
-        comparison = run_plan(
-            plan, out, jobs=jobs, note=note, prepare_worker=partial(_load, plugins)
-        )
+        try:
+            comparison = run_plan(plan, out, jobs=jobs, note=note, prepare_worker=load_plugins)
+        except KeyboardInterrupt:
+            note("interrupted; the same command continues the comparison")
+            raise
     if as_json:
         print_json(comparison.as_json())
     else:
-        _show(comparison, out)
-
-
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
+        _show(context, comparison, out)
 
 
 def _arms(arch: str | None, vary: str | None, shared: dict[str, Any]) -> dict[str, Any] | None:
-    """Every architecture with every value of the setting."""
-    from longreach.train.config import parse_overrides
+    """Every architecture with every value of the setting, as in `sambay model.window=16`."""
     from longreach.train.defaults import DEFAULT_ARCH
 
     if arch is None and vary is None:
@@ -119,25 +129,28 @@ def _arms(arch: str | None, vary: str | None, shared: dict[str, Any]) -> dict[st
     key, equals, listed = (vary or "").partition("=")
     if vary is not None and not equals:
         raise LongreachError(f"--vary needs key=a,b as in model.window=16,64; got {vary!r}")
-    choices = [[f"{key}={value}"] for value in values.items(listed, "--vary")] if vary else [[]]
-    names = [[name] for name in values.items(DEFAULT_ARCH if arch is None else arch, "--arch")]
-    if arch is None and {"arch", "init"} & {key, *shared}:
-        names = [[]]
-    arms = {
-        " ".join(name + choice): dict(zip(["arch"], name, strict=False)) | parse_overrides(choice)
-        for name, choice in product(names, choices)
-    }
-    if len(arms) < len(names) * len(choices):
-        raise LongreachError("--arch or --vary has an entry twice")
+    if arch is None and not {"arch", "init"} & {key, *shared}:
+        arch = DEFAULT_ARCH
+    axes = []  # Each lists its choices, as a name with the settings that it stands for.
+    if arch is not None:
+        axes.append([(name, {"arch": name}) for name in values.items(arch, "--arch")])
+    if vary is not None:
+        assignments = [f"{key}={value}" for value in values.items(listed, "--vary")]
+        axes.append([(text, parse_settings([text])) for text in assignments])
+    arms: dict[str, Any] = {}
+    for choices in product(*axes):
+        if (name := " ".join(name for name, _ in choices)) in arms:
+            raise LongreachError("--arch or --vary has an entry twice")
+        arms[name] = {k: value for _, own in choices for k, value in own.items()}
     return arms
 
 
-def _load(plugins: Sequence[str | Path]) -> None:
-    for path in plugins:
+def _load_plugins(paths: Sequence[str]) -> None:
+    for path in paths:
         load_plugin(Path(path))
 
 
-def _show(comparison: "Comparison", out: Path) -> None:
+def _show(context: typer.Context, comparison: "Comparison", out: Path) -> None:
     metric, table = comparison.metric, Table(box=None, pad_edge=False)
     table.add_column("arm", overflow="fold")
     for heading in (metric.label, "95% interval", "parameters", "tokens/s"):
@@ -155,3 +168,8 @@ def _show(comparison: "Comparison", out: Path) -> None:
     warnings = [f"Warning: {text}" for text in comparison.warnings]
     for line in ["", *comparison.conclusions, *warnings, f"Report: {out / 'report.html'}"]:
         stdout.print(line, soft_wrap=True)
+    best = min(comparison.groups, key=lambda group: metric.badness(group.score))
+    if best.scored and (run := best.scored[0]).trial.task is None:
+        steps = 10 * run.config.budget.steps
+        longer = command_line(context, "train", "--from", run.folder, "--steps", steps)
+        stdout.print(f"To train {best.name} longer: {longer}", soft_wrap=True)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from longreach.cli.common import DeviceOption, DtypeOption, JsonOption, ModelArgument, print_json
+from longreach.cli.settings import EncodingOption, FieldOption
 
 _TASK_HELP = (
     "ppl; gen-ppl; a generated task: mqar, phonebook, passkey, needle, multi-key, multi-value, "
@@ -17,13 +18,14 @@ def command(
     model: ModelArgument,
     task: Annotated[str, typer.Option(help=_TASK_HELP)] = "ppl",
     data: Annotated[
-        str | None, typer.Option(help="The text to score, or a generated task's haystack.")
+        str | None,
+        typer.Option(help="The text to score, or a haystack. [default: a run's held-out text]"),
     ] = None,
-    field: Annotated[str | None, typer.Option(help="The field of --data with the text.")] = None,
-    encoding: Annotated[str | None, typer.Option(help="The encoding of --data.")] = None,
+    field: FieldOption = None,
+    encoding: EncodingOption = None,
     context: Annotated[
         str | None,
-        typer.Option(help="Tokens a window (by default the training length), or a prompt's limit."),
+        typer.Option(help="Tokens in a window, or a prompt's limit. [default: as in training]"),
     ] = None,
     max_tokens: Annotated[
         str | None, typer.Option(help="Score only this many tokens, from the start.")
@@ -54,7 +56,7 @@ def command(
         float | None, typer.Option(help="Stretch RoPE's context by this factor, with no training.")
     ] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Sequences at once.")] = 8,
-    seed: Annotated[int, typer.Option(min=0)] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="Fixes examples, samples and noise.")] = 0,
     device: DeviceOption = "auto",
     dtype: DtypeOption = "auto",
     as_json: JsonOption = False,

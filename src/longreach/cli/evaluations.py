@@ -2,30 +2,32 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from itertools import chain, groupby, islice
+from dataclasses import dataclass
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
+import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from longreach.api import Model, load
 from longreach.cli import values
 from longreach.cli.common import stderr, stdout
+from longreach.cli.settings import parse_settings
 from longreach.data import Reading, read_documents
 from longreach.engine import Sampling
 from longreach.errors import LongreachError, unknown
 from longreach.evals.accuracy import STANDARD_DEPTHS, accuracy_json, measure_accuracy, pooled
-from longreach.evals.figures import plot_accuracy, plot_by_position
+from longreach.evals.figures import plot_accuracy, plot_by_position, plot_task_scores
 from longreach.evals.judged import judge_samples
 from longreach.evals.perplexity import measure_perplexity
 from longreach.evals.solver import ModelSolver
 from longreach.evals.statistics import Estimate
-from longreach.evals.suites import SUITES, Suite, run_suite
+from longreach.evals.suites import SUITES, Suite, load_tasks, run_tasks
 from longreach.evals.tasks import TASKS, Haystack, Materials, task_named
-from longreach.spec.document import read_document
-from longreach.train.config import parse_overrides
+from longreach.train.folder import RunFolder
+from longreach.train.run import open_run
 
 _DEFAULT_LENGTH = 1024
 
@@ -58,7 +60,7 @@ class Request:
 
     def allow(self, *options: str) -> None:
         """Refuse any option that would have no effect on this task."""
-        shared = ("model", "task", "ntk_factor", "batch_size", "seed", "device", "dtype")
+        shared = ("model", "task", "plot", "ntk_factor", "batch_size", "seed", "device", "dtype")
         for name, value in vars(self).items():
             if value is not None and name not in (*shared, *options):
                 raise LongreachError(f"--{name.replace('_', '-')} does not apply to {self.task}")
@@ -67,21 +69,29 @@ class Request:
         text = getattr(self, option)
         return None if text is None else values.token_count(text, f"--{option.replace('_', '-')}")
 
+    def reading(self) -> Reading:
+        return Reading.parse({"field": self.field, "encoding": self.encoding})
+
     def documents(self) -> Iterator[str]:
-        """The documents of --data. The first is read at once, ahead of any slow loading."""
-        if self.data is None:
+        """The documents of --data, or those that a run held out."""
+        if self.data is not None:
+            documents = read_documents(self.data, self.reading())
+            # Reading the first now reports a bad path before the model is loaded.
+            return chain([next(documents)], documents)
+        folder = RunFolder(self.model)
+        text = open_run(folder).text if folder.holds_run else None
+        if text is None or not text.held_out.tokens:
             raise LongreachError(f"{self.task} needs --data: a text file, a folder or a glob")
-        reading = Reading.parse({"field": self.field, "encoding": self.encoding})
-        documents = read_documents(self.data, reading)
-        return chain(list(islice(documents, 1)), documents)
+        stderr.print(f"scoring the run's held-out text: {text.description}", soft_wrap=True)
+        return text.held_out.texts()
 
     def load(self) -> Model:
         return load(self.model, self.device, self.dtype, ntk_factor=self.ntk_factor)
 
     def trained_length(self) -> int | None:
         """Known only of a run folder."""
-        config = Path(self.model).expanduser() / "config.yaml"
-        return read_document(config).get("batch", {}).get("length") if config.is_file() else None
+        folder = RunFolder(self.model)
+        return folder.read_config().batch.length if folder.holds_run else None
 
 
 @dataclass(frozen=True)
@@ -118,11 +128,16 @@ def evaluate(request: Request) -> Outcome:
             raise LongreachError(f"--plot must end in .png, .svg or .pdf, got {plot.name!r}")
         if not plot.parent.is_dir():
             raise LongreachError(f"--plot: there is no folder {plot.parent}")
-    return kinds[request.task](request)
+    try:
+        return kinds[request.task](request)
+    except torch.OutOfMemoryError:
+        raise LongreachError(
+            f"out of GPU memory; choose a --batch-size below {request.batch_size}, or fewer tokens"
+        ) from None
 
 
 def _perplexity(request: Request) -> Outcome:
-    request.allow("data", "field", "encoding", "context", "max_tokens", "plot")
+    request.allow("data", "field", "encoding", "context", "max_tokens")
     context, limit = request.count("context"), request.count("max_tokens")
     documents, model, trained = request.documents(), request.load(), request.trained_length()
     usual = trained or _DEFAULT_LENGTH
@@ -156,7 +171,7 @@ def _judged(request: Request) -> Outcome:
     request.allow("judge", "samples", "context", "set")
     if request.judge is None:
         raise LongreachError("gen-ppl needs --judge, a model that scores the samples")
-    sampling = Sampling.parse({"max_tokens": 256} | parse_overrides(request.set or []))
+    sampling = Sampling.parse({"max_tokens": 256} | parse_settings(request.set))
     if sampling.seed is not None:
         raise LongreachError("each sample gets a seed of its own, from --seed; use that option")
     result = judge_samples(
@@ -168,6 +183,8 @@ def _judged(request: Request) -> Outcome:
         batch_size=request.batch_size,
         seed=request.seed,
     )
+    if request.plot:
+        plot_by_position(result.judged, None, request.plot)
     return Outcome(
         result.as_json() | {"judge": request.judge},
         f"generative perplexity {_shown(result.judged.perplexity)} under {request.judge}, token "
@@ -176,16 +193,16 @@ def _judged(request: Request) -> Outcome:
 
 
 def _generated(request: Request) -> Outcome:
-    task = task_named(request.task, parse_overrides(request.set or []))
+    task = task_named(request.task, parse_settings(request.set))
     hay = ("data", "field", "encoding") if task.has_haystack else ()
-    request.allow("lengths", "depths", "samples", "set", "plot", *hay)
+    request.allow("lengths", "depths", "samples", "set", *hay)
     lengths = [request.trained_length() or _DEFAULT_LENGTH]
     if request.lengths is not None:
         lengths = values.token_counts(request.lengths, "--lengths")
     depths: Sequence[float] = STANDARD_DEPTHS if task.maps_depths else ()
     if request.depths is not None:
         depths = values.numbers(request.depths, "--depths")
-    haystack = Haystack() if request.data is None else Haystack.of_text(request.documents())
+    haystack = Haystack.of_source(request.data, request.reading())
     model, samples = request.load(), request.samples or (20 if depths else 100)
     with _progress("examples", samples * len(set(lengths)) * (len(set(depths)) or 1)) as advance:
         cells = measure_accuracy(
@@ -223,20 +240,23 @@ def _harness(request: Request) -> Outcome:
     if not named and request.tasks is None:
         raise LongreachError("harness needs --tasks: names of lm-eval's tasks, or task files")
     suite = SUITES.get(request.task) or Suite(values.items(request.tasks or "", "--tasks"))
-    suite = replace(
-        suite,
-        max_length=request.count("context") or suite.max_length,
-        truncation=cast(Any, request.truncation or suite.truncation),
-    )
-    figures = run_suite(
+    max_length = request.count("context") or suite.max_length
+    if request.truncation and not max_length:
+        raise LongreachError("--truncation needs --context, the length to cut prompts to")
+    tasks = load_tasks(suite.tasks)
+    from longreach.evals.harness import HarnessModel
+
+    model = HarnessModel(
         request.load(),
-        suite,
         source=request.model,
-        limit=request.samples,
-        shots=request.shots,
         batch_size=request.batch_size,
+        max_length=max_length,
+        truncation=request.truncation or suite.truncation,
         seed=request.seed,
     )
+    figures = run_tasks(model, tasks, limit=request.samples, shots=request.shots)
+    if request.plot:
+        plot_task_scores(figures["tasks"], request.plot)
     rows = [
         [name, metric, "none" if score["mean"] is None else _shown(Estimate(**score))]
         for name, metrics in figures["tasks"].items()

@@ -1,6 +1,7 @@
 """`longreach examples`: a generated task as a training set."""
 
 import json
+from itertools import cycle
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,7 @@ import typer
 
 from longreach.cli import values
 from longreach.cli.common import stderr
+from longreach.cli.settings import EncodingOption, FieldOption, parse_settings
 from longreach.errors import LongreachError
 
 
@@ -17,36 +19,31 @@ def command(
     lengths: Annotated[str, typer.Option(help="Lengths in tokens, taken in turn.")] = "1k",
     samples: Annotated[int, typer.Option(min=1, help="Examples in all.")] = 1000,
     data: Annotated[str | None, typer.Option(help="Text for the haystack.")] = None,
+    field: FieldOption = None,
+    encoding: EncodingOption = None,
     tokenizer: Annotated[str, typer.Option(help="The tokenizer that counts tokens.")] = "bytes",
     settings: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting of the task.")
     ] = None,
-    seed: Annotated[int, typer.Option(min=0)] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="Fixes the examples.")] = 0,
 ) -> None:
     """Write examples of a generated task to train on. `eval` never draws the same ones."""
-    from longreach.data import read_documents
+    from longreach.data import Reading
+    from longreach.data.stored import new_file
     from longreach.evals.tasks import Haystack, Materials, task_named
     from longreach.text import load_tokenizer
-    from longreach.train.config import parse_overrides
 
-    chosen = task_named(task, parse_overrides(settings or []))
+    chosen, out = task_named(task, parse_settings(settings)), out.expanduser()
     counts = values.token_counts(lengths, "--lengths")
     if out.exists():
         raise LongreachError(f"{out} already exists; choose another file")
     if data is not None and not chosen.has_haystack:
         raise LongreachError(f"--data does not apply to {task}")
-    haystack = Haystack() if data is None else Haystack.of_text(read_documents(data))
+    haystack = Haystack.of_source(data, Reading.parse({"field": field, "encoding": encoding}))
     materials = Materials(load_tokenizer(tokenizer), haystack)
 
-    unfinished = out.with_name(f".{out.name}.part")
-    try:
-        with unfinished.open("w", encoding="utf-8") as file:
-            for index in range(samples):
-                example = chosen.example(
-                    materials, counts[index % len(counts)], f"train/{seed}/{index}"
-                )
-                file.write(json.dumps(chosen.record(example, materials)) + "\n")
-        unfinished.replace(out)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    with new_file(out) as partial, partial.open("w", encoding="utf-8") as file:
+        for index, length in zip(range(samples), cycle(counts)):
+            example = chosen.example(materials, length, f"train/{seed}/{index}")
+            file.write(json.dumps(chosen.record(example, materials)) + "\n")
     stderr.print(f"wrote {samples:,} examples to {out}", soft_wrap=True)

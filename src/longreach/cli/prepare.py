@@ -1,12 +1,15 @@
 """`longreach prepare`."""
 
 import os
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from longreach.cli import values
 from longreach.cli.common import JsonOption, print_json, stderr, stdout
+from longreach.cli.settings import EncodingOption, FieldOption
 
 
 def command(
@@ -18,12 +21,10 @@ def command(
     tokenizer: Annotated[
         str, typer.Option(help="bytes, bpe:SIZE to learn one, or a Hugging Face tokenizer.")
     ] = "bytes",
-    field: Annotated[str | None, typer.Option(help="The field that holds a record's text.")] = None,
-    encoding: Annotated[
-        str | None, typer.Option(help="Of files that are not UTF-8, UTF-16 or UTF-32.")
-    ] = None,
+    field: FieldOption = None,
+    encoding: EncodingOption = None,
     max_tokens: Annotated[
-        int | None, typer.Option(min=1, help="Stop reading at about this many tokens.")
+        str | None, typer.Option(help="Stop reading at about this many tokens, such as 100m.")
     ] = None,
     workers: Annotated[
         int | None, typer.Option(min=1, help="Threads that tokenise. [default: one a core]")
@@ -33,11 +34,11 @@ def command(
     """Tokenise text once, for any number of runs."""
     if workers:
         os.environ["RAYON_NUM_THREADS"] = str(workers)
-    from longreach.data import Reading, prepare
-    from longreach.data.preparation import require_vacant
-    from longreach.data.vocabulary import tokenizer_for
+    from longreach.data import Reading, prepare, tokenizer_for
+    from longreach.data.stored import require_vacant
 
     out, reading = out.expanduser(), Reading.parse({"field": field, "encoding": encoding})
+    limit = None if max_tokens is None else values.token_count(max_tokens, "--max-tokens")
     require_vacant(out)
     with stderr.status("reading") as status:
         chosen = tokenizer_for(tokenizer, data, reading)
@@ -46,7 +47,7 @@ def command(
             out,
             chosen,
             reading,
-            max_tokens=max_tokens,
+            max_tokens=limit,
             progress=lambda tokens: status.update(f"{tokens:,} tokens"),
         ).manifest
     if as_json:
@@ -56,6 +57,6 @@ def command(
     stdout.print(
         f"{out}: {manifest.documents:,} document{plural}, {manifest.tokens:,} tokens from "
         f"{manifest.bytes:,} bytes, vocabulary {chosen.size:,}, fingerprint "
-        f"{manifest.fingerprint[:16]}\nNext: longreach train --data {out}",
+        f"{manifest.fingerprint[:16]}\nNext: longreach train --data {shlex.quote(str(out))}",
         soft_wrap=True,
     )

@@ -3,12 +3,12 @@
 import time
 from collections import deque
 from datetime import timedelta
+from statistics import median_high
 from typing import Any, Self
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from longreach.cli.common import stderr
-from longreach.spec.model import ModelSpec
 from longreach.train import Observer, TrainConfig
 
 _LINE_SECONDS = 10
@@ -45,18 +45,17 @@ class TrainingProgress(Observer):
         self._bar.update(self._task, completed=tokens, description="tokens prepared", visible=True)
         self._log(f"{tokens:,} tokens prepared")
 
-    def started(self, config: TrainConfig, spec: ModelSpec, step: int) -> None:
-        self._steps = config.steps or 0
+    def started(self, config: TrainConfig, step: int) -> None:
+        self._steps = config.budget.steps
         first = "compiling" if config.system.compile else "first step"
         self._bar.reset(self._task, total=self._steps, completed=step, description=first)
         self._bar.update(self._task, visible=True)
 
     def stepped(self, metrics: dict[str, Any]) -> None:
         self._recent.append(metrics)
-        step, count = metrics["step"], len(self._recent)
-        loss = metrics["loss"]
+        step, loss = metrics["step"], metrics["loss"]
         # The median, because the first step includes compilation.
-        rate = sorted(line["tokens_per_second"] for line in self._recent)[count // 2]
+        rate = median_high(line["tokens_per_second"] for line in self._recent)
         left = timedelta(seconds=round((self._steps - step) * metrics["tokens"] / step / rate))
         status = f"loss {loss:.3f}  {rate:,.0f} tokens/s  {left} left"
         self._bar.update(self._task, completed=step, description=status)

@@ -8,18 +8,19 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from longreach.cli.common import JsonOption, print_json, stderr, stdout
+from longreach.cli.settings import command_line, given, parse_settings
 from longreach.errors import LongreachError
 
 if TYPE_CHECKING:
-    from longreach.train import Result, TrainConfig
+    from longreach.train import Result
     from longreach.train.folder import RunFolder
-    from longreach.train.setup import Initial
 
 _SAMPLE_TOKENS = 200
 _PROMPT_TOKENS = 24
 
 
 def command(
+    context: typer.Context,
     config: Annotated[
         Path | None,
         typer.Argument(metavar="[CONFIG.yaml]", help="Settings; options override them."),
@@ -43,20 +44,29 @@ def command(
         typer.Option(help="bytes, bpe:SIZE, or a Hugging Face tokenizer. [default: bytes]"),
     ] = None,
     steps: Annotated[int | None, typer.Option(help="Optimiser steps in all.")] = None,
-    seed: Annotated[int | None, typer.Option(help="For weights, data order and noise.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(help="Fixes weights, data order and noise. [default: 0]")
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(help="The run folder. [default: a new one in runs/]")
     ] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue the run in --out, or start it if it is new.")
     ] = False,
+    origin: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="RUN", help="Continue a copy of this run, in --out."),
+    ] = None,
     init: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="Start from this model's weights.")
+        str | None, typer.Option(metavar="MODEL", help="Start a new run from this model's weights.")
     ] = None,
     checkpoint_every: Annotated[
         int | None, typer.Option(metavar="N", help="Save every N steps.")
     ] = None,
-    device: Annotated[str | None, typer.Option(help="cpu or cuda. [default: a GPU if any]")] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(help="cpu, cuda, cuda:N, or auto for a GPU if any. [default: auto]"),
+    ] = None,
     assignments: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Any setting, as in batch.length=256."),
@@ -65,11 +75,8 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Train a model on text."""
-    from longreach.cli.progress import TrainingProgress
-    from longreach.train import load_config, train
-    from longreach.train.config import parse_overrides
+    from longreach.train import load_config
     from longreach.train.folder import RunFolder
-    from longreach.train.plot import plot_loss
 
     options = {
         "arch": arch,
@@ -84,21 +91,26 @@ def command(
         "checkpoint.every": checkpoint_every,
         "system.device": device,
     }
-    given = {key: value for key, value in options.items() if value is not None}
-    settings = load_config(config, given | parse_overrides(assignments or []))
+    overrides = given(options) | parse_settings(assignments)
+    settings = load_config(config, overrides)
     if out is None and (resume or "WORLD_SIZE" in os.environ):
         raise LongreachError(f"{'--resume' if resume else 'a run under torchrun'} needs --out")
-    run = RunFolder((out or _new_folder()).expanduser())
-    if resume and not (config or given or assignments or run.identity.exists()):
+    run = RunFolder(out or _new_folder())
+    if resume and not (config or overrides or origin or run.holds_run):
         raise LongreachError(f"{run.path} holds no run to resume")
+
+    from longreach.cli.progress import TrainingProgress
+    from longreach.train import train
+    from longreach.train.plot import plot_loss
+
     with TrainingProgress() as progress:
-        result = train(settings, run.path, resume=resume, load=_load, observer=progress)
+        result = train(settings, run.path, resume=resume, origin=origin, observer=progress)
     if int(os.environ.get("RANK", 0)):
         return
 
     plot_loss(run, run.path.resolve().name)
     if not as_json:
-        _print_result(result, run)
+        _print_result(context, result, run)
     text = _sample(run) if sample else None
     if as_json:
         bits = result.held_out and result.held_out.bits_per_byte
@@ -113,14 +125,7 @@ def _new_folder() -> Path:
     return next(path for n in count(1) if not (path := Path("runs", f"run-{n}")).exists())
 
 
-def _load(config: "TrainConfig") -> "Initial":
-    from longreach.api import load
-
-    model = load(str(config.init), dtype="float32", tokenizer=config.tokenizer)
-    return model.network, model.tokenizer
-
-
-def _print_result(result: "Result", run: "RunFolder") -> None:
+def _print_result(context: typer.Context, result: "Result", run: "RunFolder") -> None:
     lines = [
         f"Trained {result.steps:,} steps, {result.tokens:,} tokens, in {result.seconds:,.0f} s "
         f"(median {result.tokens_per_second:,.0f} tokens/s)"
@@ -134,20 +139,19 @@ def _print_result(result: "Result", run: "RunFolder") -> None:
             f"{bound}{held.perplexity:,.2f}, on {share} {held.available_tokens:,} tokens"
             + (" (diffusion gives an upper bound)" if held.upper_bound else "")
         )
-    lines += [f"Loss plot: {run.plot}", f"Next: longreach generate {run.path} --prompt 'The '"]
+    generate = command_line(context, "generate", run.path, "--prompt", "The ")
+    lines += [f"Loss plot: {run.plot}", f"Next: {generate}"]
     stdout.print("\n".join(lines), soft_wrap=True)
 
 
 def _sample(run: "RunFolder") -> str | None:
-    """The model's continuation of a few held-out tokens, after those."""
+    """A few held-out tokens, and how the model continues them."""
     import torch
 
     from longreach.api import load
-    from longreach.train import load_config
-    from longreach.train.setup import opened
+    from longreach.train.run import open_run
 
-    config = load_config(run.config)
-    text = opened(run, config, with_data=True).text
+    _, config, _, _, text = open_run(run)
     assert text is not None
     part = text.held_out if text.held_out.tokens else text.training
     ids = part.corpus.read(*next(part.pieces(0, _PROMPT_TOKENS))).tolist()

@@ -1,7 +1,16 @@
 """From users' files to documents, token shards and packed rows. Nothing here imports torch."""
 
 from longreach.data.corpus import Corpus, is_corpus
-from longreach.data.documents import Reading, read_documents
+from longreach.data.documents import PYTHON_DOCS, Reading, read_documents
 from longreach.data.preparation import prepare
+from longreach.data.vocabulary import tokenizer_for
 
-__all__ = ["Corpus", "Reading", "is_corpus", "prepare", "read_documents"]
+__all__ = [
+    "PYTHON_DOCS",
+    "Corpus",
+    "Reading",
+    "is_corpus",
+    "prepare",
+    "read_documents",
+    "tokenizer_for",
+]

@@ -19,7 +19,7 @@ from typing import Any
 from longreach.errors import LongreachError
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-_SNIFFED_BYTES = 4096
+_HEAD_BYTES = 4096
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -56,7 +56,7 @@ def find_files(source: str | Path) -> list[Path]:
 
 def _below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     if _is_our_own(folder):
-        raise LongreachError(f"{folder} is a run or a prepared corpus, where text is needed")
+        raise LongreachError(f"{folder} is a run, a comparison or a prepared corpus, and not text")
     if folder.resolve() in above:  # A link to a folder that is already being read.
         return
     for entry in os.scandir(folder):
@@ -70,8 +70,8 @@ def _below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def _is_our_own(folder: Path) -> bool:
-    """Whether `folder` is a run or a prepared corpus, and so no part of the text around it."""
-    records = (folder / name for name in ("run.json", "corpus.json"))
+    """Whether Longreach wrote `folder`, which is then no part of the text around it."""
+    records = (folder / name for name in ("run.json", "plan.json", "corpus.json"))
     for path in filter(Path.is_file, records):
         with path.open("rb") as file:
             if b'"format": "longreach-' in file.read(64):
@@ -120,7 +120,7 @@ class TextFile:
 
     def __init__(self, path: Path, stream: io.BufferedReader, encoding: str | None) -> None:
         self.path, self.line = path, 1
-        self._encoding = _choose_encoding(path, stream.peek(_SNIFFED_BYTES), encoding)
+        self._encoding = _encoding(path, stream.peek(_HEAD_BYTES), encoding)
         self._text = io.TextIOWrapper(stream, self._encoding, errors="longreach.mark")
 
     def read(self, characters: int = -1) -> str:
@@ -134,7 +134,8 @@ class TextFile:
             line = self.line + text.count("\n", 0, bad)
             raise LongreachError(
                 f"{self.path}, line {line}: not valid {self._encoding.removesuffix('-sig')}; "
-                "save the file as UTF-8, or name its encoding (such as cp1252)"
+                "save the file as UTF-8, or name its encoding (such as cp1252) with --encoding "
+                "or data.encoding"
             )
         self.line += text.count("\n")
         return text
@@ -146,20 +147,15 @@ def first_surrogate(text: str) -> int | None:
     return found.start() if found else None
 
 
-def _choose_encoding(path: Path, head: bytes, named: str | None) -> str:
-    head = head[:_SNIFFED_BYTES]
+def _encoding(path: Path, head: bytes, named: str | None) -> str:
+    """The encoding that a byte-order mark declares, or else the one named, or else UTF-8."""
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding
-    if named or b"\0" not in head:
-        return named or "utf-8"
-    # UTF-16 without a mark shows in the zero half of each Latin letter.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 100:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if even + odd < len(head) / 100 and "\ufffd" not in head[:-3].decode(errors="replace")[:-1]:
-        return "utf-8"  # Text with a stray NUL.
-    raise LongreachError(
-        f"{path} is not text, JSON Lines or Parquet; unpack it, or choose the text files with a "
-        "glob such as 'folder/**/*.txt'"
-    )
+    if named is None and b"\0" in head[:_HEAD_BYTES]:
+        raise LongreachError(
+            f"{path} is not text in UTF-8: it holds zero bytes. Name its encoding (such as "
+            "utf-16-le) with --encoding or data.encoding, or choose only the text files with a "
+            "glob such as 'folder/**/*.txt'"
+        )
+    return named or "utf-8"

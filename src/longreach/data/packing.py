@@ -35,6 +35,13 @@ class Part:
             yield start, end
             offset += end - start
 
+    def texts(self) -> Iterator[str]:
+        """The text of each document, or of the piece of it that this part has."""
+        decode = self.corpus.tokenizer().decode
+        for span in self.pieces(0, self.tokens):
+            # A piece may begin or end inside a character.
+            yield decode(self.corpus.read(*span).tolist()).strip("\ufffd")
+
 
 class Split(NamedTuple):
     training: Part

@@ -2,9 +2,6 @@
 
 import hashlib
 import logging
-import os
-import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -13,6 +10,7 @@ import numpy as np
 from longreach.data import corpus
 from longreach.data.corpus import Corpus, Manifest
 from longreach.data.documents import Passage, Reading, read_passages
+from longreach.data.stored import new_folder, write_record
 from longreach.errors import LongreachError
 from longreach.text import ByteTokenizer, Tokenizer
 
@@ -38,12 +36,8 @@ def prepare(
 
     With `max_tokens`, reading stops after the passage that reaches that count.
     """
-    require_vacant(folder)
-    folder = folder.resolve()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
-    try:
-        writer = _Writer(scratch / "corpus", tokenizer, shard_tokens)
+    with new_folder(folder) as partial:
+        writer = _Writer(partial, tokenizer, shard_tokens)
         for group in _tokenised(read_passages(source, reading), tokenizer):
             for passage, ids in group:
                 full = max_tokens is not None and writer.tokens + len(ids) >= max_tokens
@@ -56,17 +50,7 @@ def prepare(
                 _log.warning("%s: stopped reading at %s tokens", source, f"{writer.tokens:,}")
                 break
         writer.finish(str(source))
-        writer.folder.replace(folder)
-    except OSError as error:
-        raise LongreachError(f"cannot write {folder}: {error.strerror or error}") from None
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
     return Corpus(folder)
-
-
-def require_vacant(folder: Path) -> None:
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        raise LongreachError(f"{folder} already exists and is not empty; choose another folder")
 
 
 def _tokenised(
@@ -93,15 +77,18 @@ def _tokenised(
 
 
 def _encode(leads: list[str], texts: list[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    """The ids of each text as it follows its lead: some tokenizers mark the start of a text."""
+    """The ids of each text, as encoded after its lead: the end of the passage before it.
+
+    Some tokenizers mark the start of a text, and a passage from mid-document must not get the mark.
+    """
     if isinstance(tokenizer, ByteTokenizer):
         yield from (np.frombuffer(text.encode(), np.uint8) for text in texts)
         return
     joined = tokenizer.encode_batch([lead + text for lead, text in zip(leads, texts, strict=True)])
     for lead, text, ids in zip(leads, texts, joined, strict=True):
         before = tokenizer.encode(lead) if lead else []
-        splits = ids[: len(before)] == before
-        yield np.array(ids[len(before) :] if splits else tokenizer.encode(text), np.uint32)
+        apart = ids[: len(before)] == before
+        yield np.array(ids[len(before) :] if apart else tokenizer.encode(text), np.uint32)
 
 
 def _separator(tokenizer: Tokenizer) -> int:
@@ -114,6 +101,8 @@ def _separator(tokenizer: Tokenizer) -> int:
 
 
 class _Writer:
+    """Collects ids, and appends them to the shards and the fingerprint at each `flush`."""
+
     def __init__(self, folder: Path, tokenizer: Tokenizer, shard_tokens: int) -> None:
         self.folder, self.tokens = folder, 0
         self._tokenizer, self._shard_tokens = tokenizer, shard_tokens
@@ -123,7 +112,6 @@ class _Writer:
         self._ids: list[np.ndarray] = []
         self._ends: list[int] = []
         self._token_digest, self._end_digest = hashlib.sha256(), hashlib.sha256()
-        folder.mkdir()
 
     def add(self, ids: np.ndarray, text_bytes: int, last: bool) -> None:
         self._ids.append(ids)
@@ -161,10 +149,7 @@ class _Writer:
             }
         )
         self._tokenizer.save(self.folder / corpus.TOKENIZER)
-        (self.folder / corpus.MANIFEST).write_text(manifest.model_dump_json(indent=1) + "\n")
-        for path in self.folder.glob("*.*"):
-            with path.open("ab") as file:
-                os.fsync(file.fileno())
+        write_record(self.folder / corpus.MANIFEST, manifest)
 
     def _append(self, name: str, values: np.ndarray) -> None:
         with (self.folder / name).open("ab") as file:

@@ -1,9 +1,14 @@
-"""Reads the JSON records that describe what is stored in a folder."""
+"""Versioned JSON records, and files and folders that appear whole or not at all."""
 
 import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
+from uuid import uuid4
 
+from longreach.checkpoint.folder import flush
 from longreach.errors import LongreachError
 from longreach.spec.schema import Record, dotted
 
@@ -11,15 +16,63 @@ R = TypeVar("R", bound=Record)
 
 
 def read_record(kind: type[R], path: Path) -> R:
-    """The record in `path`. One of a later `version` than `kind` has is refused as such."""
     try:
         data = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise LongreachError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
-    version = data.get("version") if isinstance(data, dict) else None
-    known = kind.model_fields.get("version")
-    if known and isinstance(version, int) and version > known.default:
-        raise LongreachError(
-            f"{path} has version {version}, and this Longreach reads {known.default}; upgrade it"
-        )
     return kind.parse(data, lambda place: f"{path}: {dotted(place)}".removesuffix(": "))
+
+
+def write_record(path: Path, record: Record) -> None:
+    write_atomically(path, record.model_dump_json(indent=1) + "\n")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with new_file(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Yield a path to write, which then replaces `path`."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        commit(partial, path)
+    except OSError as error:
+        raise _unwritable(path, error) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder to fill, which then becomes `folder`."""
+    require_vacant(folder)
+    target = folder.resolve()
+    partial = target.with_name(f".{target.name}.{uuid4().hex[:8]}")
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        commit(partial, target)
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def require_vacant(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise LongreachError(f"{folder} already exists and is not empty; choose another folder")
+
+
+def commit(partial: Path, path: Path) -> None:
+    """Rename a file or folder into place, so that even a power cut leaves it whole or absent."""
+    for entry in (*partial.rglob("*"), partial):
+        flush(entry)
+    partial.replace(path)
+    flush(path.parent)
+
+
+def _unwritable(path: Path, error: OSError) -> LongreachError:
+    return LongreachError(f"cannot write {path}: {error.strerror or error}")

@@ -1,11 +1,12 @@
 """Plots of one model's measurements."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from math import sqrt
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from longreach.evals.accuracy import Cell, pooled
+from longreach.evals.accuracy import Cell
 from longreach.evals.statistics import Estimate
 from longreach.plots import panels
 
@@ -34,9 +35,23 @@ def plot_accuracy(cells: Sequence[Cell], title: str, path: Path) -> None:
             draw_heat_map(axes, {(c.length, c.depth or 0.0): c.accuracy.mean for c in cells})
             return
         lengths = [cell.length for cell in cells]
-        draw_estimates(axes, lengths, [pooled([cell]).scaled(100) for cell in cells])
+        draw_estimates(axes, lengths, [cell.accuracy.scaled(100) for cell in cells])
         label_lengths(axes, lengths)
         axes.set(ylabel="accuracy, % (95% interval)", ylim=(-3, 103))
+
+
+def plot_task_scores(tasks: Mapping[str, Mapping[str, Any]], path: Path) -> None:
+    """A bar for each of lm-eval's tasks, in a panel for each metric."""
+    by_metric: dict[str, dict[str, Any]] = defaultdict(dict)
+    for task, metrics in tasks.items():
+        for metric, score in metrics.items():
+            by_metric[metric][task] = score
+    with panels(path, rows=len(by_metric), format=path.suffix[1:]) as column:
+        for axes, (metric, scores) in zip(column, by_metric.items(), strict=True):
+            means, errors = ([s[key] or 0 for s in scores.values()] for key in ("mean", "stderr"))
+            axes.barh(list(scores), means, xerr=errors, capsize=2)
+            axes.invert_yaxis()
+            axes.set_xlabel(f"{metric} ± standard error")
 
 
 def draw_estimates(

@@ -6,7 +6,7 @@ Importing this module registers it with the harness as `longreach`.
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 from zlib import crc32
 
 from lm_eval.api.model import TemplateLM
@@ -22,7 +22,6 @@ from longreach.objectives import likelihoods
 from longreach.source import open_source
 from longreach.text import SubwordTokenizer, Tokenizer
 
-Truncation = Literal["left", "middle"]
 T = TypeVar("T")
 
 _BATCHES_A_GROUP = 8
@@ -52,7 +51,7 @@ class HarnessModel(TemplateLM):
         source: str | Path | None = None,
         batch_size: int | str = 16,
         max_length: int | None = None,
-        truncation: Truncation = "left",
+        truncation: str = "left",
         samples: int = 32,
         seed: int = 0,
         device: str = "auto",
@@ -180,8 +179,8 @@ class HarnessModel(TemplateLM):
         sampled, stop, limit = given.pop("do_sample"), given.pop("until"), given.pop("max_gen_toks")
         if given.pop("num_beams", 1) != 1:
             raise LongreachError("the task asks for beam search, which the engine does not offer")
-        for key in given.keys() - _SAMPLING_KEYS:
-            raise unknown("generation setting", key, _SAMPLING_KEYS)
+        if others := given.keys() - _SAMPLING_KEYS:
+            raise unknown("generation setting", min(others), _SAMPLING_KEYS)
         chosen = given if sampled else given | {"temperature": 0}
         stop = [text for text in stop if text]
         return Sampling.parse(chosen | {"max_tokens": limit, "stop": stop, "seed": seed})
@@ -209,9 +208,10 @@ class HarnessModel(TemplateLM):
 
 
 def _as_in_transformers(own: Tokenizer, source: str | Path) -> Tokenizer:
-    """transformers rebuilds a named class of tokenizer from its vocabulary, and may drop rules that
-    tokenizer.json has: SmolLM2's loses its splitting of digits. The harness is there to compare
-    with other people's figures, so here its way wins.
+    """The tokenizer as transformers would load it, so that scores match other people's.
+
+    transformers rebuilds a named class of tokenizer from its vocabulary, and may drop rules that
+    tokenizer.json has: SmolLM2's loses its splitting of digits.
     """
     files = open_source(source)
     named = files.json("tokenizer_config.json", required=False).get("tokenizer_class")

@@ -1,4 +1,4 @@
-"""A model sitting the generated tasks, and training on them."""
+"""Connects the generated tasks to a model: to test it, and to train it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

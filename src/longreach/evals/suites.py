@@ -1,8 +1,8 @@
 """Named sets of lm-evaluation-harness tasks, and running any of its tasks."""
 
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from difflib import get_close_matches
 from importlib.util import find_spec
@@ -11,11 +11,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal
 
+import torch
+
 from longreach.errors import LongreachError, unknown
-from longreach.spec.document import read_document
 
 if TYPE_CHECKING:
-    from longreach.api import Model
+    from longreach.evals.harness import HarnessModel
 
 
 @dataclass(frozen=True)
@@ -41,68 +42,60 @@ SUITES = {
 }
 
 
-def run_suite(
-    model: "Model",
-    suite: Suite,
-    *,
-    source: str | None = None,
-    limit: int | None = None,
-    shots: int | None = None,
-    batch_size: int = 16,
-    seed: int = 0,
-) -> dict[str, Any]:
-    """Each task's metrics with their standard errors, on its first `limit` items.
-
-    `source` is where the model was loaded from, as `HarnessModel` takes it.
-    """
+def load_tasks(names: Sequence[str]) -> list[Any]:
+    """The harness's tasks for names of tasks and groups, and for paths of task files."""
     if find_spec("lm_eval") is None:
         raise LongreachError("these tasks need lm-eval: pip install 'longreach[eval]'")
+    from lm_eval.tasks import TaskManager
+
+    files = [name for name in names if name.lower().endswith((".yaml", ".yml"))]
+    if missing := [name for name in files if not Path(name).is_file()]:
+        raise LongreachError(f"the task file {missing[0]} does not exist")
+    # Indexing the harness's thousands of tasks is slow, so files alone do without.
+    manager = TaskManager(include_defaults=len(files) < len(names))
+    tasks: dict[str, Any] = {}
+    for name in names:
+        if name not in files and name not in manager.all_tasks:
+            raise unknown("lm-eval task", name, get_close_matches(name, manager.all_tasks, 5, 0))
+        with _running_task_code(f"cannot load the task {name}"):
+            loaded = manager.load([name])["tasks"]
+        if repeated := tasks.keys() & loaded:
+            raise LongreachError(f"{name} repeats the task {min(repeated)}")
+        tasks |= loaded
+    return list(tasks.values())
+
+
+def run_tasks(
+    model: "HarnessModel", tasks: list[Any], *, limit: int | None = None, shots: int | None = None
+) -> dict[str, Any]:
+    """Each task's metrics with their standard errors, on its first `limit` items."""
     from lm_eval import simple_evaluate
+    from lm_eval.tasks import TaskManager
 
-    from longreach.evals.harness import HarnessModel
-
-    adapter = HarnessModel(
-        model,
-        source=source,
-        batch_size=batch_size,
-        max_length=suite.max_length,
-        truncation=suite.truncation,
-        seed=seed,
-    )
-    with redirect_stdout(sys.stderr):
-        manager, tasks = _load(suite.tasks)
+    with _running_task_code("lm-eval failed"):
         report = simple_evaluate(
-            adapter,
+            model,
             tasks=tasks,
-            task_manager=manager,
+            task_manager=TaskManager(include_defaults=False),
             limit=limit,
             num_fewshot=shots,
             bootstrap_iters=1000,
             log_samples=False,
         )
     results = {name: _metrics(figures) for name, figures in report["results"].items()}
-    return {"tasks": results, "average": _average(results), "truncated": adapter.truncated}
+    return {"tasks": results, "average": _average(results), "truncated": model.truncated}
 
 
-def _load(names: Sequence[str]) -> tuple[Any, list[Any]]:
-    """Indexing the harness's thousands of tasks is slow, so local files alone do without."""
-    from lm_eval.tasks import TaskManager
-
-    files = {name: Path(name) for name in names if name.endswith((".yaml", ".yml"))}
-    for path in files.values():
-        if "task" not in read_document(path):
-            raise LongreachError(f"{path} is not a task file of lm-eval: it has no `task`")
-    manager = TaskManager(include_defaults=len(files) < len(names))
-    tasks = []
-    for name in names:
-        if name not in files and name not in manager.all_tasks:
-            raise unknown("lm-eval task", name, get_close_matches(name, manager.all_tasks, 5, 0))
-        try:
-            loaded = manager.load([name])
-        except Exception as error:  # A task runs code of its own, and may raise anything.
-            raise LongreachError(f"cannot load the task {name}: {error}") from None
-        tasks += loaded["tasks"].values()
-    return manager, tasks
+@contextmanager
+def _running_task_code(failure: str) -> Iterator[None]:
+    """A task runs templates and code of its own, which may print or raise anything."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except (LongreachError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise LongreachError(f"{failure}: {type(error).__name__}: {error}") from None
 
 
 def _metrics(figures: dict[str, Any]) -> dict[str, dict[str, float | None]]:

@@ -15,19 +15,23 @@ import torch
 from torch.distributed import checkpoint as dcp
 
 from longreach.checkpoint import write_model
-from longreach.data.stored import read_record
+from longreach.data.stored import commit, read_record, write_record
 from longreach.errors import LongreachError
 from longreach.spec.schema import Record
 from longreach.text import Tokenizer
 from longreach.train import sharding
-from longreach.train.folder import RunFolder, commit, write_record
+from longreach.train.folder import RunFolder
 from longreach.train.learner import Learner
+from longreach.train.results import Diverged
 
 _PROGRESS = "progress.json"
 
 
 class Progress(Record):
-    """The position in a run. The schedule, the data and all randomness follow from it."""
+    """The position in a run. The schedule, the data and all randomness follow from it.
+
+    `metrics_bytes` is the size of metrics.jsonl at that step, and `files` has the checkpoint's own.
+    """
 
     format: Literal["longreach-checkpoint"] = "longreach-checkpoint"
     version: Literal[1] = 1
@@ -48,15 +52,15 @@ def save(run: RunFolder, learner: Learner, progress: Progress, keep: int) -> Non
     path = run.checkpoints / f"step-{progress.step:08}"
     weights = map(sharding.local, learner.network.parameters())
     finite = torch.stack([weight.isfinite().all() for weight in weights]).all()
-    if world.most([not finite])[0]:
-        raise LongreachError(f"step {progress.step} left weights that are not finite; {kept(run)}")
+    if world.max([not finite])[0]:
+        raise Diverged(f"step {progress.step} left weights that are not finite; {kept(run)}")
 
     def finish() -> None:
         files = {file.name: file.stat().st_size for file in partial.iterdir()}
         write_record(partial / _PROGRESS, progress.replace(files=files))
         commit(partial, path)
         for old in saved(run)[:-keep]:
-            shutil.rmtree(old.replace(partial))
+            shutil.rmtree(old.replace(partial))  # Renamed first, so never found half deleted.
 
     try:
         world.first(lambda: shutil.rmtree(partial, ignore_errors=True))
@@ -68,14 +72,24 @@ def save(run: RunFolder, learner: Learner, progress: Progress, keep: int) -> Non
         raise LongreachError(f"cannot write {path}: {_cause(error)}; {kept(run)}") from None
 
 
-def read_progress(path: Path) -> Progress:
-    """A checkpoint's position, once its files are seen to be complete."""
+def latest(run: RunFolder, steps: int) -> tuple[Path | None, Progress]:
+    """The checkpoint from which a run of `steps` steps goes on, if any, and its position."""
+    if not (checkpoints := saved(run)):
+        if run.model.exists():
+            raise LongreachError(
+                f"{run.path} has a model but no checkpoint to resume from; start a new run from "
+                "it with --init"
+            )
+        return None, Progress()
+    path = checkpoints[-1]
     progress = read_record(Progress, path / _PROGRESS)
+    if progress.step > steps:
+        raise LongreachError(f"the run is at step {progress.step}, past steps={steps}")
     for name, expected in progress.files.items():
         found = (path / name).stat().st_size if (path / name).exists() else 0
         if found != expected:
             raise _damaged(path, f"{name} has {found:,} of its {expected:,} bytes")
-    return progress
+    return path, progress
 
 
 def load(path: Path, learner: Learner) -> None:
@@ -102,7 +116,7 @@ def export(run: RunFolder, learner: Learner, tokenizer: Tokenizer) -> None:
 
 
 def kept(run: RunFolder) -> str:
-    """What survives a failure, as the end of its message."""
+    """The end of a failure's message, which says what can be resumed."""
     checkpoints = saved(run)
     if not checkpoints:
         return "the run has no checkpoint yet"

@@ -1,11 +1,11 @@
 """Everything that can be chosen about a run. `None` leaves a choice to `defaults`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from math import cos, pi, sqrt
+from os.path import abspath, expanduser
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
-import yaml
 from pydantic import (
     Field,
     NonNegativeFloat,
@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from longreach.data.documents import PYTHON_DOCS, Reading
+from longreach.data.documents import PYTHON_DOCS, Reading, is_named_source
 from longreach.errors import LongreachError
 from longreach.spec.document import Section, locate, read_document
 from longreach.spec.model import ModelSpec, Objective
@@ -39,6 +39,18 @@ class BatchShape(Record):
     rows: PositiveInt | None = None
     length: PositiveInt | None = None
     micro_rows: PositiveInt | None = None
+
+
+class Budget(NamedTuple):
+    """A run takes `steps` steps, each of `rows` rows of `length` tokens."""
+
+    steps: int
+    rows: int
+    length: int
+
+    @property
+    def tokens(self) -> int:
+        return self.steps * self.rows * self.length
 
 
 class Optimizer(Record):
@@ -121,12 +133,10 @@ class TrainConfig(Record):
     @model_validator(mode="before")
     @classmethod
     def _point_into_sections(cls, data: Any) -> Any:
-        """`learning_rate` for `optimizer.learning_rate` is too far off for the usual hint."""
-        for key in data if isinstance(data, dict) else ():
+        """Suggest `optimizer.learning_rate` for `learning_rate`, which the usual hint misses."""
+        for key in data.keys() - cls.model_fields if isinstance(data, dict) else ():
             for name, field in cls.model_fields.items():
-                if key not in cls.model_fields and key in getattr(
-                    field.annotation, "model_fields", ()
-                ):
+                if key in getattr(field.annotation, "model_fields", ()):
                     raise MisplacedError([key], f"unknown key; did you mean '{name}.{key}'?")
         return data
 
@@ -142,49 +152,68 @@ class TrainConfig(Record):
 
     @field_serializer("arch")
     def _whole_spec(self, arch: str | ModelSpec | None) -> Any:
-        """A spec's defaults, such as its layers' kinds, belong even in a dump of given values."""
+        """Dump a spec whole even with `exclude_unset`, which would drop its layers' kinds."""
         return arch.model_dump(mode="json") if isinstance(arch, ModelSpec) else arch
 
     def overridden(self, overrides: Mapping[str, Any]) -> "TrainConfig":
         """A copy with the values of some dotted keys replaced."""
         return self.parse(_overlaid(self.model_dump(exclude_unset=True), overrides))
 
-    def flat(self, given_only: bool = False) -> dict[str, Any]:
-        """Values by dotted key: all of them, or those that were given."""
-        values: dict[str, Any] = {}
-        dump = self.model_dump(mode="json", exclude_unset=given_only)
-        for key, value in dump.items():
-            if isinstance(value, dict) and key != "arch":
-                values |= {f"{key}.{inner}": item for inner, item in value.items()}
-            else:
-                values[key] = value
-        return {key: v for key, v in values.items() if v is not None or not given_only}
+    def flat(self) -> dict[str, Any]:
+        """All values, by dotted key."""
+        return dotted_keys(self.model_dump(mode="json"))
+
+    def given(self) -> dict[str, Any]:
+        """The values that were set rather than left to a default, by dotted key."""
+        values = dotted_keys(self.model_dump(mode="json", exclude_unset=True))
+        return {key: value for key, value in values.items() if value is not None}
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "TrainConfig":
+        """A copy in which those of the dotted keys that were open have these values."""
+        values = self.flat()
+        return self.overridden({k: value for k, value in defaults.items() if values[k] is None})
+
+    def with_absolute_paths(self) -> "TrainConfig":
+        """A copy whose data is found from any working directory."""
+        given = self.given()
+        paths = {key: given[key] for key in ("data.path", "data.validation") if key in given}
+        return self.overridden(
+            {k: abspath(expanduser(path)) for k, path in paths.items() if not is_named_source(path)}
+        )
+
+    @property
+    def budget(self) -> Budget:
+        """Known once the defaults are filled in."""
+        steps, rows, length = self.steps, self.batch.rows, self.batch.length
+        if not (steps and rows and length):
+            raise LongreachError("the config lacks steps, batch.rows or batch.length")
+        return Budget(steps, rows, length)
 
 
-def load_config(path: Path | None, overrides: Mapping[str, Any] | None = None) -> TrainConfig:
+def load_config(
+    path: str | Path | None = None, overrides: Mapping[str, Any] | None = None
+) -> TrainConfig:
     """A YAML file's config, or the default one, with the values of some dotted keys replaced."""
-    document, overrides = read_document(path) if path else Section(), overrides or {}
+    file = None if path is None else Path(path).expanduser()
+    document, overrides = read_document(file) if file else Section(), overrides or {}
 
     def where(place: Place) -> str:
         key = f"{dotted(place)}."
         overridden = any(key.startswith(f"{k}.") or k.startswith(key) for k in overrides)
-        return dotted(place) if overridden or path is None else locate(path, document, place)
+        return dotted(place) if overridden or file is None else locate(file, document, place)
 
     return TrainConfig.parse(_overlaid(document, overrides), where)
 
 
-def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
-    """`key=value` pairs, with values read as YAML."""
-    overrides = {}
-    for assignment in assignments:
-        key, equals, text = assignment.partition("=")
-        if not (key.strip() and equals):
-            raise LongreachError(f"{assignment!r} is not key=value, as in batch.length=256")
-        try:
-            overrides[key.strip()] = yaml.safe_load(text)
-        except (yaml.YAMLError, ValueError):
-            overrides[key.strip()] = text  # A glob such as *.txt is not YAML.
-    return overrides
+def dotted_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A config's sections as dotted keys, so that overriding one entry keeps the others."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        if isinstance(value, dict) and key != "arch" and "." not in str(key):
+            flat |= {f"{key}.{inner}": item for inner, item in value.items()}
+        else:
+            flat["data.path" if key == "data" else str(key)] = value
+    return flat
 
 
 def _overlaid(data: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def model_spec(config: TrainConfig, tokens: int, initial: ModelSpec | None = Non
     else:
         name = spec or DEFAULT_ARCH
         spec = architecture(name, config.size, **{"vocab_size": tokens} | settings)
-        if spec.objective == "diffusion":
+        if spec.objective == "diffusion":  # The mask takes one more id.
             spec = architecture(name, config.size, **{"vocab_size": tokens + 1} | settings)
     if (spec.mask_token_id or spec.vocab_size) < tokens:
         raise LongreachError(
@@ -49,11 +49,11 @@ def model_spec(config: TrainConfig, tokens: int, initial: ModelSpec | None = Non
 
 
 def resolved(
-    config: TrainConfig, spec: ModelSpec, device: str, corpus_tokens: int | None, pretrained: bool
+    config: TrainConfig, spec: ModelSpec, device: str, corpus_tokens: int | None = None
 ) -> TrainConfig:
     """`config` with every open choice made, for a `device` that is cpu or cuda."""
     parameters = spec.parameter_count()
-    on_gpu = device == "cuda"
+    on_gpu, pretrained = device == "cuda", config.init is not None
     shape = next(shape for most, shape in _GPU_BATCHES.items() if parameters < most)
     rows, length = shape if on_gpu else _CPU_BATCH
     usual_tokens = rows * length
@@ -87,5 +87,4 @@ def resolved(
         "system.precision": "bf16" if on_gpu else "fp32",
         "system.compile": on_gpu and 6 * parameters * run_tokens > _COMPILE_FLOPS,
     }
-    given = config.flat()
-    return config.overridden({key: value for key, value in chosen.items() if given[key] is None})
+    return config.with_defaults(chosen)

@@ -139,12 +139,12 @@ class Learner:
         return problem.by_document(terms)[: len(batch.documents) if batch else 0]
 
     def _pose(self, objective: Objective, batch: Batch | None) -> Problem:
-        if batch is None:  # Weightless work, which keeps this rank in step with the others.
+        if batch is None:  # A batch of zero weight, so that this rank joins every collective.
             ids = torch.zeros(self.network.spec.block_size + objective.overlap, dtype=torch.int64)
             problem = objective.pose(Batch([ids], [0]), self.world.device)
             return replace(problem, weights=torch.zeros_like(problem.weights))
         problem = objective.pose(batch, self.world.device)
-        return _steadied(problem, self._length) if self._system.compile else problem
+        return _for_compiling(problem, self._length) if self._system.compile else problem
 
     def _autocast(self) -> AbstractContextManager[Any]:
         enabled = self._system.precision == "bf16"
@@ -179,7 +179,7 @@ def _training_forward(forward: Callable[..., Any], system: System) -> Callable[.
     return lambda *arguments: (training if torch.is_grad_enabled() else forward)(*arguments)
 
 
-def _steadied(problem: Problem, length: int) -> Problem:
+def _for_compiling(problem: Problem, length: int) -> Problem:
     """The same problem, in a form that compiles once for any number and lengths of documents."""
     step, sequences = problem.step, problem.step.sequences
     if sequences.uniform:

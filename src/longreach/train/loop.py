@@ -10,15 +10,16 @@ import torch
 
 from longreach.data.order import mix
 from longreach.errors import LongreachError
-from longreach.objectives import AllBlocks, Batch
+from longreach.objectives import Batch
 from longreach.train import checkpoints
 from longreach.train.batches import Batches
 from longreach.train.checkpoints import Progress
 from longreach.train.learner import Learner
-from longreach.train.metrics import MetricsLog, peak_flops, peak_memory, training_flops
-from longreach.train.process import StopRequest, obey, reseed
+from longreach.train.metrics import MetricsLog
+from longreach.train.process import StopRequest, exit_on, reseed
+from longreach.train.resources import peak_flops, peak_memory, training_flops
 from longreach.train.results import Diverged, Observer
-from longreach.train.setup import Run
+from longreach.train.run import Run
 from longreach.train.validation import validate
 
 
@@ -28,23 +29,19 @@ class Loop:
     ) -> None:
         self._run, self._learner, self._world = run, learner, learner.world
         self._batches, self._observer, self._stop = batches, observer, stop
-        config, spec = run.config, run.identity.spec
-        # A resolved config has all of these.
-        self._steps, self._rows, self._length, self._micro_rows = cast(
-            list[int],
-            [config.steps, config.batch.rows, config.batch.length, config.batch.micro_rows],
-        )
-        streams = 2 if isinstance(learner.objective, AllBlocks) else 1
+        config = run.config
+        self._steps, self._rows, self._length = config.budget
+        self._micro_rows = config.batch.micro_rows or self._rows
         dtype = torch.bfloat16 if config.system.precision == "bf16" else torch.float32
         peak = self._world.size * peak_flops(self._world.device, dtype)
-        self._peak_tokens_per_second = peak / training_flops(spec, self._length, streams)
+        self._peak_tokens_per_second = peak / training_flops(run.identity.spec, config)
         self._log: MetricsLog | None = None
 
-    def go(self, progress: Progress) -> None:
+    def run(self, progress: Progress) -> None:
         """Take the steps that follow `progress`."""
         run = self._run
         self._describe()
-        self._observer.started(run.config, run.identity.spec, progress.step)
+        self._observer.started(run.config, progress.step)
         if progress.step:  # The run may have been killed between a checkpoint and its model.
             checkpoints.export(run.folder, self._learner, run.tokenizer)
         if self._world.rank == 0:
@@ -79,14 +76,14 @@ class Loop:
             world.first(partial(self._record, metrics))
 
             late = time.monotonic() - saved_at > 60 * config.checkpoint.minutes
-            stop, overdue = world.most([self._stop.number, late])
+            stop, overdue = world.max([self._stop.number, late])
             if last or stop or overdue or step % (config.checkpoint.every or math.inf) == 0:
                 self._save(step, seconds)
                 saved_at = time.monotonic()
             if stop:
                 name = signal.Signals(stop).name
                 self._observer.note(f"{name}: saved step {step:,}; continue with --resume")
-                obey(stop)
+                exit_on(stop)
 
     def _micro_batches(self, done: int) -> list[Batch | None]:
         rows = range(done * self._rows, (done + 1) * self._rows)
@@ -134,14 +131,14 @@ class Loop:
 
     def _save(self, step: int, seconds: float) -> None:
         run = self._run
-        size = self._world.first(lambda: cast(MetricsLog, self._log).settle())
+        size = self._world.first(lambda: cast(MetricsLog, self._log).sync())
         progress = Progress(step=step, seconds=seconds, metrics_bytes=size)
         checkpoints.save(run.folder, self._learner, progress, run.config.checkpoint.keep)
         checkpoints.export(run.folder, self._learner, run.tokenizer)
 
     def _describe(self) -> None:
         run, world = self._run, self._world
-        spec, system, tokens = run.identity.spec, run.config.system, self._steps * self._rows
+        spec, system = run.identity.spec, run.config.system
         ranks = f", {system.parallel} with world size {world.size}" if world.distributed else ""
         self._observer.note(
             f"{spec.name}, {spec.parameter_count():,} parameters, on {world.device} in "
@@ -150,9 +147,9 @@ class Loop:
         plan = f"{self._steps:,} steps of {self._rows:,} × {self._length:,} tokens"
         if run.text is not None:
             training, held_out, description = run.text
-            plan += (
-                f", {tokens * self._length / training.tokens:,.3g} epochs of {training.tokens:,}"
-            )
+            epochs = run.config.budget.tokens / training.tokens
+            source = training.corpus.manifest.source
+            plan += f", {epochs:,.3g} epochs of {training.tokens:,} from {source}"
             if held_out.tokens:
                 plan += f"; {held_out.tokens:,} held out ({description})"
         self._observer.note(plan)

@@ -38,8 +38,8 @@ def deferred_signals() -> Iterator[StopRequest]:
             signal.signal(number, handler)
 
 
-def obey(number: int) -> NoReturn:
-    """End as the signal would have had Python end."""
+def exit_on(number: int) -> NoReturn:
+    """End as Python would have, had the signal not been held."""
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 from longreach.errors import LongreachError
-from longreach.spec.model import ModelSpec
 from longreach.spec.schema import Record
 from longreach.train.config import TrainConfig
 
@@ -44,15 +43,15 @@ class Result(Record):
 
 
 class Observer:
-    """Hears of a run's progress, on the first rank. This one says nothing."""
+    """Receives a run's progress, on the first rank. Override the methods that you need."""
 
     def note(self, text: str) -> None:
-        """Something that a person watching would want to know."""
+        """A line for a person who watches the run."""
 
     def preparing(self, tokens: int) -> None:
-        """So many tokens of raw data have been prepared."""
+        """`tokens` tokens of raw data have been prepared so far."""
 
-    def started(self, config: TrainConfig, spec: ModelSpec, step: int) -> None:
+    def started(self, config: TrainConfig, step: int) -> None:
         """Training goes on after `step` finished steps, with the resolved `config`."""
 
     def stepped(self, metrics: dict[str, Any]) -> None:

@@ -29,7 +29,8 @@ def validate(
         lead = tokenizer.decode(ids[:_LEAD_TOKENS])
         return len(tokenizer.decode(ids).encode()) - len(lead.encode())
 
-    # Sums over pieces of the products of (1, nats, tokens, bytes).
+    # Sums over pieces of all products of (1, nats, tokens, bytes): ranks can add these up, and
+    # they give the means with their errors.
     moments = torch.zeros(4, 4, dtype=torch.float64, device=world.device)
     for share in world.shares(range(len(rows)), micro_rows):
         nats = learner.losses(objective, batches(share) if share else None)
@@ -48,7 +49,7 @@ def validate(
         return sqrt(max(squares, 0) * count / (count - 1)) / units if count > 1 else None
 
     per_byte = error(3, size)
-    return HeldOut.model_construct(
+    return HeldOut.model_construct(  # Unchecked, since the caller reports a loss of NaN.
         loss=total / scored,
         loss_error=error(2, scored),
         perplexity=exp(min(total / scored, 700)),

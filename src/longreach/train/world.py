@@ -17,7 +17,7 @@ from longreach.ops.placement import resolve_device
 T = TypeVar("T")
 
 # The other ranks wait this long while the first tokenises a corpus.
-_PATIENCE = timedelta(days=1)
+_TIMEOUT = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
-    def most(self, values: Sequence[int]) -> list[int]:
+    def max(self, values: Sequence[int]) -> list[int]:
         """The greatest of each value over the ranks."""
         tensor = torch.tensor(values, dtype=torch.int64)
         if self.distributed:
@@ -86,7 +86,7 @@ def joined(device_name: str) -> Iterator[World]:
     owned = not dist.is_initialized()
     if owned:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    host = dist.new_group(backend="gloo", timeout=_PATIENCE)
+    host = dist.new_group(backend="gloo", timeout=_TIMEOUT)
     try:
         yield World(device, dist.get_rank(), dist.get_world_size(), host)
     finally:

@@ -13,19 +13,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from filelock import FileLock, Timeout
 
-from longreach.data.stored import read_record
+from longreach.data.stored import read_record, write_record
 from longreach.errors import LongreachError
 from longreach.evals.compare.entries import Entry, settle
 from longreach.evals.compare.jobs import Job
 from longreach.evals.compare.plan import Plan
-from longreach.evals.compare.report import write_report
+from longreach.evals.compare.report import RESULTS, write_report
 from longreach.evals.compare.results import ACCURACY, BITS_PER_BYTE, Comparison, Group, Search
 from longreach.evals.compare.runs import read_run
 from longreach.evals.compare.workers import Workers
 from longreach.ops.placement import resolve_device
-from longreach.train.folder import write_record
+from longreach.train.lock import locked
 
 PLAN = "plan.json"
 
@@ -56,9 +55,8 @@ def run_plan(
         write_record(out / PLAN, plan)
         small = all(entry.spec.parameter_count() < _ONE_CORE_PARAMETERS for entry in entries)
         jobs = jobs or (torch.get_num_threads() if small and device == "cpu" else 1)
-        jobs = min(
-            jobs, len(entries) * max(plan.seeds, len(plan.learning_rates) * plan.search_seeds)
-        )
+        most_an_entry = max(plan.seeds, len(plan.learning_rates) * plan.search_seeds)
+        jobs = min(jobs, len(entries) * most_an_entry)
         with Workers(jobs, prepare_worker) as workers:
             comparison = _Campaign(plan, out, jobs, workers, note).carry_out(entries)
         write_report(comparison, out)
@@ -90,7 +88,7 @@ class _Campaign:
         self, stage: str, chosen: Sequence[tuple[Entry, float | None]], seeds: range
     ) -> list[Group]:
         table = [[self._job(entry, rate, seed) for seed in seeds] for entry, rate in chosen]
-        # Seed by seed, so that every arm meets the machine in much the same state.
+        # Seed by seed, so that a change in the machine's load affects all arms' speeds alike.
         jobs = [job for same_seed in zip(*table, strict=True) for job in same_seed]
         left = [job for job in jobs if not job.done]
         self.note(f"{stage}: {len(left)} of {len(jobs)} to train, {self.jobs} at a time")
@@ -111,35 +109,26 @@ class _Campaign:
 
     def _job(self, entry: Entry, rate: float | None, seed: int) -> Job:
         own = {"seed": seed} | ({"optimizer.learning_rate": rate} if rate else {})
-        folder, config = self.out / "runs" / entry.folder_name(seed, rate), entry.config
-        return Job(
-            folder, config.overridden(own), entry.spec, entry.tokenizer, self.plan.task, self.jobs
-        )
+        folder = self.out / "runs" / entry.folder_name(seed, rate)
+        job = Job(folder, entry.with_settings(own), self.plan.task, self.jobs)
+        job.check_folder()
+        return job
 
 
 @contextmanager
 def _claimed(out: Path, plan: Plan) -> Iterator[None]:
     """Be the one process that writes `out`. If no run could start, leave nothing behind."""
-    lock, existed = FileLock(out / ".compare.lock", blocking=False), out.exists()
-    if existed and not out.is_dir():
-        raise LongreachError(f"{out} is a file; a comparison needs a folder")
+    lock = out / ".compare.lock"
     if (out / PLAN).exists():
         plan.check_continues(saved_plan(out), out)
-    elif existed and any(out.iterdir()) and not Path(lock.lock_file).exists():
+    elif out.is_dir() and any(out.iterdir()) and not lock.exists():
         raise LongreachError(f"{out} is not empty and holds no comparison; choose another --out")
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise LongreachError(f"another process is comparing in {out}") from None
-    try:
-        yield
-    finally:
-        lock.release()
-        if not any(out.glob("runs/*/run.json")) and not (out / "results.json").exists():
-            shutil.rmtree(out / "data", ignore_errors=True)
-            (out / PLAN).unlink(missing_ok=True)
-            Path(lock.lock_file).unlink(missing_ok=True)
-            for folder in [out / "runs"] + [out] * (not existed):
+    with locked(lock, "comparing"):
+        try:
+            yield
+        finally:
+            if not any(out.glob("runs/*/run.json")) and not (out / RESULTS).exists():
+                shutil.rmtree(out / "data", ignore_errors=True)
+                (out / PLAN).unlink(missing_ok=True)
                 with suppress(OSError):
-                    folder.rmdir()
+                    (out / "runs").rmdir()

@@ -42,7 +42,7 @@ class _Painter:
     def charts(self) -> Iterator[Chart]:
         comparison = self._comparison
         for size, ranking in comparison.rankings.items():
-            if groups := [group for group in ranking if group.sound]:
+            if groups := [group for group in ranking if group.scored]:
                 yield from self._of_one_size(groups, "" if size is None else f" Size {size}.")
         if comparison.laws:
             caption = "Means with 95% intervals, and the fitted laws."
@@ -109,7 +109,7 @@ class _Painter:
     def _curves(self, groups: Sequence[Group], curve: str, label: str, axes: Any) -> None:
         settled: list[float] = []
         for group in groups:
-            tokens, values = _aligned([getattr(run, curve) for run in group.sound])
+            tokens, values = _aligned([getattr(run, curve) for run in group.scored])
             style = self._style(group.arm)
             axes.plot(tokens, values.mean(0), marker="." if len(tokens) < 20 else "", **style)
             axes.fill_between(

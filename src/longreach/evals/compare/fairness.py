@@ -9,12 +9,9 @@ from longreach.evals.compare.runs import Run
 _SIZE_TOLERANCE = 1.03 / 0.97
 
 
-def obstacles(first: Run, second: Run) -> list[str]:
+def obstacles(first: Run, second: Run) -> Iterator[str]:
     """Differences that rule out a verdict."""
-    return list(_obstacles(first, second))
 
-
-def _obstacles(first: Run, second: Run) -> Iterator[str]:
     def text(run: Run) -> object:
         identity = run.identity
         split = identity.validation_fingerprint or run.config.data.held_out

@@ -16,7 +16,7 @@ _INCIDENTAL = ("seed", "system", "checkpoint", "validation", "tensorboard", "bat
 _PATHS = ("arch", "tokenizer", "data.path", "data.validation")
 
 
-def compare_runs(folders: Sequence[Path], out: Path, title: str = "Comparison") -> Comparison:
+def compare_runs(folders: Sequence[Path], out: Path) -> Comparison:
     """Report on run folders, or folders of them. Runs that differ only in seed form one arm."""
     if taken := next((name for name in OUTPUTS if (out / name).exists()), None):
         raise LongreachError(f"{out} already holds {taken}; choose another --out")
@@ -29,7 +29,7 @@ def compare_runs(folders: Sequence[Path], out: Path, title: str = "Comparison") 
     for same in repeats.values():
         _refuse_repeated_seeds(same)
     metric = BITS_PER_BYTE if runs[0].trial.task is None else ACCURACY
-    comparison = Comparison(title, metric, _named(list(repeats.values())))
+    comparison = Comparison("Comparison", metric, _groups(list(repeats.values())))
     out.mkdir(parents=True, exist_ok=True)
     write_report(comparison, out)
     return comparison
@@ -46,6 +46,7 @@ def _run_folders(folders: Sequence[Path]) -> list[Path]:
 
 
 def _terms(run: Run) -> dict[str, Any]:
+    """All that two runs must share to be repeats of one another."""
     identity = run.identity
     settings = {
         key: value
@@ -71,31 +72,38 @@ def _refuse_repeated_seeds(runs: Sequence[Run]) -> None:
             )
 
 
-def _named(repeats: Sequence[list[Run]]) -> list[Group]:
-    """Each is named for its architecture, and the settings that tell it from its namesakes."""
-
-    def size(runs: list[Run]) -> str:
-        config = runs[0].config
-        return str(config.size or (f"depth {config.depth}" if config.depth else "default size"))
-
-    def groups(sizes: Sequence[str | None]) -> list[Group]:
-        places = [(runs[0].identity.spec.name, s) for runs, s in zip(repeats, sizes, strict=True)]
-        named: list[Group] = []
-        for runs, place in zip(repeats, places, strict=True):
-            own = _terms(runs[0])
-            others = [_terms(r[0]) for r, p in zip(repeats, places, strict=True) if p == place]
-            keys = [key for key in own if any(other.get(key) != own[key] for other in others)]
-            marks = [f"{key}={own[key]}" for key in keys if key not in ("spec", "task")]
-            name = " ".join([place[0], *marks])
-            if any((group.arm, group.size) == (name, place[1]) for group in named):
-                name += f" ({runs[0].folder})"
-            named.append(Group(name, place[1], runs))
-        return sorted(named, key=lambda group: sizes.index(group.size))
-
-    # Size is an axis of its own only if every arm was trained at every size.
-    by_size = groups([size(runs) for runs in repeats])
-    arms, sizes = {g.arm for g in by_size}, {g.size for g in by_size}
+def _groups(repeats: Sequence[list[Run]]) -> list[Group]:
+    """Size is an axis of its own only if every arm was trained at every size."""
+    by_size = _named(repeats, [_size(runs[0]) for runs in repeats])
+    arms, sizes = {group.arm for group in by_size}, {group.size for group in by_size}
     is_grid = len(sizes) > 1 and len(arms) * len(sizes) == len(by_size)
-    return (
-        by_size if is_grid and (len(arms) > 1 or len(sizes) > 2) else groups([None] * len(repeats))
-    )
+    # One arm at just two sizes has no scaling law, and is of more use as two arms.
+    if is_grid and (len(arms) > 1 or len(sizes) > 2):
+        return by_size
+    return _named(repeats, [None] * len(repeats))
+
+
+def _size(run: Run) -> str:
+    config = run.config
+    return str(config.size or (f"depth {config.depth}" if config.depth else "default size"))
+
+
+def _named(repeats: Sequence[list[Run]], sizes: Sequence[str | None]) -> list[Group]:
+    """Each is named for its architecture, and for the settings in which its namesakes differ."""
+    places = [(runs[0].identity.spec.name, size) for runs, size in zip(repeats, sizes, strict=True)]
+    terms = [_terms(runs[0]) for runs in repeats]
+    groups: list[Group] = []
+    for runs, (architecture, size), own in zip(repeats, places, terms, strict=True):
+        namesakes = [
+            t for t, place in zip(terms, places, strict=True) if place == (architecture, size)
+        ]
+        marks = [
+            f"{key}={value}"
+            for key, value in own.items()
+            if key not in ("spec", "task") and any(other.get(key) != value for other in namesakes)
+        ]
+        name = " ".join([architecture, *marks])
+        if any((group.arm, group.size) == (name, size) for group in groups):
+            name += f" ({runs[0].folder})"
+        groups.append(Group(name, size, runs))
+    return sorted(groups, key=lambda group: sizes.index(group.size))

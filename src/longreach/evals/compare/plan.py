@@ -12,6 +12,7 @@ from longreach.evals.tasks import Task, task_named
 from longreach.spec.document import locate, read_document
 from longreach.spec.schema import MisplacedError, Record
 from longreach.train import TrainConfig
+from longreach.train.config import dotted_keys
 
 Match = Literal["parameters", "flops"]
 
@@ -64,7 +65,14 @@ class Plan(Record):
     @classmethod
     def _names_alone(cls, arms: Any) -> Any:
         listed = isinstance(arms, list) and all(isinstance(name, str) for name in arms)
+        if listed and len(set(arms)) < len(arms):
+            raise LongreachError("an entry is given twice")
         return dict.fromkeys(arms) if listed else arms
+
+    @field_validator("sizes", "learning_rates", mode="before")
+    @classmethod
+    def _one_alone(cls, entries: Any) -> Any:
+        return [entries] if isinstance(entries, str | int | float) else entries
 
     @field_validator("task", mode="before")
     @classmethod
@@ -76,21 +84,19 @@ class Plan(Record):
         for name in ("sizes", "learning_rates"):
             if len(set(getattr(self, name))) < len(getattr(self, name)):
                 raise MisplacedError([name], "an entry is given twice")
-        owners = {
+        _check_settings(["train"], self.train)
+        decided_by = {
             "seed": "seeds",
             "size": self.sizes and "sizes",
             "steps": self.tokens_per_parameter and "tokens_per_parameter",
             "optimizer.learning_rate": self.learning_rates and "learning_rates",
             "data.path": self.task and "task (its haystack takes text)",
         }
-        _parsed(["train"], self.train)
         for arm, own in self.arms.items():
-            _parsed(["arms", arm], own or {})
-            for key in self.config(arm).flat(given_only=True):
-                if owners.get(key):
-                    raise LongreachError(
-                        f"{key} cannot be set: the plan's {owners[key]} decides it"
-                    )
+            _check_settings(["arms", arm], own or {})
+            for key in self.config(arm).given():
+                if owner := decided_by.get(key):
+                    raise LongreachError(f"{key} cannot be set: the plan's {owner} decides it")
         return self
 
     def config(self, arm: str) -> TrainConfig:
@@ -100,23 +106,21 @@ class Plan(Record):
 
     def changed(self, changes: Mapping[str, Any], train: Mapping[str, Any]) -> "Plan":
         """A copy with new values for some of its keys, and for some of those of `train`."""
-        return self.replace(**changes, train=dotted_keys(self.train) | dict(train))
+        return self.replace(**changes, train=dotted_keys(self.train) | dotted_keys(train))
 
     def check_continues(self, saved: "Plan", out: Path) -> None:
         """A comparison may gain seeds, arms and sizes; any other change makes it another one."""
 
         def terms(plan: Plan) -> dict[str, object]:
-            fixed = plan.model_dump(exclude={"title", "train", "arms", "sizes", "seeds"})
+            """What `plan` says of the seeds, arms and sizes that the saved one has."""
+            found = plan.model_dump(exclude={"title", "train", "arms"})
+            found["sizes"] = plan.sizes[: len(saved.sizes) or None]
+            found["seeds"] = min(plan.seeds, saved.seeds)
             for arm in saved.arms:
-                given = plan.config(arm).flat(given_only=True) if arm in plan.arms else {}
-                fixed |= {f"the arm {arm}": arm in plan.arms}
-                fixed |= {
-                    f"{k} of {arm}": v for k, v in given.items() if not k.startswith("system")
-                }
-            return fixed | {
-                "sizes": plan.sizes[: len(saved.sizes) or None],
-                "seeds": min(plan.seeds, saved.seeds),
-            }
+                found[f"the arm {arm}"] = "present" if arm in plan.arms else "missing"
+                given = plan.config(arm).given() if arm in plan.arms else {}
+                found |= {f"{k} of {arm}": v for k, v in given.items() if not is_system_key(k)}
+            return found
 
         before, after = terms(saved), terms(self)
         for key in before | after:
@@ -127,26 +131,20 @@ class Plan(Record):
                 )
 
 
-def dotted_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Sections as dotted keys, so that overriding one of their entries keeps the others."""
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        if isinstance(value, dict) and key != "arch" and "." not in key:
-            flat |= {f"{key}.{inner}": item for inner, item in value.items()}
-        else:
-            flat["data.path" if key == "data" else key] = value
-    return flat
+def is_system_key(key: str) -> bool:
+    """Whether a dotted key says how a run is computed, and so may differ between its attempts."""
+    return key.startswith("system.")
 
 
 def load_plan(path: Path | None, changes: Mapping[str, Any], train: Mapping[str, Any]) -> Plan:
     """The plan in a YAML file, if any, changed as by `Plan.changed`."""
     if path is None:
-        return Plan.parse({**changes, "train": train})
+        return Plan.parse({**changes, "train": dotted_keys(train)})
     document = read_document(path)
     return Plan.parse(document, partial(locate, path, document)).changed(changes, train)
 
 
-def _parsed(place: list[str], settings: Mapping[str, Any]) -> None:
+def _check_settings(place: list[str], settings: Mapping[str, Any]) -> None:
     try:
         TrainConfig().overridden(dotted_keys(settings))
     except LongreachError as error:

@@ -8,9 +8,9 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from longreach import __version__
+from longreach.data.stored import write_atomically
 from longreach.evals.compare.charts import charts
 from longreach.evals.compare.results import LONG_CONTEXT, Comparison
-from longreach.train.folder import write_atomically
 
 RESULTS, REPORT, PLOTS = OUTPUTS = "results.json", "report.html", "plots"
 

@@ -59,7 +59,8 @@ class Group:
         return self.arm if self.size is None else f"{self.arm} at {self.size}"
 
     @property
-    def sound(self) -> list[Run]:
+    def scored(self) -> list[Run]:
+        """The runs that did not diverge."""
         return [run for run in self.runs if run.score is not None]
 
     @property
@@ -68,7 +69,7 @@ class Group:
 
     @property
     def score(self) -> Estimate | None:
-        return mean(list(self.scores.values())) if self.sound else None
+        return mean(list(self.scores.values())) if self.scored else None
 
     @property
     def learning_rate(self) -> float:
@@ -76,7 +77,7 @@ class Group:
 
     @property
     def speed(self) -> Estimate | None:
-        rates = [run.tokens_per_second for run in self.sound if run.tokens_per_second]
+        rates = [run.tokens_per_second for run in self.scored if run.tokens_per_second]
         return mean(rates) if rates else None
 
     @property
@@ -86,7 +87,7 @@ class Group:
     def accuracy_by(self, *axes: str) -> dict[Any, Estimate]:
         """Over seeds, for each value of the cells' `axes`."""
         found = defaultdict(list)
-        for run in self.sound:
+        for run in self.scored:
             cells = defaultdict(list)
             for cell in run.trial.cells:
                 cells[tuple(getattr(cell, axis) for axis in axes)].append(cell)
@@ -125,7 +126,7 @@ class Search:
     @property
     def best(self) -> Group:
         """The rate with the best mean, among those that diverged least often."""
-        return min(self.tried, key=lambda g: (-len(g.sound), self.metric.badness(g.score)))
+        return min(self.tried, key=lambda g: (-len(g.scored), self.metric.badness(g.score)))
 
     def as_json(self) -> dict[str, object]:
         best = self.best
@@ -153,7 +154,7 @@ class Difference:
 
     @property
     def verdict(self) -> Verdict:
-        if obstacles(self.first.runs[0], self.second.runs[0]):
+        if any(obstacles(self.first.runs[0], self.second.runs[0])):
             return "not comparable"
         if self.gap.interval is None:
             return "too few seeds"
@@ -199,7 +200,7 @@ class Comparison:
         pairs = [
             (first, second, *difference(first.scores, second.scores))
             for ranking in self.rankings.values()
-            for first, second in combinations([group for group in ranking if group.sound], 2)
+            for first, second in combinations([group for group in ranking if group.scored], 2)
         ]
         known = [gap.p_value for _, _, gap, _ in pairs if gap.p_value is not None]
         adjusted = iter(holm(known))
@@ -244,7 +245,7 @@ class Comparison:
             more = f"; and {len(pairs) - 3} more pairs" if len(pairs) > 3 else ""
             yield f"{reason} ({'; '.join(pairs[:3])}{more})."
         for group in self.groups:
-            if lost := len(group.runs) - len(group.sound):
+            if lost := len(group.runs) - len(group.scored):
                 yield (
                     f"{lost} of the {len(group.runs)} runs of {group.name} diverged. They are left "
                     "out of its figures, which flatters it."

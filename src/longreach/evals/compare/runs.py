@@ -8,11 +8,11 @@ from typing import Any, Literal
 from longreach.data.stored import read_record
 from longreach.errors import LongreachError
 from longreach.evals.accuracy import Cell, pooled
-from longreach.spec.model import ModelSpec
 from longreach.spec.schema import Record
-from longreach.train import Result, TrainConfig, load_config
+from longreach.train import Result, TrainConfig
 from longreach.train.folder import Identity, RunFolder
-from longreach.train.metrics import read_metrics, training_flops
+from longreach.train.metrics import read_metrics
+from longreach.train.resources import training_flops
 
 TRIAL = "trial.json"
 _CURVE_POINTS = 100
@@ -49,15 +49,15 @@ class Run:
 
     @property
     def length(self) -> int:
-        return self.config.batch.length or 0
+        return self.config.budget.length
 
     @property
     def tokens(self) -> int:
-        return (self.config.steps or 0) * (self.config.batch.rows or 0) * self.length
+        return self.config.budget.tokens
 
     @property
     def flops_per_token(self) -> int:
-        return flops_per_trained_token(self.identity.spec, self.config, self.length)
+        return training_flops(self.identity.spec, self.config)
 
     def as_json(self) -> dict[str, object]:
         return {
@@ -72,11 +72,6 @@ class Run:
         }
 
 
-def flops_per_trained_token(spec: ModelSpec, config: TrainConfig, length: int) -> int:
-    two_streams = spec.objective == "diffusion" and config.diffusion.form == "all-blocks"
-    return training_flops(spec, length, 1 + two_streams)
-
-
 def read_run(path: Path) -> Run:
     folder = RunFolder(path)
     trial = read_record(Trial, path / TRIAL) if (path / TRIAL).exists() else Trial()
@@ -85,8 +80,8 @@ def read_run(path: Path) -> Run:
     stretches = [lines[start : start + window] for start in range(0, len(lines), window)]
     return Run(
         folder=path,
-        config=load_config(folder.config),
-        identity=read_record(Identity, folder.identity),
+        config=folder.read_config(),
+        identity=folder.read_identity(),
         trial=trial,
         score=None if trial.diverged else _score(folder, trial),
         seconds=lines[-1]["seconds"] if lines else 0.0,

@@ -9,7 +9,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, Self, TypeVar, cast
@@ -66,7 +66,8 @@ class Workers:
         ours, theirs = context.Pipe()
         threads = max(1, torch.get_num_threads() // self._count)
         process = context.Process(target=_serve, args=(theirs, threads, self._prepare))
-        process.start()
+        with _ignoring_ctrl_c():
+            process.start()
         theirs.close()
         self._processes[ours] = process
 
@@ -82,6 +83,19 @@ class Workers:
             ) from None
         if failure is not None:
             raise LongreachError(failure)
+
+
+@contextmanager
+def _ignoring_ctrl_c() -> Iterator[None]:
+    """A new worker inherits this, so Ctrl-C cannot end its imports with a traceback."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def _serve(pipe: Connection, threads: int, prepare: Callable[[], None] | None) -> None:

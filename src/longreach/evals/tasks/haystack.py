@@ -6,6 +6,7 @@ from itertools import count
 from random import Random
 from textwrap import wrap
 
+from longreach.data import Reading, read_documents
 from longreach.errors import LongreachError
 
 _FILLER = (
@@ -24,6 +25,11 @@ class Haystack:
 
     def __init__(self, sentences: Sequence[str] = _FILLER) -> None:
         self.sentences = sentences
+
+    @classmethod
+    def of_source(cls, source: str | None, reading: Reading) -> "Haystack":
+        """The text of a file, a folder or a glob, or without one the filler."""
+        return cls() if source is None else cls.of_text(read_documents(source, reading))
 
     @classmethod
     def of_text(cls, documents: Iterable[str]) -> "Haystack":

@@ -18,7 +18,7 @@ from longreach.evals.tasks.task import Draft, TextTask
 
 class Passkey(TextTask):
     name: str = "passkey"
-    digits: PositiveInt = 5
+    digits: words.Digits = 5
 
     has_depth: ClassVar[bool] = True
     maps_depths: ClassVar[bool] = True

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from random import Random
 from typing import ClassVar
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt
 
 from longreach.evals.tasks import words
 from longreach.evals.tasks.haystack import Haystack
@@ -21,7 +21,7 @@ from longreach.evals.tasks.task import Draft, TextTask
 
 class Phonebook(TextTask):
     name: str = "phonebook"
-    digits: PositiveInt = 10
+    digits: words.Digits = 10
     examples: NonNegativeInt = 2
 
     has_depth: ClassVar[bool] = True

@@ -35,7 +35,7 @@ class Recall(Task):
             raise LongreachError(f"{pairs} pairs need a length of at least {4 * pairs}")
         keys = rng.sample(range(1, half), pairs)
         values = rng.sample(range(half, self.vocab_size), pairs)
-        # Sampling without replacement: the first to ring of clocks with those rates.
+        # Weighted sampling without replacement: the least of exponential draws at those rates.
         slots = nsmallest(
             pairs, range(length // 2 - pairs), lambda m: rng.expovariate((m + 1) ** -_GAP_POWER)
         )

@@ -35,7 +35,7 @@ class Materials:
 
 
 class Solver(Protocol):
-    """Whatever sits a task: a model, or in tests an oracle."""
+    """What answers a task: a model, or in tests an oracle."""
 
     def complete(self, prompts: Sequence[list[int]], max_tokens: int) -> list[str]:
         """The greedy continuation of each prompt."""

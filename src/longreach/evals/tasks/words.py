@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from random import Random
 from string import ascii_uppercase
-from typing import Literal
+from typing import Annotated, Literal
 from uuid import UUID
+
+from pydantic import Field
 
 from longreach.errors import LongreachError
 
 Spelling = Literal["words", "digits", "uuid"]
+Digits = Annotated[int, Field(ge=1, le=1000)]
 
 _SYLLABLES = [onset + vowel for onset in "bdfgkpqvxz" for vowel in "aeiouy"]
 _ADJECTIVES = """
