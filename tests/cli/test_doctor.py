@@ -30,6 +30,7 @@ def test_wrong_numbers_are_reported(cli, monkeypatch):
 @pytest.mark.parametrize(
     ("module", "name", "broken", "remedy"),
     [
+        (torch.version, "hip", "7.0", "need an NVIDIA GPU"),
         (backend, "find_spec", lambda name: None, "pip install triton"),
         (backend.shutil, "which", lambda name: None, "install gcc"),
         (backend.sysconfig, "get_paths", lambda: {"include": "/absent"}, "install python3-dev"),

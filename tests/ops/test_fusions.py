@@ -10,6 +10,8 @@ from longreach.ops.cross_entropy import chunked, cross_entropy
 from longreach.ops.gate import silu_gate, swiglu
 from longreach.ops.norm import add_norm, rms_norm
 from longreach.ops.replay import replaying
+from longreach.spec import MLP, ModelSpec
+from longreach.testing import random_model
 from tests.models import micro_model
 from tests.ops.scan_cases import TOLERANCE, assert_matches_float64
 
@@ -72,7 +74,7 @@ def test_gates(width, dtype, kernel_device):
 
 
 @dtypes
-@pytest.mark.parametrize(("rows", "vocabulary"), [(130, 11), (3, 9001)])
+@pytest.mark.parametrize(("rows", "vocabulary"), [(129, 11), (3, 9001)])
 def test_cross_entropy_in_chunks(rows, vocabulary, dtype, backend_device, monkeypatch):
     monkeypatch.setitem(chunked.LOGITS_PER_CHUNK, backend_device.type, 1)
     targets, weights = torch.randint(vocabulary, (rows,)), torch.rand(rows)
@@ -98,7 +100,12 @@ def test_replayed_activations_are_freed(kernel_device):
 
 
 def test_replaying_changes_no_gradient(kernel_device):
-    network = micro_model("mamba2").to(kernel_device).network
+    block = {
+        "mixer": {"kind": "mamba2", "heads": 1, "head_dim": 8, "state": 4},
+        "ffn": MLP(hidden=8),
+    }
+    spec = ModelSpec.parse({"width": 8, "vocab_size": 256, "blocks": [block]})
+    network = random_model(spec).to(kernel_device).network
     problem = NextToken().pose(Batch([torch.randint(256, (5,))], [0]), kernel_device)
     weights = [weight for weight in network.parameters() if weight is not network.head_weight]
     expected = torch.autograd.grad(score(network, problem).total, weights)

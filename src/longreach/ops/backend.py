@@ -1,4 +1,4 @@
-"""Chooses between Triton kernels, portable code and the references."""
+"""Chooses between Triton kernels, portable code and the references, and the type they work in."""
 
 import logging
 import os
@@ -32,7 +32,7 @@ def forced(backend: Backend | None) -> Iterator[None]:
 
 
 def pick(tensor: Tensor) -> Backend:
-    """The backend for an operation on `tensor`."""
+    """The backend for an operation on `tensor`. The references run only when they are forced."""
     if _forced is not None:
         return _forced
     if tensor.is_cuda and tensor.dtype != torch.float64 and _triton_runs():
@@ -45,8 +45,8 @@ def triton_obstacle() -> str | None:
     """Why Triton kernels cannot run on this machine's GPU, with the remedy; None if they can."""
     if not torch.cuda.is_available():
         return "torch sees no CUDA device"
-    if torch.cuda.get_device_capability() < (8, 0):
-        return "the kernels need a GPU of compute capability 8.0 or later"
+    if torch.version.hip or torch.cuda.get_device_capability() < (8, 0):
+        return "the kernels need an NVIDIA GPU of compute capability 8.0 or later"
     if find_spec("triton") is None:
         return "Triton is not installed; run `pip install triton`"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
@@ -84,5 +84,6 @@ def compute_dtype(weight: Tensor) -> torch.dtype:
 
 
 def fuses_by_hand(tensor: Tensor) -> bool:
-    """Whether a pointwise operation takes its kernel. The compiler fuses further on its own."""
+    """Whether a pointwise operation takes its kernel. The compiler does better with the formula,
+    which it fuses with its neighbours."""
     return not torch.compiler.is_compiling() and tensor.numel() > 0 and pick(tensor) == "triton"

@@ -22,13 +22,14 @@ from longreach.ops.gpu import (
 )
 from longreach.ops.operators import operator
 
-_CHUNK = 64
-_LANES = 256
-_UNROLL = tl.constexpr(4)
+_CHUNK = 64  # tokens of a program
+_LANES = 256  # channels of a program
+_UNROLL = tl.constexpr(4)  # tokens whose loads are in flight together
 
 
 @triton.jit
 def _taps(weight, bias, c, inside, K: tl.constexpr):
+    """The K weights and the bias of the channels c."""
     taps = ()
     for k in tl.static_range(K):
         taps += (tl.load(weight + c * K + k, inside, 0.0).to(tl.float32),)
@@ -67,6 +68,7 @@ def _load_rows(base, token, end, inside, STRIDE: tl.constexpr):
 
 @triton.jit
 def _slide(window, value, K: tl.constexpr):
+    """Drop the oldest entry, and add `value`."""
     moved = ()
     for k in tl.static_range(1, K):
         moved += (window[k],)
@@ -114,7 +116,8 @@ def _convolve_back(
 ):  # fmt: skip
     """Runs K − 1 tokens past the chunk, since an input's gradient is whole only that much later.
 
-    The weights' and the bias's gradients come per chunk, for the caller to sum.
+    `pending` holds the gradients of the window's inputs so far. Those of the weights and the bias
+    come per chunk, for the caller to sum.
     """
     tiles: tl.constexpr = (C + LANES - 1) // LANES
     chunk = tl.program_id(0) // tiles

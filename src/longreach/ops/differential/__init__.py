@@ -1,4 +1,7 @@
-"""What differential attention does with its two maps."""
+"""What differential attention does with the outputs of its two softmax maps.
+
+out = (1 − λ₀) RMSNorm(first − λ second),    λ = exp(λq₁ · λk₁) − exp(λq₂ · λk₂) + λ₀
+"""
 
 import torch
 from torch import Tensor
@@ -10,7 +13,7 @@ from longreach.ops.norm import rms_norm
 def normed_difference(
     maps: Tensor, lambda_q: Tensor, lambda_k: Tensor, lambda_init: float, gain: Tensor, eps: float
 ) -> Tensor:
-    """(1 − λ₀) RMSNorm(first − λ second), for `maps` (R, G, 2, n, w), as (R, G × n, w)."""
+    """`maps` is (R, G, 2, n, w), λq and λk are (2, w / 2), and the result is (R, G × n, w)."""
     if pick(maps) == "triton" and not torch.is_grad_enabled():
         from longreach.ops.differential.kernel import triton_difference
 

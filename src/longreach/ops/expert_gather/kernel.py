@@ -46,9 +46,10 @@ def _through(
     K: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, GELU: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Forward, this writes `dots`. Backward, x is the output's gradient, and it writes to
-    `gradients` that of each pick's weight, and the factors by which the pick adds x to the gradient
-    of its probed row, and the layer's input to that of its summed row."""
+    """The forward pass writes `dots`. In the backward pass, x is the output's gradient.
+
+    A pick then writes three `gradients`: its weight's, and its factor in either table's gradient.
+    """
     await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     channel = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]

@@ -8,7 +8,10 @@ from longreach.ops.backend import pick
 
 
 def group(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The order that sorts the flattened `keys`, which are below `count`, and each key's bounds."""
+    """The order that sorts the flattened `keys`, which are below `count`, and their bounds.
+
+    Key e fills the places `bounds[e]:bounds[e + 1]` of that order.
+    """
     ordered, order = keys.flatten().int().sort(stable=True)
     edges = torch.arange(count + 1, dtype=torch.int32, device=keys.device)
     return order, torch.searchsorted(ordered, edges)

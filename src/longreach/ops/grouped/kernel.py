@@ -15,7 +15,7 @@ from longreach.ops.operators import operator
 # Height, width and depth of a program's product, and its warps.
 _LARGE_TILE = (128, 128, 64, 8)
 _SMALL_TILE = (32, 64, 64, 4)
-_LARGE_GROUP = 64
+_LARGE_GROUP = 64  # the mean rows of a group from which the large tile pays
 
 
 @triton.jit(do_not_specialize=["groups"])

@@ -1,7 +1,7 @@
 """Product-key retrieval: the k largest of the n² sums α[a] + β[c], without forming them.
 
-With α and β sorted, the sum of the a-th and the c-th largest (counted from 1) is matched by the
-a c sums above and left of it. So the pairs with a c ≤ k, about k ln k, hold the exact answer.
+Take the a-th largest α and the c-th largest β, counted from 1. At least a · c sums are as large as
+theirs. So the pairs with a · c ≤ k, of which there are about k ln k, hold the exact answer.
 """
 
 import torch

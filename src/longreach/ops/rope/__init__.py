@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from longreach.ops.backend import pick
+from longreach.ops.backend import fuses_by_hand
 from longreach.spec.rope import DynamicScaling, Rope
 from longreach.state.step import Rows, Step
 
@@ -51,8 +51,7 @@ class Rotary:
         """x is (T, heads, head_dim), or has only `rows` of the step's tokens."""
         table = self.table(step, x.dtype)
         table = table if rows is None else table[rows.index]
-        # A compiler does better with the formula, which it fuses with its neighbours.
-        if pick(x) == "triton" and not torch.compiler.is_compiling():
+        if fuses_by_hand(x):
             from longreach.ops.rope.kernel import triton_turn
 
             return triton_turn(x, table, 1.0)
