@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import yaml
 
@@ -91,6 +93,14 @@ def test_a_stored_spec_is_a_valid_file(read, name):
 def test_a_file_without_a_width_takes_any_size(read, text):
     for size, count in [(None, 10**6), ("3m", 3 * 10**6), ("1.3b", 13 * 10**8)]:
         assert read(text, size).parameter_count() == pytest.approx(count, rel=0.03)
+
+
+def test_a_stack_that_cannot_stretch_is_told_a_size_that_it_can_have(read):
+    text = "blocks: [{repeat: 4, mixer: {kind: mamba, inner: 4096, rank: 4}}]"
+    with pytest.raises(LongreachError, match="give as the size") as refusal:
+        read(text)
+    nearest = int(re.search(r"shape has ([\d,]+),", str(refusal.value))[1].replace(",", ""))
+    assert read(text, nearest).parameter_count() == nearest
 
 
 def test_omitted_dimensions_follow_the_stated_ones(read):

@@ -55,7 +55,8 @@ def sized(preset: Preset, settings: Settings, size: str | int) -> ModelSpec:
     if abs(spec.parameter_count() / target - 1) > TOLERANCE:
         raise LongreachError(
             f"{preset.name} cannot have {target:,} parameters with a vocabulary of "
-            f"{spec.vocab_size:,}; the nearest shape has {spec.parameter_count():,}"
+            f"{spec.vocab_size:,}; the nearest shape has {spec.parameter_count():,}, "
+            f"which you can give as the size"
         )
     return spec
 
