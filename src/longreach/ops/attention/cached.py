@@ -11,7 +11,7 @@ from torch import Tensor
 
 from longreach.ops.attention.sdpa import fused_attention
 from longreach.ops.backend import pick
-from longreach.ops.compiled import loops_suit, run
+from longreach.ops.compiled import loops_suit
 from longreach.state.step import History, Rows, Sequences, Step
 
 _QUERY_TILE = 256
@@ -61,7 +61,7 @@ def cached_attention(
         lambda: (step.positions if rows is None else step.positions[rows.index]).long(),
     )
     queries = step.sequences if rows is None else rows.sequences
-    if queries.longest <= _FEW_QUERIES and loops_suit(q):
+    if queries.longest <= _FEW_QUERIES and _loops_suit(source, q):
         return _in_place(q, source, step, history, positions, queries, scale)
     if pick(q) != "triton" or q.requires_grad:
         return _by_sequence(q, source, step, history, positions, queries, scale)
@@ -87,16 +87,25 @@ def _in_place(
     asking: Sequences,
     scale: float,
 ) -> Tensor:
-    from longreach.ops.attention import loops
+    from longreach.ops.attention import cpu
 
     (k, held_k), (v, held_v) = source.pairs()
     out = q.new_zeros(*q.shape[:2], v.shape[-1])
-    owners = step.derive(("query owners", len(q)), lambda: asking.locate(len(q))[0])
-    run(
-        loops.attend, q, k, v, held_k, held_v, out, positions, owners, step.sequences.bounds,
+    places = step.derive(
+        ("query places", len(q)), lambda: (positions.int(), asking.locate(len(q))[0].int())
+    )
+    cpu.attend(
+        (v.shape[1], len(q)), q, k, v, held_k, held_v, out, *places, step.sequences.bounds,
         history.lengths, source.table(history), source.window or 0, step.block_size, scale,
+        q.shape[1] // v.shape[1],
     )  # fmt: skip
     return out
+
+
+def _loops_suit(source: KeyValues, *others: Tensor) -> bool:
+    """These loops have no gradients."""
+    tensors = source.keys, source.values, source.cached_keys, source.cached_values
+    return not torch.is_grad_enabled() and loops_suit(*tensors, *others)
 
 
 def _by_sequence(
@@ -148,11 +157,11 @@ def commit(source: KeyValues, step: Step) -> None:
         (k, held_k), (v, held_v) = source.pairs()
         paged_commit(k, v, held_k, held_v, *layout)
         return
-    if loops_suit(source.keys):
-        from longreach.ops.attention import loops
+    if _loops_suit(source):
+        from longreach.ops.attention import cpu
 
         for new, held in source.pairs():
-            run(loops.commit, new.flatten(1), held.flatten(2), *layout)
+            cpu.commit((new.shape[1], len(table)), new, held, *layout)
         return
     owner, offset = step.sequences.locate(step.tokens)
     to_go = history.keep[owner] - offset

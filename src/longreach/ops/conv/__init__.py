@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from longreach.ops.backend import pick
+from longreach.ops.compiled import loops_suit
 from longreach.ops.conv.portable import portable_conv
 from longreach.ops.conv.reference import reference_conv
 from longreach.state.step import Sequences
@@ -22,5 +23,9 @@ def causal_conv(
         return triton_conv(x, weight, bias, tail, sequences.bounds)
     if tail is None:
         tail = x.new_zeros(sequences.count, weight.shape[1] - 1, x.shape[1])
+    if loops_suit(x, weight, bias, tail):
+        from longreach.ops.conv.cpu import cpu_conv
+
+        return cpu_conv(x, weight, bias, tail, sequences.bounds)
     convolve = reference_conv if backend == "reference" else portable_conv
     return convolve(x, weight, bias, tail, sequences)

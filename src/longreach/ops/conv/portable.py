@@ -1,6 +1,4 @@
-"""The causal convolution as one depthwise convolution over all sequences, tails between them."""
-
-from typing import Any
+"""The causal convolution in plain torch: all sequences in one row, each after its tail."""
 
 import torch
 from torch import Tensor
@@ -30,29 +28,9 @@ def portable_conv(
 
 
 def _depthwise(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    y = _Depthwise.apply(rows, weight.to(rows.dtype))
-    return y if bias is None else y + bias.to(y.dtype)
-
-
-class _Depthwise(torch.autograd.Function):
-    """Convolves (b, L, C) along L as a few shifted products, since the backward pass of torch's
-    depthwise convolution is slow on a CPU."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
-        taps = weight.T.contiguous()
-        ctx.save_for_backward(rows, taps)
-        length = rows.shape[1] - len(taps) + 1
-        y = precise(rows[:, :length]) * taps[0]
-        for k in range(1, len(taps)):
-            y.addcmul_(rows[:, k : k + length], taps[k])
-        return y.to(rows.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
-        (rows, taps), dy = ctx.saved_tensors, precise(gradients[0])
-        drows, dtaps = dy.new_zeros(rows.shape), []
-        for k, tap in enumerate(taps):
-            drows[:, k : k + dy.shape[1]].addcmul_(dy, tap)
-            dtaps.append((dy * rows[:, k : k + dy.shape[1]]).sum((0, 1)))
-        return drows, torch.stack(dtaps, dim=1)
+    """Convolves (b, L, C) along L, as shifted products summed in at least fp32."""
+    wide, length = precise(rows), rows.shape[1] - weight.shape[1] + 1
+    y = wide.new_zeros(()) if bias is None else bias
+    for k, tap in enumerate(weight.T.contiguous()):
+        y = y + wide[:, k : k + length] * tap
+    return y.to(rows.dtype)

@@ -1,21 +1,28 @@
-"""The fused steps on a CPU: the same operations as `kernels`, a direction at a time."""
+"""The fused steps on a CPU: the loops of training, a direction at a time, in place on the slots."""
+
+import math
 
 from torch import Tensor
 
-from longreach.ops.compiled import run
-from longreach.ops.fused import loops
+from longreach.ops.compiled.arrays import Floats
+from longreach.ops.compiled.launching import loop, vectors_in
+from longreach.ops.compiled.maths import exp
+from longreach.ops.compiled.vectors import LANES
+from longreach.ops.conv import cpu as conv
+from longreach.ops.gate.cpu import gate_into
+from longreach.ops.norm.cpu import rms_norm_into
+from longreach.ops.scans import cpu as scan
 
 
 def convolve(
     x: Tensor, weights: list[Tensor], biases: list[Tensor], tails: Tensor,
     bounds: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
 ) -> Tensor:  # fmt: skip
-    out = _by_direction(x, x.shape[2])
+    out = x.new_empty(x.shape)
     for d, weight in enumerate(weights):
-        bias = biases[d] if biases else weight.new_zeros(len(weight))
-        layout = bounds, slots, keep, d * block_size
-        run(loops.convolve, *_in_rows(x[:, d]), out[d], weight, bias, tails, *layout)
-    return out.transpose(0, 1)
+        bias = biases[d] if biases else None
+        conv.advance(x[:, d], weight, bias, out[:, d], tails, bounds, slots, keep, d * block_size)
+    return out
 
 
 def mamba(
@@ -23,13 +30,14 @@ def mamba(
     dt_bias: list[Tensor], A_log: list[Tensor], D: list[Tensor], states: Tensor,
     bounds: Tensor, slots: Tensor, keep: Tensor, block_size: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    gated, memory = _by_direction(u, u.shape[2]), _by_direction(u, u.shape[2])
+    gated, memory = u.new_empty(u.shape), u.new_empty(u.shape)
     for d in range(len(D)):
-        run(
-            loops.mamba, u[:, d], *_in_rows(z[:, d]), delta[d], B[d], C[d], gated[d], memory[d],
-            dt_bias[d], A_log[d], D[d], states, bounds, slots, keep, d * block_size,
+        scan.advance(
+            u[:, d], delta[d], _rates(A_log[d]), B[d], C[d], D[d], dt_bias[d], True, (0, math.inf),
+            memory[:, d], states, bounds, slots, keep, d * block_size,
         )  # fmt: skip
-    return gated.transpose(0, 1), memory.transpose(0, 1)
+        gate_into(z[:, d], memory[:, d], gated[:, d])
+    return gated, memory
 
 
 def mamba2(
@@ -39,27 +47,29 @@ def mamba2(
     dt_min: float, dt_max: float, norm_groups: int, eps: float,
     bounds: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    inner, layout = gains[0].shape[0], (bounds, slots, keep)
-    inputs = projected[..., inner : inner + tails.shape[2]]
+    (_, heads, head_dim, size), width = states.shape, tails.shape[2]
+    inner, layout = heads * head_dim, (bounds, slots, keep)
+    z, inputs, delta = projected.split([inner, width, heads], dim=2)
     convolved = convolve(inputs, weights, biases, tails, *layout, block_size, longest)
-    out, memory = _by_direction(projected, inner), _by_direction(projected, inner)
+    x = convolved[..., :inner].unflatten(2, (heads, head_dim))
+    B, C = convolved[..., inner:].unflatten(2, (2, -1, size)).unbind(2)
+    out, memory = z.new_empty(z.shape), z.new_empty(z.shape)
     for d, gain in enumerate(gains):
-        run(
-            loops.mamba2, projected[:, d], convolved[:, d], out[d], memory[d],
-            dt_bias[d], A_log[d], D[d], states, dt_min, dt_max, gain, norm_groups, eps,
-            *layout, d * block_size,
+        scan.advance(
+            x[:, d], delta[:, d], _rates(A_log[d]), B[:, d], C[:, d], D[d], dt_bias[d], True,
+            (dt_min, dt_max), memory.view(x.shape)[:, d], states, *layout, d * block_size,
         )  # fmt: skip
-    return out.transpose(0, 1), memory.transpose(0, 1)
+        rms_norm_into(memory[:, d], z[:, d], gain, eps, norm_groups, out[:, d])
+    return out, memory
 
 
-def _in_rows(part: Tensor) -> tuple[Tensor, int]:
-    """The whole rows that `part` was cut from, and its first column in them, to spare a copy."""
-    width, offset = part.stride(0), int(part.storage_offset())
-    if part.is_contiguous() or part.stride(1) != 1 or offset + part.shape[1] > width:
-        return part, 0
-    return part.as_strided((len(part), width), (width, 1), 0), offset
+@loop
+def _negative_exp(part: int, _: int, x: Floats, y: Floats) -> None:
+    y[part * LANES :] = -exp(x[part * LANES :])
 
 
-def _by_direction(like: Tensor, channels: int) -> Tensor:
-    """Room for each direction's rows, which the loops need contiguous."""
-    return like.new_empty(like.shape[1], like.shape[0], channels)
+def _rates(A_log: Tensor) -> Tensor:
+    """A = −exp(A_log). As a loop, a replay runs it without coming back to Python."""
+    A = A_log.new_empty(A_log.shape)
+    _negative_exp((vectors_in(A.numel()), 1), A_log.reshape(-1), A.view(-1))
+    return A

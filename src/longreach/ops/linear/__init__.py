@@ -5,10 +5,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from longreach.ops.backend import compute_dtype, pick
-from longreach.ops.compiled import loops_suit, run
+from longreach.ops.compiled import loops_suit
 
 _WIDEST = 2**15  # The kernel holds whole rows of the weight in registers.
-_LEAST_STREAMED = 2**16  # For fewer weights, calling a loop costs more than it saves.
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -20,10 +19,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         from longreach.ops.linear.kernel import triton_row_product
 
         return triton_row_product(x.contiguous(), weight, bias)
-    if weight.numel() >= _LEAST_STREAMED and loops_suit(x):
-        from longreach.ops.linear import loops
+    if loops_suit(x, weight, bias):
+        from longreach.ops.linear.cpu import cpu_row_product
 
-        out = x.new_empty(*x.shape[:-1], weight.shape[0])
-        run(loops.row_product, x.reshape(-1), weight, out.view(-1))
-        return out if bias is None else out.add_(bias)
+        return cpu_row_product(x, weight, bias)
     return F.linear(x, weight, bias)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from longreach.ops.backend import fuses_by_hand
-from longreach.ops.compiled import loops_suit, run
+from longreach.ops.compiled import loops_suit
 from longreach.ops.norm.reference import reference_add_norm, reference_rms_norm
 
 
@@ -19,12 +19,10 @@ def add_norm(
 
     With a bias the norm is LayerNorm, and RMSNorm without.
     """
-    if update is not None and loops_suit(weight):
-        from longreach.ops.norm import loops
+    if loops_suit(residual, update, weight, bias):
+        from longreach.ops.norm.cpu import cpu_add_norm
 
-        normed, total = residual.new_empty(residual.shape), residual.new_empty(residual.shape)
-        run(loops.add_norm, residual, update, float(multiplier), weight, bias, eps, normed, total)
-        return normed, total
+        return cpu_add_norm(residual, update, multiplier, weight, bias, eps)
     if not fuses_by_hand(residual):
         return reference_add_norm(residual, update, multiplier, weight, bias, eps)
     from longreach.ops.norm.kernel import triton_add_norm
@@ -36,6 +34,10 @@ def rms_norm(
     x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None, groups: int = 1
 ) -> Tensor:
     """RMSNorm(x ⊙ SiLU(gate)) over each of `groups` equal runs of the last axis."""
+    if loops_suit(x, weight, gate):
+        from longreach.ops.norm.cpu import cpu_rms_norm
+
+        return cpu_rms_norm(x, weight, eps, gate, groups)
     if not fuses_by_hand(x):
         return reference_rms_norm(x, weight, eps, gate, groups)
     from longreach.ops.norm.kernel import triton_rms_norm

@@ -5,7 +5,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from longreach.ops.backend import pick, precise
-from longreach.ops.selective_scan.cpu import cpu_selective_scan
 from longreach.ops.selective_scan.reference import reference_selective_scan
 from longreach.state.step import Sequences
 
@@ -37,14 +36,14 @@ def packed_selective_scan(
     with torch.autocast(u.device.type, enabled=False):
         wide = precise(u)
         dt, A, B, C = (tensor.to(wide.dtype) for tensor in (dt, A, B, C))
-        if dt_bias is not None:
-            dt = dt + dt_bias.to(wide.dtype)
-        dt = F.softplus(dt) if softplus else dt
+        D, dt_bias = (None if t is None else t.to(wide.dtype) for t in (D, dt_bias))
         state = wide.new_zeros(sequences.count, *A.shape) if state is None else state.to(wide.dtype)
-        if backend == "portable" and u.is_cpu:
-            y, state = cpu_selective_scan(wide, dt, A, B, C, state, sequences.bounds)
-        else:
-            y, state = reference_selective_scan(wide, dt, A, B, C, state, sequences)
-        if D is not None:
-            y = torch.addcmul(y, wide, D.to(wide.dtype))
-        return y.to(u.dtype), state
+        if backend == "portable" and wide.is_cpu and wide.dtype == torch.float32:
+            from longreach.ops.scans.cpu import cpu_scan
+
+            y, state = cpu_scan(wide, dt, A, B, C, D, dt_bias, state, sequences.bounds, softplus)
+            return y.to(u.dtype), state
+        dt = dt if dt_bias is None else dt + dt_bias
+        dt = F.softplus(dt) if softplus else dt
+        y, state = reference_selective_scan(wide, dt, A, B, C, state, sequences)
+        return (y if D is None else torch.addcmul(y, wide, D)).to(u.dtype), state

@@ -35,11 +35,14 @@ def packed_ssd(
     with torch.autocast(x.device.type, enabled=False):
         wide = precise(x)
         dt, A, B, C = (tensor.to(wide.dtype) for tensor in (dt, A, B, C))
-        if state is None:
-            state = wide.new_zeros(sequences.count, *x.shape[1:], B.shape[-1])
+        D = None if D is None else D.to(wide.dtype)
+        shape = sequences.count, *x.shape[1:], B.shape[-1]
+        state = wide.new_zeros(shape) if state is None else state.to(wide.dtype)
+        if backend == "portable" and wide.is_cpu and wide.dtype == torch.float32:
+            from longreach.ops.scans.cpu import cpu_scan
+
+            y, state = cpu_scan(wide, dt, A, B, C, D, None, state, sequences.bounds, softplus)
+            return y.to(x.dtype), state
         scan = reference_ssd if backend == "reference" else chunked_ssd
-        dt = F.softplus(dt) if softplus else dt
-        y, state = scan(wide, dt, A, B, C, state.to(wide.dtype), sequences)
-        if D is not None:
-            y = torch.addcmul(y, wide, D.to(wide.dtype)[:, None])
-        return y.to(x.dtype), state
+        y, state = scan(wide, F.softplus(dt) if softplus else dt, A, B, C, state, sequences)
+        return (y if D is None else torch.addcmul(y, wide, D[:, None])).to(x.dtype), state

@@ -1,0 +1,213 @@
+"""Both scans' loops for the CPU. For each head, with a state S of (P, N):
+
+    Sₜ = exp(Δₜ A) ⊙ Sₜ₋₁ + (Δₜ ⊙ xₜ) Bₜᵀ        x, Δ, y: (T, H, P);  A: (H, P, N)
+    yₜ = Sₜ Cₜ + D ⊙ xₜ                          B, C: (T, G, N);  D: (H, P)
+
+Mamba-1 is one head. In Mamba-2, Δ and A are `per_head`, so a token needs a single exponential.
+
+A task walks the tokens with sixteen channels of the state, which stay in the first-level cache as
+tiles: `h[k, j]` holds channel j's state from entry 16k on. Channels and entries past the end are
+zeros throughout.
+"""
+
+from longreach.ops.compiled.arrays import Floats, Ints, Tile, Tiles, new_tile, prefetch, totals
+from longreach.ops.compiled.launching import called, loop
+from longreach.ops.compiled.maths import exp, sigmoid, softplus
+from longreach.ops.compiled.vectors import LANES, splat, where
+
+SPAN = LANES
+"""The backward pass keeps one state for this many tokens, and makes those between them again."""
+RUN = 8
+"""The vectors of channels that one task of the backward pass takes, and sums dB and dC over."""
+_ROWS = 4  # The channels whose running sums fit in AVX2's registers together.
+_AHEAD = 4  # Successive tokens lie too far apart for the CPU to fetch them unasked.
+
+
+@called
+def _load(source: Floats, first: int, tiles: Tiles) -> None:
+    """Sixteen rows of a (P, N) tensor, from `first` on."""
+    for j in range(LANES):
+        for n in range(0, source.shape[1], LANES):
+            tiles[n // LANES, j] = source[first + j, n:] if first + j < len(source) else splat(0)
+
+
+@called
+def _store(tiles: Tiles, target: Floats, first: int) -> None:
+    for j in range(LANES):
+        if first + j < len(target):
+            for n in range(0, target.shape[1], LANES):
+                target[first + j, n:] = tiles[n // LANES, j]
+
+
+@called
+def _clear(tiles: Tiles, count: int) -> None:
+    for k in range(count):
+        for j in range(LANES):
+            tiles[k, j] = 0
+
+
+@loop
+def forward(
+    block: int, s: int,
+    x: Floats, dt: Floats, A: Floats, B: Floats, C: Floats, D: Floats, dt_bias: Floats,
+    per_head: bool, dt_softplus: bool, dt_min: float, dt_max: float,
+    y: Floats, states: Floats, bounds: Ints, slots: Ints, keep: Ints, reverse_block: int,
+    h: Tiles, rates: Tiles,
+) -> None:  # fmt: skip
+    """Starts from the sequence's slot, and leaves there the state reached at `keep`.
+
+    With a `reverse_block`, each block of that length is instead scanned backwards from zeros.
+    """
+    blocks, tiles = -(-x.shape[2] // LANES), -(-B.shape[2] // LANES)
+    head, first = block // blocks, block % blocks * LANES
+    group, length = head // (x.shape[1] // B.shape[1]), bounds[s + 1] - bounds[s]
+    state, token, read, sums = states[slots[s], head, ...], new_tile(), new_tile(), new_tile()
+    skip, offset = D[head, first:], dt_bias[head, first:]
+    _load(state, first, h)
+    if not per_head:
+        _load(A[head, ...], first, rates)
+    for i in range(length):
+        t = bounds[s] + (length - 1 - i if reverse_block else i)
+        if reverse_block and (i == 0 or (length - i) % reverse_block == 0):
+            _clear(h, tiles)
+        ahead = t - _AHEAD if reverse_block else t + _AHEAD, head, first
+        prefetch(x, ahead)
+        prefetch(dt, ahead)
+        prefetch(y, ahead)
+        step = splat(dt[t, head, 0] + offset[0]) if per_head else dt[t, head, first:] + offset
+        if dt_softplus:
+            step = softplus(step)
+            step = where(step < dt_min, dt_min, where(step > dt_max, dt_max, step))
+        x_t = x[t, head, first:]
+        token[0], token[1] = exp(step * A[head, 0, 0]) if per_head else step, step * x_t
+        for rows in range(0, LANES, _ROWS):
+            for r in range(_ROWS):
+                read[r] = 0
+            for k in range(tiles):
+                b, c = B[t, group, k * LANES :], C[t, group, k * LANES :]
+                if per_head:
+                    for r in range(_ROWS):
+                        j = rows + r
+                        h[k, j] = token[0, 0] * h[k, j] + token[1, j] * b
+                        read[r] += h[k, j] * c
+                else:
+                    for r in range(_ROWS):
+                        j = rows + r
+                        h[k, j] = exp(token[0, j] * rates[k, j]) * h[k, j] + token[1, j] * b
+                        read[r] += h[k, j] * c
+            for r in range(_ROWS):
+                sums[rows + r] = read[r]
+        y[t, head, first:] = totals(sums) + skip * x_t
+        if i + 1 == keep[s] and not reverse_block:
+            _store(h, state, first)
+
+
+@called
+def _replay(
+    mark: Tile, steps: Tile, written: Tile, shared: Tile, rates: Tile, per_head: bool,
+    B: Floats, start: int, count: int, group: int, n: int, trail: Tiles, decays: Tiles,
+) -> None:  # fmt: skip
+    """Walks one tile from `mark` over a span. `trail[i]` becomes its state before token i."""
+    for j in range(LANES):
+        trail[0, j] = mark[j]
+    for i in range(count):
+        b = B[start + i, group, n:]
+        if per_head:
+            decay = shared[i]
+            for j in range(LANES):
+                trail[i + 1, j] = decay * trail[i, j] + written[i, j] * b
+        else:
+            for j in range(LANES):
+                decay = decays[i, j] = exp(steps[i, j] * rates[j])
+                trail[i + 1, j] = decay * trail[i, j] + written[i, j] * b
+
+
+@loop
+def backward(
+    run: int, s: int,
+    x: Floats, dt: Floats, A: Floats, B: Floats, C: Floats, D: Floats, dt_bias: Floats,
+    per_head: bool, dt_softplus: bool, states: Floats, bounds: Ints, dy: Floats,
+    dx: Floats, ddt: Floats, dA: Floats, dB: Floats, dC: Floats, dD: Floats, dstates: Floats,
+    marks: Tiles, rates: Tiles, drates: Tiles, dh: Tiles, trail: Tiles, decays: Tiles,
+) -> None:  # fmt: skip
+    """Takes `dstates` from the sequence's end to its start, and writes the gradients on the way.
+
+    The caller sums dA and dD over sequences, and dB and dC, which start as zeros, over a group's
+    runs. With `per_head`, only the sums of ddt and dA over a head's entries mean anything.
+    """
+    blocks, tiles = -(-x.shape[2] // LANES), -(-B.shape[2] // LANES)
+    in_group, runs = blocks * x.shape[1] // B.shape[1], len(dB) // B.shape[1]
+    group, spans = run // runs, -(-(bounds[s + 1] - bounds[s]) // SPAN)
+    # A span's tokens, one in each vector.
+    xs, raw, steps, written, shared = new_tile(), new_tile(), new_tile(), new_tile(), new_tile()
+    dys, dwritten, dsteps = new_tile(), new_tile(), new_tile()
+    reads, fades = new_tile(), new_tile()
+    for member in range(run % runs * RUN, min(run % runs * RUN + RUN, in_group)):
+        block = group * in_group + member
+        head, first = block // blocks, block % blocks * LANES
+        skip, offset, dskip = D[head, first:], dt_bias[head, first:], splat(0)
+        _load(states[s, head, ...], first, marks)
+        _load(dstates[s, head, ...], first, dh)
+        _clear(drates, tiles)
+        if not per_head:
+            _load(A[head, ...], first, rates)
+        # Out to the last span, marking the state at the start of each, and then back.
+        for turn in range(1 - spans, spans):
+            span = spans - 1 - abs(turn)
+            start = bounds[s] + span * SPAN
+            count = min(SPAN, bounds[s + 1] - start)
+            for i in range(count):
+                t = start + i
+                xs[i] = x[t, head, first:]
+                raw[i] = (
+                    splat(dt[t, head, 0] + offset[0]) if per_head else dt[t, head, first:] + offset
+                )
+                if turn >= 0:
+                    dys[i] = dy[t, head, first:]
+            for i in range(count):
+                steps[i] = softplus(raw[i]) if dt_softplus else raw[i]
+                written[i], dwritten[i], dsteps[i] = steps[i] * xs[i], 0, 0
+                if per_head:
+                    shared[i] = exp(steps[i] * A[head, 0, 0])
+            for k in range(tiles):
+                n = k * LANES
+                _replay(
+                    marks[span * tiles + k], steps, written, shared, rates[k], per_head,
+                    B, start, count, group, n, trail, decays,
+                )  # fmt: skip
+                if turn < 0:
+                    for j in range(LANES):
+                        marks[(span + 1) * tiles + k, j] = trail[SPAN, j]
+                    continue
+                for i in range(count - 1, -1, -1):
+                    t = start + i
+                    b, c, db, dc = B[t, group, n:], C[t, group, n:], splat(0), splat(0)
+                    if per_head:
+                        decay, dlog = shared[i], splat(0)
+                        for j in range(LANES):
+                            g = dh[k, j] + dys[i, j] * c
+                            db, dc = db + g * written[i, j], dc + dys[i, j] * trail[i + 1, j]
+                            dlog += g * trail[i, j]
+                            reads[j], dh[k, j] = g * b, g * decay
+                        drates[0, 0] += dlog * decay * steps[i]
+                        dsteps[i] += dlog * decay * A[head, 0, 0]
+                    else:
+                        for j in range(LANES):
+                            g = dh[k, j] + dys[i, j] * c
+                            db, dc = db + g * written[i, j], dc + dys[i, j] * trail[i + 1, j]
+                            reads[j], dh[k, j] = g * b, g * decays[i, j]
+                            dlog = dh[k, j] * trail[i, j]
+                            drates[k, j] += dlog * steps[i, j]
+                            fades[j] = dlog * rates[k, j]
+                        dsteps[i] += totals(fades)
+                    dwritten[i] += totals(reads)
+                    dB[run, t, n:] += db
+                    dC[run, t, n:] += dc
+            for i in range(count if turn >= 0 else 0):
+                dstep = dsteps[i] + dwritten[i] * xs[i]
+                ddt[start + i, head, first:] = dstep * sigmoid(raw[i]) if dt_softplus else dstep
+                dx[start + i, head, first:] = dwritten[i] * steps[i] + dys[i] * skip
+                dskip += dys[i] * xs[i]
+        dD[s, head, first:] = dskip
+        _store(drates, dA[s, head, ...], first)
+        _store(dh, dstates[s, head, ...], first)

@@ -1,0 +1,165 @@
+"""The CPU's loops: their language, their threads, and the operations that no other file covers."""
+
+import os
+import subprocess
+import sys
+
+import numba.core.caching
+import pytest
+import torch
+from torch.nn import functional as F
+
+from longreach import ops
+from longreach.ops.compiled import launching
+from longreach.ops.compiled.arrays import Floats
+from longreach.ops.compiled.launching import loop, vectors_in
+from longreach.ops.compiled.maths import exp, sigmoid, softplus
+from longreach.ops.compiled.vectors import LANES
+from longreach.ops.conv import causal_conv
+from longreach.ops.gate import silu_gate, swiglu
+from longreach.ops.linear import linear
+from longreach.ops.norm import add_norm, rms_norm
+from longreach.state import Sequences
+from longreach.testing import assert_close
+from tests.ops.scan_cases import (
+    SCANS,
+    assert_matches_float64,
+    check_scan,
+    results,
+    selective_inputs,
+    ssd_inputs,
+)
+
+
+def random(**shapes):
+    return {name: torch.randn(shape) for name, shape in shapes.items()}
+
+
+@loop
+def functions(part: int, _: int, x: Floats, y: Floats):
+    c = part * LANES
+    y[0, c:], y[1, c:], y[2, c:] = exp(x[c:]), sigmoid(x[c:]), softplus(x[c:])
+
+
+def evaluate(x):
+    y = torch.empty(3, len(x))
+    functions((vectors_in(len(x)), 1), x, y)
+    return y
+
+
+@pytest.mark.parametrize(("limit", "tolerance"), [(2, 5e-7), (59, 5e-6)])
+def test_exponentials_are_as_good_as_their_fp32_arguments(limit, tolerance):
+    x = torch.linspace(-limit, limit, 10_001).double()
+    expected = torch.stack([x.exp(), x.sigmoid(), x.exp().log1p()])
+    torch.testing.assert_close(evaluate(x.float()).double(), expected, rtol=tolerance, atol=0)
+
+
+def test_exponentials_at_the_extremes():
+    powers, sigmoids, softened = evaluate(torch.tensor([0, -70, -torch.inf, 1e30, torch.nan]))
+    assert powers[:3].tolist() == [1, 0, 0] and sigmoids[3] == 1 and softened[3] == 1e30
+    assert powers[4].isnan() and sigmoids[4].isnan() and softened[4].isnan()
+
+
+def test_any_strides_are_followed_and_nothing_is_written_past_the_end():
+    x, room = torch.randn(21, 2)[:, 1], torch.full((32, 3), 7.0)
+    functions((2, 1), x, room[:21].T)
+    assert torch.equal(room[:21].T, evaluate(x.contiguous())) and (room[21:] == 7).all()
+
+
+def test_a_tensor_of_another_type_is_refused():
+    with pytest.raises(TypeError, match=r"expected torch\.float32 on the CPU, got torch\.float16"):
+        evaluate(torch.zeros(4, dtype=torch.float16))
+
+
+def test_loops_run_where_nothing_can_be_cached(monkeypatch, caplog):
+    def double(row: int, _: int, x: Floats):
+        x[row, 0:] *= 2
+
+    monkeypatch.setattr(numba.core.caching.CacheImpl, "_locator_classes", [])
+    monkeypatch.setattr(launching, "_can_cache", launching._can_cache.__wrapped__)
+    x = torch.ones(2, 3)
+    loop(double)((2, 1), x)
+    assert (x == 2).all() and "set NUMBA_CACHE_DIR" in caplog.text
+
+
+THREADS = """
+import torch
+from longreach import ops
+from tests.ops.scan_cases import results, ssd_inputs
+
+inputs, found = ssd_inputs([20, 3, 40], heads=9), []
+for threads in (2, 1):
+    torch.set_num_threads(threads)
+    bounds = torch.tensor([0, 20, 23, 63])
+    found.append(results(ops.ssd, inputs, dt_softplus=True, cu_seqlens=bounds))
+    assert torch.get_num_threads() == threads
+assert all(torch.equal(found[0][name], found[1][name]) for name in found[0])
+"""
+
+
+def test_threads_change_no_bit_and_stay_as_many_as_were_asked_for(pytestconfig):
+    environment = os.environ | {"NUMBA_NUM_THREADS": "3"}
+    command = [sys.executable, "-c", THREADS]
+    subprocess.run(command, check=True, env=environment, cwd=pytestconfig.rootpath)
+
+
+@pytest.mark.parametrize(
+    ("scan", "inputs"),
+    [
+        (ops.ssd, lambda lengths: ssd_inputs(lengths, heads=6, head_dim=40, groups=2, state=20)),
+        (ops.selective_scan, lambda lengths: selective_inputs(lengths, width=150, state=20)),
+    ],
+    ids=SCANS,
+)
+def test_a_scan_sums_its_gradients_over_several_tasks(scan, inputs):
+    check_scan(scan, inputs([33, 16]), [33, 16], "cpu")
+
+
+@pytest.mark.parametrize(("scan", "make"), SCANS.values(), ids=SCANS)
+def test_a_scan_compiles_into_one_graph(scan, make):
+    inputs = make([9])
+    compiled = torch.compile(scan, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(
+        results(compiled, inputs, dt_softplus=True), results(scan, inputs, dt_softplus=True)
+    )
+
+
+@pytest.mark.parametrize("lengths", [[1, 3, 0, 65], [40, 40]], ids=str)
+def test_other_types_and_devices_have_plain_torch(lengths):
+    """float64 takes the paths that a GPU without Triton does."""
+
+    def convolve(**inputs):
+        return causal_conv(**inputs, sequences=Sequences.of_lengths(lengths, "cpu"))
+
+    convolved = random(x=(sum(lengths), 5), weight=(5, 4), bias=5, tail=(len(lengths), 3, 5))
+    scanned = ssd_inputs(lengths, heads=4, groups=2)
+    options = {"dt_softplus": True, "cu_seqlens": torch.tensor([0, *lengths]).cumsum(0)}
+    for function, inputs, settings in (convolve, convolved, {}), (ops.ssd, scanned, options):
+        exact = {name: tensor.double() for name, tensor in inputs.items()}
+        assert_matches_float64(function, exact, "cpu", 1e-10, **settings)
+
+
+@pytest.mark.parametrize("absent", [(), ("bias",), ("update",), ("bias", "update")], ids=str)
+def test_residual_sum_and_norm(absent):
+    inputs = random(weight=20, bias=20, update=(37, 20)) | {"residual": torch.randn(37, 20) + 3}
+    inputs = {name: tensor for name, tensor in inputs.items() if name not in absent}
+    options = dict.fromkeys(absent) | {"multiplier": 0.3, "eps": 1e-5}
+    assert_matches_float64(add_norm, inputs, "cpu", 1e-5, **options)
+
+
+@pytest.mark.parametrize(("gated", "groups"), [(True, 3), (False, 1)])
+def test_gated_norm_by_groups(gated, groups):
+    inputs = random(x=(20, 2, 57), weight=57, **{"gate": (20, 2, 57)} if gated else {})
+    assert_matches_float64(rms_norm, inputs, "cpu", 1e-5, eps=1e-5, groups=groups)
+
+
+def test_gates():
+    assert_matches_float64(silu_gate, random(x=(9, 37), gate=(9, 37)), "cpu", 1e-5)
+    assert_matches_float64(swiglu, random(gate_and_x=(9, 74)), "cpu", 1e-5)
+
+
+@pytest.mark.parametrize(("rows", "columns", "biased"), [(1, 1, False), (37, 50, True)])
+@torch.no_grad()
+def test_one_row_times_a_matrix(rows, columns, biased):
+    inputs = [torch.randn(1, columns), torch.randn(rows, columns), torch.randn(rows)][: 2 + biased]
+    assert_close(linear(*inputs), F.linear(*(t.double() for t in inputs)), "y", 1e-6)
