@@ -95,7 +95,7 @@ _PROBES = [
         lambda x, weight, bias: causal_conv(x, weight, bias, None, _packed(x)),
     ),
     _Probe("causal attention", "SDPA, cuDNN first", "SDPA", _HEADS, _attention(None)),
-    _Probe("masked attention", "FlexAttention", "SDPA by tiles", _HEADS, _attention(32)),
+    _Probe("masked attention", "Triton", "SDPA by tiles", _HEADS, _attention(32)),
     _Probe("cached attention", "Triton", "SDPA, numba for decoding", _HEADS, _cached_attention),
     _Probe(
         "norm", "Triton", "torch", [(_TOKENS, 64), (64,), (_TOKENS, 64)],

@@ -7,6 +7,7 @@ from longreach.ops.attention import KeyValues, attend
 from longreach.ops.backend import forced
 from longreach.state import Sequences, Step
 from longreach.testing import assert_close
+from tests.ops.cards import on_every_card
 from tests.ops.scan_cases import TOLERANCE, assert_matches_float64
 
 
@@ -33,24 +34,53 @@ def test_a_query_sees_its_block_and_the_window_before_it(window, block, seen_by_
     assert_close(weights, expected, "weights")
 
 
+LAYOUTS = [
+    {"lengths": [300, 300]},
+    {"lengths": [1, 400, 199]},
+    {"lengths": [1, 400, 199], "window": 150},
+    {"lengths": [599, 1], "block": 4},
+    {"lengths": [20, 280], "block": 4, "streams": 2},
+]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_masks_over_several_tiles_match_float64(layout):
+    assert_matches_float64(attention, heads(600), "cpu", TOLERANCE[torch.float32], **layout)
+
+
 @pytest.mark.parametrize(
-    ("device", "dtype"),
-    [("cpu", torch.float32), pytest.param("cuda", torch.bfloat16, marks=pytest.mark.gpu)],
-    ids=str,
-)
-@pytest.mark.parametrize(
-    "layout",
+    ("layout", "shapes"),
     [
-        {"lengths": [300, 300]},
-        {"lengths": [1, 400, 199]},
-        {"lengths": [1, 400, 199], "window": 150},
-        {"lengths": [599, 1], "block": 4},
-        {"lengths": [20, 280], "block": 4, "streams": 2},
+        ({"lengths": [1, 270], "window": 260}, [(1, 16)] * 3),
+        ({"lengths": [3, 137], "window": 5}, [(2, 12), (1, 12), (1, 12)]),
+        ({"lengths": [8, 28], "block": 4, "streams": 2}, [(4, 16), (2, 16), (1, 32)]),
+    ],
+    ids=["wide window", "narrow window", "differential heads in two streams"],
+)
+def test_the_flash_kernels_match_float64(layout, shapes, kernel_device):
+    tokens = sum(layout["lengths"]) * layout.get("streams", 1)
+    inputs = {name: torch.randn(tokens, *shape) for name, shape in zip("qkv", shapes, strict=True)}
+    assert_matches_float64(attention, inputs, kernel_device, TOLERANCE[torch.float32], **layout)
+
+
+@pytest.mark.gpu
+@on_every_card
+@pytest.mark.parametrize(
+    ("dtype", "width", "value_width"),
+    [
+        (torch.bfloat16, 128, 128),
+        (torch.bfloat16, 64, 128),
+        (torch.float16, 32, 32),
+        (torch.bfloat16, 128, 256),
+        (torch.float32, 64, 64),
+        (torch.float32, 128, 256),
     ],
     ids=str,
 )
-def test_masks_over_several_tiles_match_float64(layout, device, dtype):
-    assert_matches_float64(attention, heads(600, dtype), device, TOLERANCE[dtype], **layout)
+def test_every_flash_tile_is_right_on_the_gpu(dtype, width, value_width):
+    inputs = heads(600, dtype, width) | {"v": torch.randn(600, 2, value_width).to(dtype)}
+    for layout in LAYOUTS:
+        assert_matches_float64(attention, inputs, "cuda", TOLERANCE[dtype], **layout)
 
 
 @pytest.mark.parametrize("layout", [{}, {"window": 64}, {"block": 32}], ids=str)

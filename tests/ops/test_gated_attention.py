@@ -10,6 +10,7 @@ from longreach.ops.gated_attention import Masking
 from longreach.spec import BlockSpec, DynamicMaskAttention, ModelSpec
 from longreach.state import Rows, Sequences, Step
 from longreach.testing import assert_close, committed
+from tests.ops.cards import on_every_card
 
 SCALE = 0.3
 
@@ -80,6 +81,7 @@ def test_outputs_and_gradients_match_float64(case, device):
 
 
 @pytest.mark.gpu
+@on_every_card
 @pytest.mark.parametrize(
     ("dtype", "head_dim", "window"),
     [

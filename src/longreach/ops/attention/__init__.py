@@ -10,8 +10,8 @@ W − 1 before its block. With blocks of one token that is the usual t − W + 1
 from torch import Tensor
 
 from longreach.ops.attention.cached import KeyValues, cached_attention, commit
-from longreach.ops.attention.flex import flex_attention, flex_mask
 from longreach.ops.attention.reference import reference_attention
+from longreach.ops.attention.schedule import schedule
 from longreach.ops.attention.sdpa import causal_attention, tiled_attention
 from longreach.ops.attention.visibility import visibility
 from longreach.ops.backend import pick
@@ -31,15 +31,18 @@ def attend(q: Tensor, source: KeyValues, step: Step, rows: Rows | None, scale: f
         return reference_attention(q, k, v, visibility(step, rows, window), scale)
     if _plainly_causal(step, rows, window):
         return causal_attention(q, k, v, step.sequences, scale)
-    if _flex_suits(q):
-        return flex_attention(q, k, v, flex_mask(step, rows, window), scale)
+    if pick(q) == "triton":
+        from longreach.ops.attention.kernel_flash import flash_attention
+
+        return flash_attention(q, k, v, schedule(step, rows, window), scale)
     return tiled_attention(q, k, v, visibility(step, rows, window), scale)
 
 
 def prepare(like: Tensor, step: Step, rows: Rows | None, window: int | None) -> None:
     """Derive the masks that `attend` will need, so that compiled layers only read them."""
-    if step.history is None and not _plainly_causal(step, rows, window):
-        (flex_mask if _flex_suits(like) else visibility)(step, rows, window)
+    asked = rows is None or len(rows.index) > 0
+    if asked and step.history is None and not _plainly_causal(step, rows, window):
+        (schedule if pick(like) == "triton" else visibility)(step, rows, window)
 
 
 def _plainly_causal(step: Step, rows: Rows | None, window: int | None) -> bool:
@@ -51,7 +54,3 @@ def _plainly_causal(step: Step, rows: Rows | None, window: int | None) -> bool:
         and (window is None or window >= sequences.longest)
         and (sequences.uniform or sequences.bounds.is_cpu)
     )
-
-
-def _flex_suits(q: Tensor) -> bool:
-    return q.is_cuda and pick(q) == "triton"

@@ -25,19 +25,24 @@ class Visibility:
         return earlier | ((self.start[query] <= key) & (key < self.end[query]))
 
 
-def visibility(step: Step, rows: Rows | None, window: int | None) -> Visibility:
-    """The visibility among a step's own tokens, for `rows` or for every token."""
+def visibility(
+    step: Step, rows: Rows | None, window: int | None, own_block: bool = True
+) -> Visibility:
+    """The visibility among a step's own tokens, for `rows` or for every token.
+
+    Without `own_block`, a query's block counts among the earlier keys, where it can expire.
+    """
 
     def compute() -> Visibility:
         start, end = step.block_spans()
         last = start % (step.tokens // 2) if step.two_streams else start
         earlier = step.positions - step.positions % step.block_size
         first = last - (earlier if window is None else earlier.clamp(max=window - 1))
-        ranges = torch.stack([first, last, start, end]).int()
+        ranges = torch.stack([first, last, start, end] if own_block else [first, end, end, end])
         ranges = ranges if rows is None else ranges[:, rows.index]
-        return Visibility(*(part.clone() for part in ranges))
+        return Visibility(*(part.int() for part in ranges))
 
-    return step.derive(f"visibility {rows is None} {window}", compute)
+    return step.derive(f"visibility {rows is None} {window} {own_block}", compute)
 
 
 def tile_map(seen: Visibility, keys: int, size: int) -> tuple[Tensor, Tensor]:

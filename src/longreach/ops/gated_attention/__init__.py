@@ -20,11 +20,12 @@ from torch.nn import functional as F
 
 from longreach.ops import attention
 from longreach.ops.attention import KeyValues
+from longreach.ops.attention.schedule import schedule
+from longreach.ops.attention.visibility import visibility
 from longreach.ops.backend import pick
 from longreach.ops.gated_attention import portable
 from longreach.ops.gated_attention.masking import Masking
 from longreach.ops.gated_attention.reference import reference_attention
-from longreach.ops.gated_attention.schedule import schedule
 from longreach.spec.dynamic_mask import GATE_CHANNELS
 from longreach.state.step import Rows, Step
 
@@ -62,20 +63,20 @@ def attend(
         return torch.empty_like(q)
     window, sequences, backend = masking.keep_window, step.sequences, pick(q)
     window = window if window and sequences.longest > window else None
+    reach = step, rows, masking.window, masking.own_block(step)
     if backend == "reference":
-        return reference_attention(q, k, v, gates, masking.visibility(step, rows), window, scale)
+        return reference_attention(q, k, v, gates, visibility(*reach), window, scale)
     if backend == "triton":
+        from longreach.ops.attention.kernel_flash import flash_attention
         from longreach.ops.gated_attention.kernel_expiry import expiries
-        from longreach.ops.gated_attention.kernel_flash import flash_attention
 
         expiry = None
         if window:
             expiry = expiries(gates.detach().T, sequences.bounds, sequences.longest, window)
-        return flash_attention(q, k, v, gates.T, expiry, schedule(step, rows, masking), scale)
-    seen = masking.visibility(step, rows)
+        return flash_attention(q, k, v, schedule(*reach), scale, gates.T, expiry)
     if window:
         expiry = portable.expiries(gates.T, sequences, window)
-        return portable.tiled_attention(q, k, v, gates.T, expiry, seen, scale)
+        return portable.tiled_attention(q, k, v, gates.T, expiry, visibility(*reach), scale)
     # Torch's fused kernels need values as wide as the keys.
     wide = ordinary(*_carrying(q, k, gates / scale), F.pad(v, (0, GATE_CHANNELS)))
     return wide[..., :-GATE_CHANNELS]
@@ -85,7 +86,7 @@ def prepare(like: Tensor, step: Step, rows: Rows | None, masking: Masking) -> No
     """Derive the masks that `attend` will need, so that compiled layers only read them."""
     if masking.gate == "additive" and step.history is None and pick(like) == "triton":
         if rows is None or len(rows.index):
-            schedule(step, rows, masking)
+            schedule(step, rows, masking.window, masking.own_block(step))
     elif masking.keep_window is None or step.history is None:
         attention.prepare(like, step, rows, masking.window)
 

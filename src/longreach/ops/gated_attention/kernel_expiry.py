@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.gpu import await_inputs, launch
+from longreach.ops.gpu import await_inputs, launch, tile_count
+from longreach.ops.operators import operator
 
 TILE = 128
 _RIVALS = tl.constexpr(16)
@@ -78,24 +79,12 @@ def _expiries(
         tl.store(expiry + first + index, start + end, index < count)
 
 
-@torch.library.custom_op("longreach::expiries", mutates_args=())
+@operator("expiries", lambda gates, *_: gates.new_empty(gates.shape, dtype=torch.int32))
 def expiries(gates: Tensor, bounds: Tensor, longest: int, window: int) -> Tensor:
-    (heads, tokens), tiles = gates.shape, triton.cdiv(longest, TILE)
+    (heads, tokens), tiles = gates.shape, tile_count(longest, TILE)
     expiry = gates.new_full(gates.shape, tokens, dtype=torch.int32)
-    grid = ((len(bounds) - 1) * tiles, heads)
     launch(
-        _expiries,
-        grid,
-        gates.contiguous(),
-        bounds,
-        expiry,
-        tokens,
-        tiles,
-        window,
-        TILE=TILE,
-        num_warps=1,
-    )
+        _expiries, ((len(bounds) - 1) * tiles, heads), gates.contiguous(), bounds, expiry,
+        tokens, tiles, window, TILE=TILE, num_warps=1,
+    )  # fmt: skip
     return expiry
-
-
-expiries.register_fake(lambda gates, *_: gates.new_empty(gates.shape, dtype=torch.int32))

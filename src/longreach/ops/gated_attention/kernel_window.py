@@ -6,14 +6,14 @@
 3. `_admit` follows each surviving new key's chain of evictions back to a place in the cache.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from longreach.ops.attention.kernel_flash_tiles import absorb, dot
 from longreach.ops.gated_attention.kernel_expiry import TILE, contest, losses, strengths
-from longreach.ops.gated_attention.kernel_flash import absorb, dot
-from longreach.ops.gpu import LOG2_E, await_inputs, launch, padded
+from longreach.ops.gpu import LOG2_E, await_inputs, launch, padded, tile_count
+from longreach.ops.operators import operator
 
 
 @triton.jit
@@ -162,7 +162,7 @@ def _admit(
 _HELD = ("held_keys", "held_values", "held_gates", "held_lives")
 
 
-@torch.library.custom_op("longreach::continue_keep_window", mutates_args=_HELD)
+@operator("continue_keep_window", lambda q, *_: q.new_empty(q.shape), mutates=_HELD)
 def continue_window(
     q: Tensor, k: Tensor, v: Tensor, gates: Tensor,
     held_keys: Tensor, held_values: Tensor, held_gates: Tensor, held_lives: Tensor,
@@ -179,15 +179,15 @@ def continue_window(
     dim, group = q.shape[2], q.shape[1] // heads
     shapes = {"WINDOW": window, "DIM": dim, "PADDED": padded(dim)}
 
-    tiles = triton.cdiv(window, TILE) + triton.cdiv(longest, TILE)
+    tiles = tile_count(window, TILE) + tile_count(longest, TILE)
     launch(
         _judge, (sequences * tiles, heads), gates, held_gates, held_lives, held_expiry,
         expiry, new_lives, evicted, bounds, slots, lengths, keep, tokens, tiles,
-        WINDOW=window, TILE=TILE, PLACES=min(2048, triton.next_power_of_2(window)), num_warps=1,
+        WINDOW=window, TILE=TILE, PLACES=min(2048, padded(window, 1)), num_warps=1,
     )  # fmt: skip
     if len(q):
         rows = 16 if most_queries * group <= 16 else 64
-        tiles = triton.cdiv(most_queries * group, rows)
+        tiles = tile_count(most_queries * group, rows)
         launch(
             _read, (sequences * tiles, heads), q, k, v, gates, expiry,
             held_keys, held_values, held_gates, held_expiry, out,
@@ -197,13 +197,10 @@ def continue_window(
             KEYS=64 if dim * q.itemsize <= 256 else 16,
         )  # fmt: skip
     if commits:
-        tiles = triton.cdiv(longest, 16)
+        tiles = tile_count(longest, 16)
         launch(
             _admit, (sequences * tiles, heads), k, v, gates, new_lives, evicted,
             held_keys, held_values, held_gates, held_lives, bounds, slots, keep, tokens, tiles,
             k.stride(0), v.stride(0), **shapes, ROWS=16,
         )  # fmt: skip
     return out
-
-
-continue_window.register_fake(lambda q, *_: q.new_empty(q.shape))

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 
 from longreach.errors import LongreachError
-from longreach.ops.attention.visibility import Visibility, visibility
 from longreach.spec.dynamic_mask import Gating
-from longreach.state.step import Rows, Step
+from longreach.state.step import Step
 
 
 @dataclass(frozen=True)
@@ -17,11 +16,9 @@ class Masking:
     keep_window: int | None = None
     keep_own: bool = False
 
-    def visibility(self, step: Step, rows: Rows | None) -> Visibility:
-        """The keys `first:last` compete for the keep-window, and `start:end` are seen outright."""
-        seen = visibility(step, rows, self.window)
-        if self.keep_window is None or self.keep_own:
-            return seen
-        if step.two_streams:
+    def own_block(self, step: Step) -> bool:
+        """Whether a query sees its block outright, or the block competes for the keep-window."""
+        outright = self.keep_window is None or self.keep_own
+        if step.two_streams and not outright:
             raise LongreachError("a keep-window needs keep_own: true to train under diffusion")
-        return Visibility(seen.first, seen.end, seen.end, seen.end)
+        return outright

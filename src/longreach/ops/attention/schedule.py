@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from longreach.ops.attention.visibility import tile_map
-from longreach.ops.gated_attention.masking import Masking
+from longreach.ops.attention.visibility import tile_map, visibility
 from longreach.state.step import Rows, Step
 
 TILE = 128
@@ -27,16 +26,15 @@ class Schedule(NamedTuple):
     by_key: Tensor
 
 
-def schedule(step: Step, rows: Rows | None, masking: Masking) -> Schedule:
+def schedule(step: Step, rows: Rows | None, window: int | None, own_block: bool = True) -> Schedule:
     def compute() -> Schedule:
-        seen = masking.visibility(step, rows)
+        seen = visibility(step, rows, window, own_block)
         touched, full = tile_map(seen, step.tokens, TILE)
         ranges = torch.stack([seen.first, seen.last, seen.start, seen.end])
         padded = F.pad(ranges, (0, -ranges.shape[1] % TILE))
         return Schedule(padded, _listed(touched, full), _listed(touched.T, full.T))
 
-    competing = masking.keep_window is not None and not masking.keep_own
-    return step.derive(f"gated schedule {rows is None} {masking.window} {competing}", compute)
+    return step.derive(f"schedule {rows is None} {window} {own_block}", compute)
 
 
 def _listed(touched: Tensor, full: Tensor) -> Tensor:
