@@ -6,6 +6,7 @@ backward pass does the same with the state's gradient.
 """
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +14,13 @@ from torch import Tensor
 from longreach.ops.carry.kernel import triton_carry
 from longreach.ops.gpu import token_rows
 from longreach.ops.scans.splitting import cut, segment_count
+
+
+class Summary(NamedTuple):
+    """What each segment adds to a state, or to a state's gradient, and how much it decays one."""
+
+    added: Tensor
+    decays: Tensor
 
 
 class SegmentedScan(ABC):
@@ -29,17 +37,20 @@ class SegmentedScan(ABC):
 
     @abstractmethod
     def walk(
-        self, values: Tensor, reverse: bool, initial: Tensor | None, *,
-        outputs: Tensor | None = None, final: Tensor | None = None,
-        records: Tensor | None = None, decays: Tensor | None = None,
+        self, initial: Tensor | None, *, outputs: Tensor | None = None,
+        final: Tensor | None = None, decays: Tensor | None = None,
     ) -> None:  # fmt: skip
         """Walk every segment, and write whichever results have a tensor to go in."""
 
     @abstractmethod
+    def record(self, initial: Tensor | None, dy: Tensor, summary: Summary | None) -> Tensor:
+        """The states from which `gradients` starts. Also fills a `summary` of the way back."""
+
+    @abstractmethod
     def gradients(
-        self, initial: Tensor | None, dy: Tensor, dfinal: Tensor | None, dinitial: Tensor | None
+        self, records: Tensor, dy: Tensor, dfinal: Tensor | None, dinitial: Tensor | None
     ) -> list[Tensor]:
-        """The inputs' gradients, given each segment's initial state and final gradient."""
+        """The inputs' gradients, given that of each segment's final state."""
 
     def states(self, count: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.x.new_empty(count, *self.state_shape, dtype=dtype)
@@ -49,10 +60,12 @@ class SegmentedScan(ABC):
         y = self.x.new_empty(self.x.shape)
         if self.by_sequence is None:
             last = self.states(self.count if final else 0)
-            self.walk(self.x, False, state, outputs=y, final=last if final else None)
+            self.walk(state, outputs=y, final=last if final else None)
             return y, last, self.states(0)
-        entering, last = self._carry(self.x, False, state)
-        self.walk(self.x, False, entering, outputs=y)
+        summary = self._summary()
+        self.walk(None, final=summary.added, decays=summary.decays)
+        entering, last = triton_carry(*summary, state, self.by_sequence, False)
+        self.walk(entering, outputs=y)
         return y, last if final else self.states(0), entering
 
     def backward(
@@ -61,16 +74,17 @@ class SegmentedScan(ABC):
         """The inputs' gradients, and last the state's, which is empty if there is no state."""
         dy = token_rows(dy)
         if self.by_sequence is None:
+            records = self.record(state, dy, None)
             dstate = self.states(0 if state is None else self.count)
-            return [*self.gradients(state, dy, dfinal, None if state is None else dstate), dstate]
-        leaving, dstate = self._carry(dy, True, dfinal)
-        gradients = self.gradients(entering, dy, leaving, None)
+            return [*self.gradients(records, dy, dfinal, None if state is None else dstate), dstate]
+        summary = self._summary()
+        records = self.record(entering, dy, summary)
+        leaving, dstate = triton_carry(*summary, dfinal, self.by_sequence, True)
+        gradients = self.gradients(records, dy, leaving, None)
         return [*gradients, self.states(0) if state is None else dstate]
 
-    def _carry(self, values: Tensor, reverse: bool, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        added, decays = self.states(self.count), self.A.new_empty(self.count, *self.A.shape)
-        self.walk(values, reverse, None, final=added, decays=decays)
-        return triton_carry(added, decays, state, self.by_sequence, reverse)
+    def _summary(self) -> Summary:
+        return Summary(self.states(self.count), self.A.new_empty(self.count, *self.A.shape))
 
 
 def inputs_and_entering(

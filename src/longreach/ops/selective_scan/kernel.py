@@ -8,7 +8,12 @@ from torch.nn import functional as F
 
 from longreach.ops.gpu import chunk_capacity, dense, launch, tile_count, token_rows
 from longreach.ops.operators import operator
-from longreach.ops.scans.kernel_segments import SegmentedScan, forward_shapes, inputs_and_entering
+from longreach.ops.scans.kernel_segments import (
+    SegmentedScan,
+    Summary,
+    forward_shapes,
+    inputs_and_entering,
+)
 from longreach.ops.scans.splitting import over_state_slices, segment_length
 from longreach.ops.selective_scan.kernel_walk import LANES, walk, walk_back
 from longreach.state.step import Sequences
@@ -46,42 +51,59 @@ class _Scan(SegmentedScan):
     ) -> None:  # fmt: skip
         super().__init__(u, A, A.shape, bounds, _segment_length(u, longest))
         self.dt, self.width, self.tiles = token_rows(dt), len(A), tile_count(len(A), LANES.value)
-        self.inputs = (self.dt, BC.contiguous(), self.A, dense(D), dense(dt_bias), self.bounds)
+        self.inputs = (
+            self.x,
+            self.dt,
+            BC.contiguous(),
+            self.A,
+            dense(D),
+            dense(dt_bias),
+            self.bounds,
+        )
         self.constants = {
-            "DT_STRIDE": self.dt.stride(0), "WIDTH": self.width, "N": A.shape[1],
-            "CELLS": _CELLS, "SOFTPLUS": softplus, "num_warps": 1, "num_stages": 1,
+            "U_STRIDE": self.x.stride(0), "DT_STRIDE": self.dt.stride(0), "WIDTH": self.width,
+            "N": A.shape[1], "CELLS": _CELLS, "SOFTPLUS": softplus, "num_warps": 1, "num_stages": 1,
         }  # fmt: skip
 
     def walk(
-        self, values: Tensor, reverse: bool, initial: Tensor | None, *,
-        outputs: Tensor | None = None, final: Tensor | None = None,
-        records: Tensor | None = None, decays: Tensor | None = None,
+        self, initial: Tensor | None, *, outputs: Tensor | None = None,
+        final: Tensor | None = None, decays: Tensor | None = None,
+        records: Tensor | None = None, dy: Tensor | None = None, dinitial: Tensor | None = None,
     ) -> None:  # fmt: skip
         launch(
             walk, (self.count * self.tiles,),
-            values, *self.inputs, dense(initial), outputs, final, records, decays,
-            U_STRIDE=values.stride(0), REVERSE=reverse, SPAN=_SPAN, RECORD=_RECORD,
+            *self.inputs, dense(initial), outputs, final, records, decays, dy, dinitial,
+            DY_STRIDE=0 if dy is None else dy.stride(0), SPAN=_SPAN, RECORD=_RECORD,
             **self.constants,
         )  # fmt: skip
 
+    def record(self, initial: Tensor | None, dy: Tensor, summary: Summary | None) -> Tensor:
+        spans = chunk_capacity(len(dy), self.bounds, _RECORD)
+        dtype = torch.bfloat16 if dy.dtype == torch.bfloat16 else torch.float32  # fp16 overflows
+        records = self.A.new_empty(spans, self.width * _CELLS, dtype=dtype)
+        if summary is None:
+            self.walk(initial, records=records)
+        else:
+            self.walk(
+                initial, records=records, decays=summary.decays, dy=dy, dinitial=summary.added
+            )
+        return records
+
     def gradients(
-        self, initial: Tensor | None, dy: Tensor, dfinal: Tensor | None, dinitial: Tensor | None
+        self, records: Tensor, dy: Tensor, dfinal: Tensor | None, dinitial: Tensor | None
     ) -> list[Tensor]:
         """The gradients of u, dt, A, BC, D and the bias."""
         tokens, tiles = len(dy), self.tiles
-        spans = chunk_capacity(tokens, self.bounds, _RECORD)
-        dtype = torch.bfloat16 if dy.dtype == torch.bfloat16 else torch.float32  # fp16 overflows
-        records = self.A.new_empty(spans, self.width * _CELLS, dtype=dtype)
-        self.walk(self.x, False, initial, records=records)
         du, ddt = self.x.new_empty(dy.shape), self.dt.new_empty(dy.shape)
-        dBC = self.A.new_empty(tokens, tiles, 2, _CELLS)
+        dBC = records.new_empty(tokens, tiles, 2, _CELLS)
         dA, dvectors = self.states(self.count), self.A.new_empty(self.count, 2, self.width)
         launch(
             walk_back, (self.count * tiles,),
-            self.x, *self.inputs, records, dy, dense(dfinal), du, ddt, dBC, dA, dvectors, dinitial,
-            U_STRIDE=self.x.stride(0), DY_STRIDE=dy.stride(0), **self.constants, SPAN=_RECORD,
+            *self.inputs, records, dy, dense(dfinal), du, ddt, dBC, dA, dvectors, dinitial,
+            DY_STRIDE=dy.stride(0), **self.constants, SPAN=_RECORD,
         )  # fmt: skip
-        return [du, ddt, dA.sum(0), dBC.sum(1), dvectors[:, 0].sum(0), dvectors[:, 1].sum(0)]
+        dBC = dBC.sum(1, dtype=torch.float32)
+        return [du, ddt, dA.sum(0), dBC, dvectors[:, 0].sum(0), dvectors[:, 1].sum(0)]
 
 
 def _backward_shapes(

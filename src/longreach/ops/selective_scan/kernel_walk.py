@@ -74,13 +74,16 @@ def _spread(row):
 
 @triton.jit
 def walk(
-    u, dt, BC, A, D, dt_bias, bounds, initial, y, final, records, decays,
-    U_STRIDE: tl.constexpr, DT_STRIDE: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr,
-    CELLS: tl.constexpr, SPAN: tl.constexpr, SOFTPLUS: tl.constexpr, REVERSE: tl.constexpr,
-    RECORD: tl.constexpr,
+    u, dt, BC, A, D, dt_bias, bounds, initial, y, final, records, decays, dy, dinitial,
+    U_STRIDE: tl.constexpr, DT_STRIDE: tl.constexpr, DY_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr, N: tl.constexpr, CELLS: tl.constexpr, SPAN: tl.constexpr,
+    SOFTPLUS: tl.constexpr, RECORD: tl.constexpr,
 ):  # fmt: skip
-    """Writes whichever is not None of y, the final state, the state at every `RECORD`-th token
-    and the decay over the whole sequence. In `REVERSE`, u is dy and the state is its gradient."""
+    """Writes whichever is not None of y, the final state, the state at every `RECORD`-th token,
+    the decay over the whole sequence, and the gradient that `dy` alone gives the initial state.
+
+    That gradient is Σₜ (the decay so far) ⊙ dyₜ Cₜ, so it needs no exponentials of its own.
+    """
     tiles: tl.constexpr = (WIDTH + LANES - 1) // LANES
     sequence = tl.program_id(0) // tiles
     start, end = tl.load(bounds + sequence), tl.load(bounds + sequence + 1)
@@ -94,46 +97,53 @@ def walk(
     if initial is not None:
         S = tl.load(initial + own + cell, in_state, 0.0)
     elapsed = tl.zeros([LANES], tl.float32)
+    remains, dS = tl.full(cell.shape, 1.0, tl.float32), tl.zeros(cell.shape, tl.float32)
     spans = tl.cdiv(end - start, SPAN)
     if spans > 0:
-        stride: tl.constexpr = -SPAN if REVERSE else SPAN
-        first = start + (spans - 1) * SPAN if REVERSE else start
+        first = start
         next_bc = _load_span(BC, first, start, end, True, 2 * CELLS, SPAN)
         next_u = _load_span(u + d, first, start, end, inside, U_STRIDE, SPAN)
         next_dt = _load_span(dt + d, first, start, end, inside, DT_STRIDE, SPAN)
+        if dy is not None:
+            next_dy = _load_span(dy + d, first, start, end, inside, DY_STRIDE, SPAN)
         for span in range(spans):
             us, dts, bcs = next_u, next_dt, next_bc
-            next_u = _load_span(u + d, first + stride, start, end, inside, U_STRIDE, SPAN)
-            next_dt = _load_span(dt + d, first + stride, start, end, inside, DT_STRIDE, SPAN)
-            next_bc = _load_span(BC, first + stride, start, end, True, 2 * CELLS, SPAN)
+            next_u = _load_span(u + d, first + SPAN, start, end, inside, U_STRIDE, SPAN)
+            next_dt = _load_span(dt + d, first + SPAN, start, end, inside, DT_STRIDE, SPAN)
+            next_bc = _load_span(BC, first + SPAN, start, end, True, 2 * CELLS, SPAN)
+            if dy is not None:
+                dys = next_dy
+                next_dy = _load_span(dy + d, first + SPAN, start, end, inside, DY_STRIDE, SPAN)
             ys = ()
             for j in tl.static_range(SPAN):
-                token = first + (SPAN - 1 - j if REVERSE else j)
+                token = first + j
                 if records is not None and j % RECORD == 0:
                     number = start // RECORD + sequence + span * (SPAN // RECORD) + j // RECORD
                     place = records + number.to(tl.int64) * (WIDTH * CELLS) + recorded
                     tl.store(place, S, inside[:, None, None] & (token < end))
-                b, c = _spread(bcs[SPAN - 1 - j if REVERSE else j])
-                value = us[SPAN - 1 - j if REVERSE else j].to(tl.float32)
-                step = _step_size(dts[SPAN - 1 - j if REVERSE else j], bias, token < end, SOFTPLUS)
+                b, c = _spread(bcs[j])
+                value = us[j].to(tl.float32)
+                step = _step_size(dts[j], bias, token < end, SOFTPLUS)
                 kept = tl.exp2(step[:, None, None] * rate)
                 elapsed += step
-                if REVERSE:
-                    value = tl.where(token < end, value, 0.0)
-                    S = kept * (S + value[:, None, None] * c)
-                else:
-                    S = kept * S + (step * value)[:, None, None] * b
+                S = kept * S + (step * value)[:, None, None] * b
+                if dy is not None:
+                    remains *= kept
+                    dout = tl.where(token < end, dys[j].to(tl.float32), 0.0)
+                    dS += remains * (dout[:, None, None] * c)
                 if y is not None:
                     ys += (_sum_cells(S * c) + skip * value,)
             if y is not None:
                 out = y + first.to(tl.int64) * WIDTH + d
                 for i in tl.static_range(SPAN):
                     tl.store(out + i * WIDTH, ys[i], inside & (first + i < end))
-            first += stride
+            first += SPAN
     if final is not None:
         tl.store(final + own + cell, S, in_state)
     if decays is not None:
         tl.store(decays + own + cell, tl.exp2(elapsed[:, None, None] * rate), in_state)
+    if dy is not None:
+        tl.store(dinitial + own + cell, dS, in_state)
 
 
 @triton.jit

@@ -17,7 +17,12 @@ from longreach.ops.gpu import (
     token_rows,
 )
 from longreach.ops.operators import operator
-from longreach.ops.scans.kernel_segments import SegmentedScan, forward_shapes, inputs_and_entering
+from longreach.ops.scans.kernel_segments import (
+    SegmentedScan,
+    Summary,
+    forward_shapes,
+    inputs_and_entering,
+)
 from longreach.ops.scans.splitting import over_state_slices, segment_length
 from longreach.ops.ssd.kernel_gradients import across_chunks, within_chunks
 from longreach.ops.ssd.kernel_steps import prepare_steps, step_gradients
@@ -51,7 +56,7 @@ def triton_ssd(
 
 def _segment_length(x: Tensor, longest: int) -> int:
     tokens, heads, head_dim = x.shape
-    return segment_length(tokens, longest, max(1, _WALKS // (heads * -(-head_dim // 64))))
+    return segment_length(tokens, longest, max(1, _WALKS // (heads * tile_count(head_dim, 64))))
 
 
 class _Scan(SegmentedScan):
@@ -86,11 +91,13 @@ class _Scan(SegmentedScan):
         return best if roomy else 1
 
     def walk(
-        self, values: Tensor, reverse: bool, initial: Tensor | None, *,
-        outputs: Tensor | None = None, final: Tensor | None = None,
-        records: Tensor | None = None, decays: Tensor | None = None,
+        self, initial: Tensor | None, *, outputs: Tensor | None = None,
+        final: Tensor | None = None, decays: Tensor | None = None,
+        records: Tensor | None = None, dy: Tensor | None = None,
     ) -> None:  # fmt: skip
-        queries, keys = (self.B, self.C) if reverse else (self.C, self.B)
+        """Given `dy` the walk goes backward, and carries the state's gradient."""
+        reverse = dy is not None
+        queries, keys, values = (self.C, self.B, self.x) if dy is None else (self.B, self.C, dy)
         H, P, N = self.state_shape
         tile = min(padded(P), self.constants["Q"])
         launch(
@@ -102,15 +109,20 @@ class _Scan(SegmentedScan):
             num_stages=self._stages(3 if outputs is None else 2 if reverse else 1),
         )  # fmt: skip
 
+    def record(self, initial: Tensor | None, dy: Tensor, summary: Summary | None) -> Tensor:
+        if summary is not None:
+            self.walk(None, final=summary.added, decays=summary.decays, dy=dy)
+        states = self.states(self.chunks, self.operand)
+        self.walk(initial, records=states)
+        return states
+
     def gradients(
-        self, initial: Tensor | None, dy: Tensor, dfinal: Tensor | None, dinitial: Tensor | None
+        self, records: Tensor, dy: Tensor, dfinal: Tensor | None, dinitial: Tensor | None
     ) -> list[Tensor]:
-        """Two walks record the state and its gradient at every chunk; the rest runs in parallel."""
-        dx = self.x.new_empty(dy.shape)
-        states, dstates = (self.states(self.chunks, self.operand) for _ in range(2))
-        self.walk(self.x, False, initial, records=states)
-        self.walk(dy, True, dfinal, outputs=dx, records=dstates, final=dinitial)
-        return [dx, *self._parallel_gradients(dy, states, dstates)]
+        """A walk back records the state's gradient at every chunk; the rest runs in parallel."""
+        dx, dstates = self.x.new_empty(dy.shape), torch.empty_like(records)
+        self.walk(dfinal, outputs=dx, records=dstates, final=dinitial, dy=dy)
+        return [dx, *self._parallel_gradients(dy, records, dstates)]
 
     def _parallel_gradients(self, dy: Tensor, states: Tensor, dstates: Tensor) -> list[Tensor]:
         """The gradients of dt, A, B, C and D, from the states at every chunk's edges."""
