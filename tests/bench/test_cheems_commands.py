@@ -5,13 +5,6 @@ import pytest
 SMALL = ["--active", 8, "--width", 16, "--tokens", 8]
 
 
-def test_bench_attention_times_every_gate(cli):
-    result = cli("bench", "attention", "--length", 16, "--heads", 2, "--head-dim", 16, "--json")
-    costs = json.loads(result.out)["results"]
-    assert [c["name"] for c in costs] == ["causal", "multiplicative", "additive", "keep-window"]
-    assert all(c["forward_ms"] > 0 and c["with_backward_ms"] > 0 for c in costs)
-
-
 def test_bench_experts_times_and_plots_every_kind(cli, tmp_path):
     result = cli(
         "bench", "experts", "--experts", 16, *SMALL, "--plot", tmp_path / "p.png", "--json"

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from longreach.bench.attention import cost
+from longreach.bench.timing import cost
 from longreach.layers import Context, build_layer
 from longreach.layers.product_keys import ProductKeyExperts
 from longreach.ops.expert_gather import mix_experts

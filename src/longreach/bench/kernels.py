@@ -1,103 +1,164 @@
-"""Times the scans and attention at the shapes for which peers' times are known."""
+"""Times the scans, the convolution and attention, beside their peers and the hardware's ceiling."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from longreach import ops
-from longreach.bench.timing import copy_bandwidth, milliseconds, seconds
-from longreach.ops.attention import KeyValues, attend
+from longreach.bench import peers
+from longreach.bench.timing import copy_bandwidth, matrix_rate, milliseconds, seconds
+from longreach.ops import attention, gated_attention
 from longreach.ops.conv import causal_conv
+from longreach.ops.gated_attention import Masking
 from longreach.state import Sequences, Step
 
 Random = Callable[..., Tensor]
-Work = tuple[Callable[..., Tensor], list[Tensor]]
+
+_CPU_TOKENS = 512
+_HEADS, _HEAD_DIM = 16, 128
+_SCALE = _HEAD_DIM**-0.5
 
 
-def ssd(random: Random, batch: int, length: int) -> Work:
-    x, dt = random(batch, length, 64, 64), random(batch, length, 64) - 3
-    B, C = random(batch, length, 1, 128), random(batch, length, 1, 128)
-    inputs = [x, dt, -random(64).float().exp(), B, C, random(64).float()]
-    return lambda *inputs: ops.ssd(*inputs, dt_softplus=True)[0], inputs
+class Call(NamedTuple):
+    """A function whose result is shaped like the first of its inputs."""
 
-
-def selective_scan(random: Random, batch: int, length: int) -> Work:
-    u, dt = random(batch, length, 4096), random(batch, length, 4096) - 3
-    B, C = random(batch, length, 16), random(batch, length, 16)
-    inputs = [u, dt, -random(4096, 16).float().exp(), B, C, random(4096).float()]
-    return lambda *inputs: ops.selective_scan(*inputs, dt_softplus=True)[0], inputs
-
-
-def convolution(random: Random, batch: int, length: int) -> Work:
-    inputs = [random(batch * length, 4096), random(4096, 4).float(), random(4096).float()]
-    sequences = Sequences.equal(batch, length, inputs[0].device)
-    return lambda x, weight, bias: causal_conv(x, weight, bias, None, sequences), inputs
-
-
-def attention(random: Random, batch: int, length: int, window: int | None = None) -> Work:
-    inputs = [random(batch * length, 16, 128) for _ in range(3)]
-    step = Step.whole(Sequences.equal(batch, length, inputs[0].device), batch * length)
-    return lambda q, k, v: attend(q, KeyValues(k, v, window), step, None, 128**-0.5), inputs
+    run: Callable[..., Tensor]
+    inputs: list[Tensor]
 
 
 @dataclass(frozen=True)
-class Case:
-    """`peer` is the best other library's milliseconds, forward and with backward, on an H100."""
+class Work:
+    """`flops` counts the matrix products that the forward pass cannot do without."""
 
+    ours: Call
+    flops: int = 0
+    peer_name: str | None = None
+    peer: Callable[[], Call | None] = lambda: None
+
+
+def _ssd(random: Random, batch: int, length: int) -> Work:
+    x, dt = random(batch, length, 64, 64), random(batch, length, 64) - 3
+    B, C = random(batch, length, 1, 128), random(batch, length, 1, 128)
+    inputs = [x, dt, -random(64).float().exp(), B, C, random(64).float()]
+
+    def peer() -> Call | None:
+        run = peers.mamba_ssm_ssd()
+        return Call(run, inputs) if run else None
+
+    ours = Call(lambda *inputs: ops.ssd(*inputs, dt_softplus=True)[0], inputs)
+    return Work(ours, peer_name="mamba-ssm", peer=peer)
+
+
+def _selective_scan(random: Random, batch: int, length: int) -> Work:
+    u, dt = random(batch, length, 4096), random(batch, length, 4096) - 3
+    B, C = random(batch, length, 16), random(batch, length, 16)
+    inputs = [u, dt, -random(4096, 16).float().exp(), B, C, random(4096).float()]
+    return Work(Call(lambda *inputs: ops.selective_scan(*inputs, dt_softplus=True)[0], inputs))
+
+
+def _convolution(random: Random, batch: int, length: int) -> Work:
+    inputs = [random(batch * length, 4096), random(4096, 4).float(), random(4096).float()]
+    sequences = Sequences.equal(batch, length, inputs[0].device)
+    return Work(Call(lambda *inputs: causal_conv(*inputs, None, sequences), inputs))
+
+
+def _attention(
+    random: Random, batch: int, length: int, window: int | None = None,
+    masking: Masking | None = None, peer_name: str | None = None,
+) -> Work:  # fmt: skip
+    tokens = batch * length
+    inputs = [random(tokens, _HEADS, _HEAD_DIM) for _ in range(3)]
+    device = inputs[0].device
+    inputs += [torch.rand(tokens, _HEADS, device=device).exp()] if masking else []
+    step = Step.whole(Sequences.equal(batch, length, device), tokens)
+
+    def run(q: Tensor, k: Tensor, v: Tensor, *gates: Tensor) -> Tensor:
+        if masking:
+            return gated_attention.attend(q, k, v, gates[0], masking, {}, step, None, _SCALE)
+        return attention.attend(q, attention.KeyValues(k, v, window), step, None, _SCALE)
+
+    def peer() -> Call:
+        """On the same numbers, in the layout that both libraries prefer."""
+        by_head = [
+            t.detach().unflatten(0, (batch, -1)).transpose(1, 2).contiguous() for t in inputs
+        ]
+        if peer_name == "cuDNN":
+            return Call(peers.cudnn_attention, by_head[:3])
+        return Call(peers.flex(length, window or length, device), by_head)
+
+    reach = min(length, window or (masking and masking.keep_window) or length)
+    pairs = batch * _HEADS * (reach * length - reach * (reach - 1) // 2)
+    return Work(Call(run, inputs), 4 * _HEAD_DIM * pairs, peer_name, peer)
+
+
+class Case(NamedTuple):
     name: str
     make: Callable[[Random, int, int], Work]
-    batch: int
-    length: int
-    peer: tuple[float, float] | None = None
+    batch: int = 8
+    length: int = 4096
 
 
-# Peers in bf16 on an H100 80GB: mamba-ssm 2.3.2 for the scans, cuDNN and FlexAttention otherwise.
+_by_flex = partial(_attention, peer_name="FlexAttention")
+_by_cudnn = partial(_attention, peer_name="cuDNN")
 CASES = [
-    Case("ssd H64 P64 N128", ssd, 8, 4096, (1.28, 5.41)),
-    Case("ssd H64 P64 N128", ssd, 1, 65536, (2.84, 11.2)),
-    Case("selective scan D4096 N16", selective_scan, 8, 4096, (2.16, 11.9)),
-    Case("selective scan D4096 N16", selective_scan, 1, 65536, (5.55, 25.5)),
-    Case("convolution C4096", convolution, 8, 4096),
-    Case("causal attention H16 P128", attention, 8, 4096, (0.91, 3.91)),
-    Case("window-128 attention H16 P128", partial(attention, window=128), 8, 4096, (0.34, 1.33)),
+    Case("ssd", _ssd),
+    Case("ssd", _ssd, 1, 65536),
+    Case("selective scan", _selective_scan),
+    Case("selective scan", _selective_scan, 1, 65536),
+    Case("convolution", _convolution),
+    Case("causal attention", _by_cudnn),
+    Case("window attention", partial(_by_flex, window=128)),
+    Case("multiplicative gate attention", partial(_by_cudnn, masking=Masking("multiplicative"))),
+    Case("additive gate attention", partial(_by_flex, masking=Masking("additive"))),
+    Case("keep-window attention", partial(_attention, masking=Masking("additive", None, 2048))),
 ]
-CPU_TOKENS = 512
 
 
-def measure(device: torch.device, dtype: torch.dtype, only: str = "") -> Iterator[dict[str, Any]]:
+def measure(
+    device: torch.device, dtype: torch.dtype, only: str = "", with_peers: bool = False
+) -> Iterator[dict[str, Any]]:
     """A row for each case whose name holds `only`. A CPU runs each kernel on one short sequence."""
-    bandwidth = copy_bandwidth(device)
+    rates = copy_bandwidth(device), matrix_rate(device, dtype)
     random = partial(torch.randn, device=device, dtype=dtype)
     cases = [case for case in CASES if only in case.name]
     if device.type == "cpu":
-        cases = [*{c.name: Case(c.name, c.make, 1, CPU_TOKENS) for c in cases}.values()]
-    like_peer = device.type == "cuda" and "H100" in torch.cuda.get_device_name(device)
-    for case in cases:
-        row = _time(*case.make(random, case.batch, case.length), bandwidth)
-        peer = case.peer if like_peer and dtype == torch.bfloat16 else None
-        yield {
-            "name": case.name,
-            "batch": case.batch,
-            "length": case.length,
-            **row,
-            "peer_ms": peer,
+        cases = [*{c.name: c._replace(batch=1, length=_CPU_TOKENS) for c in cases}.values()]
+    for name, make, batch, length in cases:
+        work = make(random, batch, length)
+        row = {"name": name, "batch": batch, "length": length, **_times(work.ours)}
+        peer = work.peer() if with_peers and work.peer_name else None
+        yield row | {
+            "ceiling": _ceiling(work, *rates),
+            "peer": peer and {"name": work.peer_name, **_times(peer)},
         }
 
 
-def _time(run: Callable[..., Tensor], inputs: list[Tensor], bandwidth: float) -> dict[str, float]:
-    inputs, device = [tensor.requires_grad_() for tensor in inputs], inputs[0].device
+def _times(call: Call) -> dict[str, float]:
+    inputs, device = [tensor.requires_grad_() for tensor in call.inputs], call.inputs[0].device
     dy = torch.randn_like(inputs[0])
 
     def both() -> object:
-        return torch.autograd.grad(run(*inputs), inputs, dy)
+        return torch.autograd.grad(call.run(*inputs), inputs, dy)
 
     return {
         "first_call_seconds": seconds(both, device),
-        "forward_ms": milliseconds(lambda: run(*inputs), device),
+        "forward_ms": milliseconds(lambda: call.run(*inputs), device),
         "with_backward_ms": milliseconds(both, device),
-        "copy_ms": 1e3 * sum(tensor.nbytes for tensor in [*inputs, dy]) / bandwidth,
     }
+
+
+def _ceiling(work: Work, bandwidth: float, flops_per_second: float) -> dict[str, float]:
+    """The time to move each tensor once a pass, or that of the matrix products if it is longer.
+
+    A backward pass reads the inputs and a gradient, writes the inputs' gradients, and has two and a
+    half times the products.
+    """
+    inputs, output = sum(t.nbytes for t in work.ours.inputs), work.ours.inputs[0].nbytes
+    products = work.flops / flops_per_second
+    forward = max((inputs + output) / bandwidth, products)
+    backward = max((2 * inputs + output) / bandwidth, 2.5 * products)
+    return {"forward_ms": 1e3 * forward, "with_backward_ms": 1e3 * (forward + backward)}

@@ -1,13 +1,18 @@
 """Timing on either device, and the hardware's ceilings."""
 
+import gc
 import platform
 import time
 from collections.abc import Callable
 from statistics import median
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 _LARGER_THAN_L2 = 256 * 2**20
+_CYCLES_PER_SECOND = 3e9  # More than any GPU's clock.
+_QUEUED_RUNS = 5
 
 
 def milliseconds(work: Callable[[], object], device: torch.device, budget: float = 0.1) -> float:
@@ -40,9 +45,56 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
+class Cost(NamedTuple):
+    """The device's own time, and as `eager_ms` that with backward including waits for the host."""
+
+    name: str
+    forward_ms: float
+    with_backward_ms: float
+    eager_ms: float
+
+
+def cost(name: str, run: Callable[[], Tensor], leaves: list[Tensor]) -> Cost:
+    """Time `run` alone, and together with the gradients of all `leaves`."""
+    with torch.no_grad():
+        direction = torch.randn_like(run())
+        device = direction.device
+        forward = _queued_milliseconds(run, device)
+
+    def both() -> object:
+        return torch.autograd.grad(run(), leaves, direction)
+
+    eager = milliseconds(both, device, budget=0.05)
+    return Cost(name, forward, _queued_milliseconds(both, device), eager)
+
+
+def _queued_milliseconds(work: Callable[[], object], device: torch.device) -> float:
+    """The median time of `work` on a GPU that is held up until all of its launches are queued."""
+    if device.type != "cuda":
+        return milliseconds(work, device)
+    cycles, times = int(_CYCLES_PER_SECOND * seconds(work, device)), []
+    with torch.cuda.device(device):
+        for _ in range(_QUEUED_RUNS):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            torch.empty(_LARGER_THAN_L2, dtype=torch.int8, device=device).zero_()
+            torch.cuda._sleep(cycles)
+            start.record()
+            work()
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end))
+    return median(times)
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def release_memory() -> None:
+    """Return what earlier measurements left on the GPU."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def copy_bandwidth(device: torch.device) -> float:

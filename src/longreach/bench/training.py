@@ -1,18 +1,23 @@
-"""Times whole optimiser steps on random tokens."""
+"""Times whole optimiser steps on random tokens: fp32 weights, clipping and fused AdamW."""
 
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from longreach.bench.timing import seconds
+from longreach.bench.peers import transformers_model
+from longreach.bench.timing import release_memory, seconds
 from longreach.network import Network
 from longreach.objectives import Batch, objective_for
 from longreach.objectives.choice import DiffusionForm
 from longreach.spec import MLP, Attention, BlockSpec, Mamba, Mamba2, ModelSpec, Rope
 from longreach.train.config import Optimizer, System
 from longreach.train.learner import Learner
+
+_LEARNING_RATE = 1e-4
 
 
 def _stack(name: str, block: BlockSpec, depth: int, **fields: Any) -> ModelSpec:
@@ -39,36 +44,61 @@ PEER_SHAPES: dict[str, Callable[[str], ModelSpec]] = {
 }
 
 
-def measure(
-    spec: ModelSpec,
-    device: torch.device,
-    rows: int,
-    length: int,
-    steps: int,
-    system: System,
-    form: DiffusionForm = "all-blocks",
-) -> dict[str, Any]:
-    """The median of `steps` steps after two to warm up: fp32 weights, clipping and fused AdamW."""
+Stepper = Callable[[Tensor], object]
+"""One optimiser step on token ids (rows, length + 1), which are on the host."""
+
+
+def our_step(spec: ModelSpec, device: torch.device, system: System, form: DiffusionForm) -> Stepper:
     objective = objective_for(spec, form=form)
     with device:
         network = Network(spec)
-    learner = Learner(network, objective, Optimizer(learning_rate=1e-4), system)
+    learner = Learner(network, objective, Optimizer(learning_rate=_LEARNING_RATE), system)
+
+    def step(ids: Tensor) -> object:
+        rows = list(ids[:, 1 - objective.overlap :])
+        return learner.step([Batch(rows, seeds=ids[:, 0].tolist())])
+
+    return step
+
+
+def transformers_step(spec: ModelSpec, device: torch.device) -> Stepper:
+    with device:
+        model = transformers_model(spec).train()
+    adam = torch.optim.AdamW(model.parameters(), _LEARNING_RATE, fused=True)
+
+    def step(ids: Tensor) -> None:
+        ids = ids[:, 1:].to(device)
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+            loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        adam.step()
+        adam.zero_grad()
+
+    return step
+
+
+def measure(
+    spec: ModelSpec, make: Callable[[], Stepper], device: torch.device, rows: int, length: int,
+    steps: int,
+) -> dict[str, Any] | None:  # fmt: skip
+    """The median of `steps` steps after two to warm up, or None if they run out of memory.
+
+    Every call draws the same batches.
+    """
+    release_memory()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-
-    def timed_step() -> float:
-        ids = torch.randint(spec.vocab_size - 1, (rows, length + objective.overlap))
-        batch = Batch(list(ids), torch.randint(2**31, (rows,)).tolist())
-        return seconds(lambda: learner.step([batch]), device)
-
-    first, _, *times = (timed_step() for _ in range(steps + 2))
-    rate = rows * length / median(times)
+    seeded = torch.Generator().manual_seed(0)
+    batches = torch.randint(spec.vocab_size - 1, (steps + 2, rows, length + 1), generator=seeded)
+    try:
+        step = make()
+        first, _, *times = (seconds(partial(step, ids), device) for ids in batches)
+    except torch.OutOfMemoryError:
+        return None
     return {
-        "name": spec.name,
-        "parameters": spec.parameter_count(),
         "first_step_seconds": first,
         "step_ms": 1e3 * median(times),
-        "tokens_per_second": rate,
-        "model_flops_per_second": 3 * spec.flops_per_token(length // 2) * rate,
+        "tokens_per_second": rows * length / median(times),
         "peak_bytes": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None,
     }

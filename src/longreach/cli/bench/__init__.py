@@ -5,14 +5,12 @@ from importlib import import_module
 import typer
 
 BENCHMARKS: list[str] = [
-    "attention",
     "experts",
     "kernels",
     "train",
     "cpu",
     "decode",
     "serve",
-    "objectives",
     "coordinates",
 ]
 

@@ -1,19 +1,22 @@
 """`longreach bench kernels`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.table import Table
 
 from longreach.cli.common import DeviceOption, DtypeOption, JsonOption, print_json, stderr, stdout
-from longreach.errors import unknown
+from longreach.errors import LongreachError, unknown
 
 
 def command(
     only: Annotated[str, typer.Option(help="Only kernels whose name holds this text.")] = "",
+    peer: Annotated[
+        bool, typer.Option("--peer", help="Also time cuDNN, FlexAttention and mamba-ssm, on a GPU.")
+    ] = False,
     device: DeviceOption = "auto",
     dtype: DtypeOption = "auto",
-    json: JsonOption = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Time the scans, the convolution and attention, forward and with backward."""
     from longreach.bench import kernels
@@ -24,20 +27,30 @@ def command(
         raise unknown("kernel", only, {case.name for case in kernels.CASES})
     place = resolve_device(device)
     precision = resolve_dtype(dtype, place)
+    if peer and (place.type != "cuda" or precision.itemsize != 2):
+        raise LongreachError("the kernels' peers need a GPU, and bfloat16 or float16")
     with stderr.status("Timing kernels"):
-        rows = list(kernels.measure(place, precision, only))
-    if json:
-        print_json({"hardware": hardware(place), "dtype": str(precision), "kernels": rows})
+        rows = list(kernels.measure(place, precision, only, peer))
+    dtype = str(precision).removeprefix("torch.")
+    if as_json:
+        print_json({"hardware": hardware(place), "dtype": dtype, "kernels": rows})
         return
     table = Table(
-        "kernel", "batch × length", "forward", "with backward", "copy", "peer",
-        title=f"Milliseconds: {hardware(place)}, {precision}",
-        caption="copy: moving the forward pass's inputs and output once. "
-        "peer: recorded on an H100 in bf16, not in this run.",
+        "kernel", "batch × length", "ours", "ceiling", *["peer"] * peer,
+        title=f"Milliseconds, forward / with backward: {hardware(place)}, {dtype}",
+        caption="SSD's peer needs mamba-ssm on the path." if peer else None,
         box=None,
     )  # fmt: skip
     for row in rows:
-        times = (f"{row[key]:.2f}" for key in ("forward_ms", "with_backward_ms", "copy_ms"))
-        peer = " / ".join(map(str, row["peer_ms"] or "-"))
-        table.add_row(row["name"], f"{row['batch']} × {row['length']}", *times, peer)
+        cells = [
+            row["name"],
+            f"{row['batch']} × {row['length']}",
+            _pair(row),
+            _pair(row["ceiling"]),
+        ]
+        table.add_row(*cells, *[f"{p['name']} {_pair(p)}" for p in [row["peer"]] if p])
     stdout.print(table)
+
+
+def _pair(times: dict[str, Any]) -> str:
+    return f"{times['forward_ms']:.2f} / {times['with_backward_ms']:.2f}"

@@ -1,70 +1,95 @@
 """`longreach bench train`."""
 
-import gc
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any, cast, get_args
 
 import typer
 from rich.table import Table
 
 from longreach.cli.common import DeviceOption, JsonOption, print_json, stderr, stdout
+from longreach.errors import unknown
 from longreach.spec import architecture
 
 
 def command(
     arch: Annotated[
-        str,
-        typer.Option(help="Presets, YAML files or the peers' shapes, separated by commas."),
+        str, typer.Option(help="Presets, YAML files or the peers' shapes, separated by commas.")
     ] = "mamba2-368m,mamba-372m,llama-375m",
     size: Annotated[str | None, typer.Option(help="The size of presets.")] = None,
     vocab_size: Annotated[int | None, typer.Option(help="The vocabulary of presets.")] = None,
+    form: Annotated[
+        str, typer.Option(help="For diffusion: all-blocks, single-frontier, or both with a comma.")
+    ] = "all-blocks",
     batch: Annotated[int, typer.Option(min=1, help="Sequences in a step.")] = 16,
     length: Annotated[int, typer.Option(min=2, help="Tokens in a sequence.")] = 2048,
     steps: Annotated[int, typer.Option(min=1, help="Steps to time.")] = 5,
     compiled: Annotated[bool, typer.Option("--compile", help="Compile the blocks.")] = False,
     recompute: Annotated[bool, typer.Option("--recompute", help="Recompute blocks.")] = False,
+    peer: Annotated[
+        bool, typer.Option("--peer", help="Also time transformers' model of each shape.")
+    ] = False,
     device: DeviceOption = "auto",
-    json: JsonOption = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Time whole training steps on random tokens: bf16 autocast on a GPU, fp32 on a CPU."""
-    import torch
-
     from longreach.bench import training
     from longreach.bench.timing import hardware, matrix_rate
+    from longreach.objectives.choice import DiffusionForm
     from longreach.ops.placement import resolve_device, resolve_dtype
     from longreach.train.config import System
+    from longreach.train.metrics import training_flops
 
-    place = resolve_device(device)
-    shapes = training.PEER_SHAPES
+    forms = cast(list[DiffusionForm], form.split(","))
+    for name in forms:
+        if name not in get_args(DiffusionForm):
+            raise unknown("form", name, get_args(DiffusionForm))
+    place, shapes = resolve_device(device), training.PEER_SHAPES
     specs = [
         shapes[name](name) if name in shapes else architecture(name, size, vocab_size=vocab_size)
         for name in arch.split(",")
     ]
     precision = "bf16" if place.type == "cuda" else "fp32"
     system = System.parse({"precision": precision, "compile": compiled, "recompute": recompute})
-    ceiling = matrix_rate(place, resolve_dtype("auto", place))
+    matrix = matrix_rate(place, resolve_dtype("auto", place))
     rows = []
     for spec in specs:
-        with stderr.status(f"Training {spec.name}"):
-            rows.append(training.measure(spec, place, batch, length, steps, system))
-        gc.collect()
-        torch.cuda.empty_cache()
-    if json:
+        ways = {
+            name if spec.objective == "diffusion" else "": partial(
+                training.our_step, spec, place, system, name
+            )
+            for name in forms
+        }
+        if peer:
+            ways["transformers"] = partial(training.transformers_step, spec, place)
+        for way, make in ways.items():
+            label = ", ".join(filter(None, [spec.name, way]))
+            with stderr.status(f"Training {label}"):
+                found = training.measure(spec, make, place, batch, length, steps)
+            ceiling = matrix / training_flops(spec, length, 2 if way == "all-blocks" else 1)
+            row = {"name": label, "parameters": spec.parameter_count(), "fits": found is not None}
+            rows.append(row | {"ceiling_tokens_per_second": ceiling} | (found or {}))
+    if as_json:
         settings = {"batch": batch, "length": length, "compile": compiled, "recompute": recompute}
-        machine = {"hardware": hardware(place), "matrix_flops_per_second": ceiling}
-        print_json(machine | settings | {"models": rows})
-        return
+        print_json({"hardware": hardware(place), **settings, "models": rows})
+    else:
+        _show(rows, f"{batch} × {length} tokens a step: {hardware(place)}, {precision}")
+
+
+def _show(rows: list[dict[str, Any]], title: str) -> None:
     table = Table(
         "model", "parameters", "tokens/s", "ms/step", "of matrix rate", "peak GB",
-        title=f"{batch} × {length} tokens a step: {hardware(place)}, {precision}",
-        box=None,
+        title=title, box=None,
     )  # fmt: skip
     for row in rows:
+        if not row["fits"]:
+            table.add_row(row["name"], f"{row['parameters']:,}", "out of memory")
+            continue
         table.add_row(
             row["name"],
             f"{row['parameters']:,}",
             f"{row['tokens_per_second']:,.0f}",
             f"{row['step_ms']:.1f}",
-            f"{row['model_flops_per_second'] / ceiling:.0%}",
+            f"{row['tokens_per_second'] / row['ceiling_tokens_per_second']:.0%}",
             f"{row['peak_bytes'] / 1e9:.1f}" if row["peak_bytes"] else "-",
         )
     stdout.print(table)

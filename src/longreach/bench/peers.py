@@ -1,0 +1,66 @@
+"""The same work in other libraries, to time beside ours."""
+
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec, module_from_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from longreach.errors import LongreachError
+from longreach.interop.export import plan_export
+from longreach.spec import ModelSpec
+
+Peer = Callable[..., Tensor]
+
+
+def transformers_model(spec: ModelSpec) -> nn.Module:
+    """transformers' model of this architecture, with random weights, on the default device."""
+    family = plan_export(spec).family
+    if family is None:
+        raise LongreachError(f"transformers has no model like {spec.name}, so it has no peer")
+    if find_spec("transformers") is None:
+        raise LongreachError("--peer needs transformers; install Longreach's `hf` extra")
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model: nn.Module = AutoModelForCausalLM.from_config(AutoConfig.for_model(**family.config_json()))
+    return model
+
+
+def mamba_ssm_ssd() -> Peer | None:
+    """mamba-ssm's SSD, if the package is on the path. Its kernels are Triton, and need no build."""
+    package = sys.modules.get("mamba_ssm") or find_spec("mamba_ssm")
+    if package is None:
+        return None
+    if "mamba_ssm" not in sys.modules:  # Its `__init__` imports CUDA extensions, so it is not run.
+        sys.modules["mamba_ssm"] = module_from_spec(package)  # type: ignore[arg-type]
+    scan = import_module("mamba_ssm.ops.triton.ssd_combined").mamba_chunk_scan_combined
+    return lambda x, dt, A, B, C, D: scan(x, dt, A, B, C, 256, D=D, dt_softplus=True)
+
+
+def cudnn_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal attention on (batch, heads, length, width)."""
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def flex(length: int, window: int, device: torch.device) -> Peer:
+    """Compiled FlexAttention in a causal window. A fourth input is a bias for each key."""
+
+    def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) if window >= length else (key <= query) & (query - key < window)
+
+    mask = create_block_mask(visible, None, None, length, length, device)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, *bias: Tensor) -> Any:
+        def biased(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return score + bias[0][row, head, key]
+
+        return flex_attention(q, k, v, biased if bias else None, mask)
+
+    return torch.compile(attend, dynamic=False)
