@@ -34,7 +34,8 @@ class Loop:
         self._micro_rows = config.batch.micro_rows or self._rows
         dtype = torch.bfloat16 if config.system.precision == "bf16" else torch.float32
         peak = self._world.size * peak_flops(self._world.device, dtype)
-        self._peak_tokens_per_second = peak / training_flops(run.identity.spec, config)
+        flops = training_flops(run.identity.spec, self._length, config.diffusion.form)
+        self._peak_tokens_per_second = peak / flops
         self._log: MetricsLog | None = None
 
     def run(self, progress: Progress) -> None:

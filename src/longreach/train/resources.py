@@ -16,12 +16,12 @@ from longreach.train.world import World
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
-def training_flops(spec: ModelSpec, config: TrainConfig) -> int:
-    """Forward and backward operations for one token of a row, without recomputation."""
+def training_flops(spec: ModelSpec, length: int, form: str) -> int:
+    """Forward and backward operations for one token of a row of `length`, without recomputation."""
     # Scoring all blocks at once runs a clean and a noisy copy of each token, with one head.
-    copies = 2 if spec.objective == "diffusion" and config.diffusion.form == "all-blocks" else 1
+    copies = 2 if spec.objective == "diffusion" and form == "all-blocks" else 1
     head = 2 * spec.vocab_size * spec.width
-    return 3 * (copies * (spec.flops_per_token(config.budget.length // 2) - head) + head)
+    return 3 * (copies * (spec.flops_per_token(length // 2) - head) + head)
 
 
 @cache

@@ -37,7 +37,7 @@ def command(
     from longreach.objectives.choice import DiffusionForm
     from longreach.ops.placement import resolve_device, resolve_dtype
     from longreach.train.config import System
-    from longreach.train.metrics import training_flops
+    from longreach.train.resources import training_flops
 
     forms = cast(list[DiffusionForm], form.split(","))
     for name in forms:
@@ -65,7 +65,7 @@ def command(
             label = ", ".join(filter(None, [spec.name, way]))
             with stderr.status(f"Training {label}"):
                 found = training.measure(spec, make, place, batch, length, steps)
-            ceiling = matrix / training_flops(spec, length, 2 if way == "all-blocks" else 1)
+            ceiling = matrix / training_flops(spec, length, way)
             row = {"name": label, "parameters": spec.parameter_count(), "fits": found is not None}
             rows.append(row | {"ceiling_tokens_per_second": ceiling} | (found or {}))
     if as_json:

@@ -42,7 +42,7 @@ class Entry:
 
     @property
     def flops_per_token(self) -> int:
-        return training_flops(self.spec, self.config)
+        return training_flops(self.spec, self.config.budget.length, self.config.diffusion.form)
 
     def with_settings(self, settings: dict[str, Any]) -> "Entry":
         return replace(self, config=self.config.overridden(settings))

@@ -57,7 +57,7 @@ class Run:
 
     @property
     def flops_per_token(self) -> int:
-        return training_flops(self.identity.spec, self.config)
+        return training_flops(self.identity.spec, self.length, self.config.diffusion.form)
 
     def as_json(self) -> dict[str, object]:
         return {
