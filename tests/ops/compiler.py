@@ -1,9 +1,9 @@
 """Compiles launches for a GPU that need not be here, and prints their shared memory as JSON.
 
-    python -m tests.ops.compiler sm_89 bfloat16 [PRESET ...]
+    python -m tests.ops.compiler sm_89 bfloat16 [PRESET [KERNEL ...]]
 
-Presets that are named get one width. With none, every preset and checkpoint shape is compiled. This
-needs a process of its own, since the tests' kernels were defined for Triton's interpreter.
+By default it takes every kernel of every preset and checkpoint shape. A named preset has one width.
+This needs a process of its own, since the tests' kernels were defined for Triton's interpreter.
 """
 
 import json
@@ -74,14 +74,16 @@ def _type(value):
     return type(value) if type(value) in (int, float) else value
 
 
-def main(card_name, dtype_name, *presets):
+def main(card_name, dtype_name, preset=None, *kernels):
     card = Card(*CARDS[card_name])
     triton.runtime.driver.set_active(Driver(card))
     triton.knobs.nvidia.disable_ptxas_opt = True  # Quicker, and shared memory is settled earlier.
     with pretending(card):
-        specs = preset_specs(presets, WIDTHS[-1:]) if presets else all_specs()
+        specs = preset_specs([preset], WIDTHS[-1:]) if preset else all_specs()
         launches = largest(launches_of(specs, getattr(torch, dtype_name)))
     for launch in launches:
+        if kernels and launch.kernel.fn.__name__ not in kernels:
+            continue
         compiled = launch.kernel.run(*launch.arguments, grid=None, warmup=True, **launch.options)
         name = f"{launch.kernel.fn.__module__}.{launch.kernel.fn.__name__}"
         report = {"kernel": name, "sizes": _sizes(launch), "shared": compiled.metadata.shared}

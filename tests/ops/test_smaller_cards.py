@@ -40,10 +40,10 @@ def functions_of(kernel):
     return {kernel.fn}.union(*map(functions_of, called))
 
 
-def too_large(card, dtype, *presets):
+def too_large(card, dtype, *sample):
     """The launches that need more shared memory than the card has."""
     child = subprocess.run(
-        [sys.executable, "-m", "tests.ops.compiler", card, dtype, *presets],
+        [sys.executable, "-m", "tests.ops.compiler", card, dtype, *sample],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
@@ -59,12 +59,12 @@ def test_the_sweep_reaches_every_kernel():
     specs = preset_specs(["sambay-da", "mamba2", "jamba", "cheems", "doge"], widths=[64])
     with pretending(Card(*CARDS["sm_90"])):
         kernels = {launch.kernel for launch in launches_of(specs, torch.bfloat16)}
-    missed = set(jitted_functions()).difference(*map(kernels))
+    missed = set(jitted_functions()).difference(*map(functions_of, kernels))
     assert sorted(f"{function.__module__}.{function.__name__}" for function in missed) == []
 
 
 def test_attention_fits_the_smallest_card():
-    assert too_large("sm_89", "bfloat16", "transformer") == []
+    assert too_large("sm_89", "bfloat16", "transformer", "outputs", "_attend") == []
 
 
 @pytest.mark.slow
