@@ -10,6 +10,7 @@ from longreach.ops.attention import KeyValues
 from longreach.state import History, Rows, Sequences, Step
 from longreach.state.cache import PAGE_SIZE
 from longreach.testing import assert_close
+from tests.ops.cards import on_every_card
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,7 @@ def test_portable_code_equals_the_whole_softmax(name, few_queries, monkeypatch):
 
 
 @pytest.mark.gpu
+@on_every_card
 @pytest.mark.parametrize("name", LARGE)
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 6e-3), (torch.float16, 1e-3)]
