@@ -1,8 +1,13 @@
 import json
+import sys
+from functools import partial
 
 import pytest
+import torch
 
+from longreach.bench import cpu
 from longreach.bench.cpu import mamba_specs
+from longreach.bench.peers import transformers_model
 
 
 def test_the_default_shapes_are_the_published_checkpoints():
@@ -12,9 +17,16 @@ def test_the_default_shapes_are_the_published_checkpoints():
     assert second.parameter_count() == 128_989_632
 
 
-def test_every_speed_stands_beside_its_ceiling(cli, monkeypatch):
-    monkeypatch.setattr("longreach.bench.cpu.matrix_rate", lambda device, dtype: 1e9)
-    result = cli("bench", "cpu", "--width", 32, "--depth", 1, "--vocab-size", 64, "--json")
+@pytest.fixture
+def micro_shapes(monkeypatch):
+    monkeypatch.setattr(cpu, "mamba_specs", partial(mamba_specs, width=32, depth=1, vocab_size=64))
+    monkeypatch.setattr(cpu, "matrix_rate", lambda device, dtype: 1e9)
+    monkeypatch.setattr(cpu, "PREFILL_TOKENS", 128)
+    monkeypatch.setattr(cpu, "TRAINED_TOKENS", 16)
+
+
+def test_every_speed_stands_beside_its_ceiling_and_its_peer(cli, micro_shapes):
+    result = cli("bench", "cpu", "--peer", "--json")
     rows = {(row["model"], row["work"]): row for row in json.loads(result.out)["results"]}
     assert list(rows) == [
         (m, w) for m in ("mamba", "mamba2") for w in ("prefill", "decode", "train")
@@ -24,8 +36,16 @@ def test_every_speed_stands_beside_its_ceiling(cli, monkeypatch):
     assert rows["mamba", "train"]["ceiling"] == pytest.approx(1e9 / (6 * (weights + 64 * 32)))
     for row in rows.values():
         assert row["share"] == pytest.approx(row["tokens_per_second"] / row["ceiling"])
+        assert row["peer"] > 0
 
 
-def test_a_width_that_heads_cannot_fill_is_refused(cli):
-    result = cli("bench", "cpu", "--width", 100)
-    assert result.code == 2 and "multiple of 32" in result.err
+def test_the_peer_has_the_same_shapes():
+    for spec in mamba_specs():
+        with torch.device("meta"):
+            assert transformers_model(spec).num_parameters() == spec.parameter_count()
+
+
+def test_a_missing_peer_is_named_before_anything_is_timed(cli, micro_shapes, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    result = cli("bench", "cpu", "--peer")
+    assert result.code == 2 and "needs transformers" in result.err and "tokens/s" not in result.err

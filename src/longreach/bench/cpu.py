@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from longreach.api import Model
+from longreach.bench.cpu_peer import peer_speeds
 from longreach.bench.timing import matrix_rate, milliseconds, seconds
 from longreach.engine import Engine, Sampling
 from longreach.objectives import Batch, objective_for, score
@@ -23,12 +24,13 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Result:
-    """A speed and its ceiling, in tokens a second."""
+    """A speed, its ceiling and, if it was timed, that of transformers, in tokens a second."""
 
     model: str
     work: str
     tokens_per_second: float
     ceiling: float
+    peer: float | None
 
     @property
     def share(self) -> float:
@@ -45,20 +47,25 @@ def mamba_specs(width: int = 768, depth: int = 24, vocab_size: int = 50_288) -> 
     ]
 
 
-def measure(spec: ModelSpec) -> Iterator[Result]:
+def measure(spec: ModelSpec, peer: bool = False) -> Iterator[Result]:
     """One sequence in fp32, with random weights. A ceiling counts only the weights' products."""
-    model = Model(spec)
     ids = torch.randint(spec.vocab_size, (1, PREFILL_TOKENS))
+    theirs = peer_speeds(spec, ids, ids[:, :TRAINED_TOKENS]) if peer else {}
+
+    def result(work: str, speed: float, ceiling: float) -> Result:
+        return Result(spec.name, work, speed, ceiling, theirs.get(work))
+
+    model = Model(spec)
     matrices = [m.weight for m in model.network.blocks.modules() if isinstance(m, torch.nn.Linear)]
     head = model.network.head_weight
     body_flops, head_flops = 2 * sum(matrix.numel() for matrix in matrices), 2 * head.numel()
     rate = max(matrix_rate(_CPU, torch.float32) for _ in range(3))
 
     prefill = milliseconds(lambda: model(ids, model.new_state(), last=1), _CPU)
-    yield Result(spec.name, "prefill", 1e3 * PREFILL_TOKENS / prefill, rate / body_flops)
-    yield Result(spec.name, "decode", *_decoding(model, ids, [*matrices, head]))
+    yield result("prefill", 1e3 * PREFILL_TOKENS / prefill, rate / body_flops)
+    yield result("decode", *_decoding(model, ids, [*matrices, head]))
     training = _training(model, ids[0, : TRAINED_TOKENS + 1])
-    yield Result(spec.name, "train", training, rate / (3 * (body_flops + head_flops)))
+    yield result("train", training, rate / (3 * (body_flops + head_flops)))
 
 
 @torch.no_grad()
