@@ -27,6 +27,8 @@ Draft: TypeAlias = "Literal['ngram'] | Model | None"
 class Model(nn.Module):
     """A language model. `Model(spec)` has random weights and reads bytes."""
 
+    tokenizer: Tokenizer
+
     def __init__(self, spec: ModelSpec | Network, tokenizer: Tokenizer | None = None) -> None:
         super().__init__()
         if not isinstance(spec, ModelSpec | Network):

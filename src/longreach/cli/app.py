@@ -69,9 +69,18 @@ def build_app() -> typer.Typer:
         command = import_module(f"longreach.cli.{name}").command
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
+            _summarize(command)
         else:
             app.command(name)(command)
+    _summarize(app)
     return app
+
+
+def _summarize(group: typer.Typer) -> None:
+    """List each command with its whole first sentence, which would otherwise be cut to a line."""
+    for command in group.registered_commands:
+        text = " ".join((command.callback.__doc__ or "").split())
+        command.short_help = text.partition(". ")[0].removesuffix(".") + "."
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -14,9 +14,9 @@ from longreach.cli.common import DeviceOption, DtypeOption, JsonOption, print_js
 def command(
     device: DeviceOption = "auto", dtype: DtypeOption = "auto", as_json: JsonOption = False
 ) -> None:
-    """Show which backend each operation gets and why, and check its numbers against float64.
+    """Show which backend each operation gets and why, and check its numbers.
 
-    Exits 1 if a check fails.
+    Each is compared with its float64 reference. Exits 1 if a check fails.
     """
     from longreach import __version__, doctor
     from longreach.bench.timing import hardware

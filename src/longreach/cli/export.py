@@ -20,7 +20,10 @@ def command(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a model for transformers: in its own family's layout, or for Longreach's wrapper."""
+    """Write a model as a checkpoint for transformers.
+
+    It gets the layout of a family that transformers has, or else that of Longreach's wrapper.
+    """
     from longreach.api import load
     from longreach.checkpoint.weights import stored_dtype
     from longreach.interop.export import check_destination, export, plan_export

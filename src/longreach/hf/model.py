@@ -115,7 +115,8 @@ class LongreachForCausalLM(PreTrainedModel, GenerationMixin):
         """A `Model` on the same network. As a submodule it would list every weight twice."""
         model = vars(self).get("_model")
         if model is None or model.network is not self.network:
-            model = vars(self)["_model"] = Model(self.network)
+            model = Model(self.network)
+            object.__setattr__(self, "_model", model)
         return model
 
     def _continue(self, ids: Tensor, mask: Tensor, past: Past | None, last: int) -> Any:

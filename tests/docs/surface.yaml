@@ -1,0 +1,220 @@
+# Written by `python -m tests.docs.surface`. Nothing here may be removed or renamed.
+python:
+  longreach: [LongreachError, Model, ModelSpec, Sampling, State, architecture, load, ops, preset]
+  longreach.Model: [spec, tokenizer=None]
+  longreach.architecture: [source, size=None, '**settings']
+  longreach.load: [source, device='cpu', dtype=None, '*', revision=None, tokenizer=None, config=None,
+    ntk_factor=None]
+  longreach.preset: [name, size=None, '**settings']
+  longreach.ops: [selective_scan, ssd]
+  longreach.ops.selective_scan: [u, dt, A, B, C, D=None, '*', dt_softplus=False, initial_state=None,
+    cu_seqlens=None]
+  longreach.ops.ssd: [x, dt, A, B, C, D=None, '*', dt_softplus=False, initial_state=None, cu_seqlens=None]
+  longreach.extend: [Context, FeedForwardSpec, Layer, LinearRecurrence, MixerSpec, Page, Recurrence,
+    Sequences, Site, Slot, implements, precise]
+  longreach.extend.implements: [spec]
+  longreach.extend.precise: [tensor]
+  longreach.hf: [LongreachConfig, LongreachForCausalLM]
+  longreach.hf.LongreachConfig: [spec, format_version=1, '**kwargs']
+  longreach.testing: [check_contract]
+  longreach.testing.check_contract: [spec, device='cpu']
+  longreach.spec: [default_learning_rate, preset_names]
+  longreach.spec.default_learning_rate: [spec, tokens_per_batch]
+  longreach.spec.preset_names: []
+  longreach.train: [Diverged, Observer, Result, TrainConfig, load_config, train]
+  longreach.train.load_config: [path=None, overrides=None]
+  longreach.train.train: [config, out, '*', resume=False, origin=None, observer=None]
+  longreach.evals.harness: [HarnessModel]
+  longreach.evals.harness.HarnessModel: [pretrained, '*', source=None, batch_size=16, max_length=None,
+    truncation='left', samples=32, seed=0, device='auto', dtype='auto']
+  Model: [tokenizer, spec, device, dtype, new_state, load_state, forward, generate, complete,
+    events, sampling, engine, likelihoods, parameter_groups, save]
+  Model.new_state: [batch_size=1]
+  Model.load_state: [path]
+  Model.forward: [ids, state=None, keep=None, '*', mask=None, cu_seqlens=None, last=None]
+  Model.generate: [prompt, '*', stream=False, state=None, draft=None, '**settings']
+  Model.complete: [prompts, sampling, '**options']
+  Model.events: [prompts, sampling, '*', state=None, draft=None, watch=False, '**options']
+  Model.sampling: ['**settings']
+  Model.engine: [draft=None, '**options']
+  Model.likelihoods: [pairs, '*', batch_size=16, samples=32, seed=0]
+  Model.parameter_groups: [learning_rate, weight_decay]
+  Model.save: [folder]
+  ModelSpec: [parse, replace, depth, mask_token_id, parameter_count, flops_per_token, state_bytes]
+  ModelSpec.parse: [data]
+  ModelSpec.replace: ['**changes']
+  ModelSpec.parameter_count: []
+  ModelSpec.flops_per_token: [context]
+  ModelSpec.state_bytes: [context, itemsize=2]
+  Sampling: [parse, replace]
+  Sampling.parse: [data]
+  Sampling.replace: ['**changes']
+  State: [batch_size, lengths, nbytes, fork, select, save]
+  State.fork: []
+  State.select: [rows]
+  State.save: [path]
+  Engine: [submit, step, drain, cancel, busy, max_context, warm_up, statistics]
+  Engine.submit: [prompt, sampling=None, '*', state=None, boundaries=(), watch=False]
+  Engine.step: []
+  Engine.drain: []
+  Engine.cancel: [request]
+  Engine.warm_up: []
+  Engine.statistics: []
+  Completion: [text, token_ids, finish, logprobs, prompt_logprobs, cached_tokens]
+  Event: [request, token_ids, text, logprobs, prompt_logprobs, finish, error, cached_tokens,
+    block]
+  Logprob: [token_id, value, top]
+  Statistics: [passes, prefilled_tokens, generated_tokens, prefix_hits, cached_tokens, drafted_tokens,
+    accepted_tokens, waiting, running, slots, slots_used, pages, pages_used, pages_cached, snapshots,
+    graphs]
+  Likelihood: [log_probs, likeliest, log_prob, greedy]
+  Tokenizer: [encode, encode_prompt, encode_chat, decode, chat_stops]
+  Tokenizer.encode: [text]
+  Tokenizer.encode_prompt: [text]
+  Tokenizer.encode_chat: [messages, reply=True, '**variables']
+  Tokenizer.decode: [ids]
+  Observer: [note, preparing, started, stepped]
+  Observer.note: [text]
+  Observer.preparing: [tokens]
+  Observer.started: [config, step]
+  Observer.stepped: [metrics]
+  MixerSpec: [check, parameter_count, flops_per_token, storage, describe]
+  MixerSpec.check: [site]
+  MixerSpec.parameter_count: [site]
+  MixerSpec.flops_per_token: [site, context]
+  MixerSpec.storage: [site]
+  MixerSpec.describe: []
+  FeedForwardSpec: [check, parameter_count, flops_per_token, describe]
+  FeedForwardSpec.check: [site]
+  FeedForwardSpec.parameter_count: [site]
+  FeedForwardSpec.flops_per_token: [site, context]
+  FeedForwardSpec.describe: []
+  Layer: [forward, roles]
+  Layer.forward: [x, context]
+  Context: [recur, attend, positions, wanted, reports]
+  Context.recur: [recurrence, slot, '*inputs']
+  Context.attend: [q, k, v, scale=None]
+  Context.wanted: [x]
+  Recurrence: [scan, outputs, block_states]
+  Recurrence.scan: [inputs, state, sequences]
+  Recurrence.outputs: [inputs, state, sequences]
+  Recurrence.block_states: [inputs, sequences, blocks]
+  LinearRecurrence: [block_decays]
+  LinearRecurrence.block_decays: [inputs, size]
+  Sequences: [bounds, longest, count, spans]
+  Sequences.spans: []
+  Site: [width, index, block_size, norm_eps]
+  Slot: [shape, dtype]
+  Page: [shape, dtype]
+commands:
+  longreach: [--version, --plugin, $LONGREACH_PLUGIN]
+  longreach train: ['[CONFIG.yaml]', --arch, --size, --depth, --objective, --data, --tokenizer,
+    --steps, --seed, --out, --resume, --from, --init, --checkpoint-every, --device, --set, --sample,
+    --no-sample, --json]
+  longreach prepare: [DATA, --out, --tokenizer, --field, --encoding, --max-tokens, --workers,
+    --json]
+  longreach generate: [MODEL, --prompt, -p, --prompt-file, --max-tokens, --temperature, --top-k,
+    --top-p, --min-p, --seed, --stop, --ignore-eos, --logprobs, --steps, --unmasking, --threshold,
+    --draft, --draft-tokens, --chat, --system, --ntk-factor, --device, --dtype, --json]
+  longreach serve: [MODEL, --host, --port, --name, --api-key, $LONGREACH_API_KEY, --max-batch,
+    --max-context, --cache-gb, --max-queue, --max-choices, --max-body-bytes, --reply-tokens,
+    --client-timeout, --drain-timeout, --draft, --device, --dtype]
+  longreach eval: [MODEL, --task, --data, --field, --encoding, --context, --max-tokens, --lengths,
+    --depths, --samples, --judge, --tasks, --shots, --truncation, --set, --plot, --ntk-factor,
+    --batch-size, --seed, --device, --dtype, --json]
+  longreach compare: [--out, '[PLAN.yaml | RUN...]', --arch, --vary, --size, --match, --seeds,
+    --steps, --data, --task, --tokenizer, --objective, --learning-rates, --set, --jobs, --resume,
+    --device, --json]
+  longreach examples: [TASK, --out, --lengths, --samples, --data, --field, --encoding, --tokenizer,
+    --set, --seed]
+  longreach inspect: [ARCH|MODEL, --size, --depth, --objective, --set, --context, --dtype, --json]
+  longreach export: [MODEL, --out, --format, --dtype, --json]
+  longreach doctor: [--device, --dtype, --json]
+keys:
+  architecture: [version=1, name=custom, vocab_size, width, blocks.mixer.kind, blocks.ffn.kind,
+    norm=rms, norm_eps=1e-05, tie_embeddings=True, learned_residual=False, objective=ar, block_size=1,
+    parameterization.kind=sp, parameterization.base_width=256, parameterization.base_depth=8,
+    parameterization.base_learning_rate, parameterization.deviation, parameterization.untied_deviation]
+  run config: [arch, size, depth, objective, model, init, tokenizer, seed=0, steps, data.field,
+    data.encoding, data.path=python-docs, data.validation, data.held_out=0.05, data.max_tokens,
+    batch.rows, batch.length, batch.micro_rows, optimizer.learning_rate, optimizer.betas, optimizer.eps=1e-08,
+    optimizer.weight_decay=0.1, optimizer.clip=1.0, schedule.warmup, schedule.decay=1.0, schedule.shape=linear,
+    schedule.floor=0.0, diffusion.form=all-blocks, diffusion.mask_rates, validation.every, validation.tokens,
+    validation.final_tokens, checkpoint.every, checkpoint.minutes=15.0, checkpoint.keep=2, system.device=auto,
+    system.precision, system.compile, system.recompute=False, system.parallel=ddp, system.deterministic=False,
+    tensorboard=False]
+  run result: [steps, parameters, tokens, seconds, tokens_per_second, loss, held_out.loss, held_out.loss_error,
+    held_out.perplexity, held_out.bits_per_byte, held_out.bits_per_byte_error, held_out.upper_bound,
+    held_out.tokens, held_out.bytes, held_out.available_tokens, data_fingerprint]
+  comparison plan: [format=longreach-plan, version=1, title=Comparison, train, arms, sizes,
+    tokens_per_parameter, match=parameters, seeds=3, learning_rates, search_seeds=1, task.name,
+    task.settings, task.haystack, task.shortest, task.lengths, task.depths, task.samples=100]
+  sampling: [max_tokens=128, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, seed, stop, stop_token_ids,
+    ignore_eos=False, logprobs, prompt_logprobs, steps, unmasking=confidence, threshold=0.9]
+  engine options: [max_batch=32, max_context, memory, chunk_tokens, snapshots=64, draft_tokens=4,
+    graphs=True]
+  completion request: [model, n=1, max_tokens, max_completion_tokens, temperature, top_p, seed,
+    stop, stream=False, stream_options, top_k, min_p, ignore_eos, steps, unmasking, threshold,
+    prompt, echo=False, logprobs]
+  chat request: [model, n=1, max_tokens, max_completion_tokens, temperature, top_p, seed, stop,
+    stream=False, stream_options, top_k, min_p, ignore_eos, steps, unmasking, threshold, messages,
+    logprobs=False, top_logprobs]
+  presets: [cheems, diffusion-attention, diffusion-hybrid, diffusion-mamba, doge, jamba, mamba,
+    mamba2, mambay, mambay-2, phi4-mini-flash, samba, samba-yoco, sambay, sambay-2, sambay-a,
+    sambay-aa, sambay-da, sambay-mlp, swa-yoco, transformer, transformer-ls]
+  checkpoint families: [bamba, doge, jamba, llama, mamba, mamba2, phi4flash]
+  settings of every preset: [vocab_size, objective=ar, block_size, window, rope_base=10000.0,
+    ntk_factor=1.0, tie_embeddings, parameterization.kind=sp, parameterization.base_width=256,
+    parameterization.base_depth=8, parameterization.base_learning_rate, parameterization.deviation,
+    parameterization.untied_deviation, depth, width]
+  settings of cheems: [ffn=cdmoe, experts, top_k, balance, position=rope, gate=multiplicative]
+  settings of diffusion-attention: [objective=diffusion]
+  settings of diffusion-hybrid: [objective=diffusion]
+  settings of diffusion-mamba: [objective=diffusion]
+  settings of doge: [ffn=mlp, experts, top_k, balance]
+  settings of jamba: [ffn=routed, experts, top_k, balance]
+  mixer attention: [kind=attention, heads, bias=False, out_bias=False, differential=False, kv_heads,
+    head_dim, window, rope.base=10000.0, rope.fraction=1.0, rope.ntk_factor=1.0, rope.scaling.factor,
+    rope.scaling.kind=linear, rope.scaling.context, rope.scaling.slow_turns=1.0, rope.scaling.fast_turns=4.0,
+    rope.scaling.kind=llama3, rope.scaling.fast_turns=32.0, rope.scaling.kind=yarn, rope.scaling.rounded=True,
+    rope.scaling.amplitude=1.0, rope.scaling.kind=dynamic, export_kv, export_memory]
+  mixer cross-attention: [kind=cross-attention, heads, bias=False, out_bias=False, differential=False,
+    kv, head_dim]
+  mixer dynamic-mask: [kind=dynamic-mask, heads, kv_heads, head_dim, gate=multiplicative, gate_per=kv,
+    keep_window, keep_own=False, window, qk_norm=False, bias=False, rope.base=10000.0, rope.fraction=1.0,
+    rope.ntk_factor=1.0, rope.scaling.factor, rope.scaling.kind=linear, rope.scaling.context,
+    rope.scaling.slow_turns=1.0, rope.scaling.fast_turns=4.0, rope.scaling.kind=llama3, rope.scaling.fast_turns=32.0,
+    rope.scaling.kind=yarn, rope.scaling.rounded=True, rope.scaling.amplitude=1.0, rope.scaling.kind=dynamic]
+  mixer gmu: [kind=gmu, memory, normalized=False, width]
+  mixer mamba: [kind=mamba, bidirectional=False, export_memory, conv=4, conv_bias=True, bias=False,
+    inner, rank, state=16, inner_norms=False]
+  mixer mamba2: [kind=mamba2, bidirectional=False, export_memory, conv=4, conv_bias=True, bias=False,
+    heads, head_dim=64, state=128, groups=1, norm_per_group=True, dt_min=0.0, dt_max]
+  mixer rotary-ssd: [kind=rotary-ssd, bidirectional=False, export_memory, heads, head_dim, state,
+    rope.base=10000.0, rope.fraction=1.0, rope.ntk_factor=1.0, rope.scaling.factor, rope.scaling.kind=linear,
+    rope.scaling.context, rope.scaling.slow_turns=1.0, rope.scaling.fast_turns=4.0, rope.scaling.kind=llama3,
+    rope.scaling.fast_turns=32.0, rope.scaling.kind=yarn, rope.scaling.rounded=True, rope.scaling.amplitude=1.0,
+    rope.scaling.kind=dynamic, conv, skip=False]
+  ffn cdmoe: [kind=cdmoe, experts, top_k=8, balance=0.0, heads=4, key_dim=64, hidden, bias=False]
+  ffn mlp: [kind=mlp, hidden, bias=False, export_memory]
+  ffn peer: [kind=peer, experts, top_k=8, balance=0.0, heads=4, key_dim=64]
+  ffn routed: [kind=routed, experts, top_k=2, balance=0.0, hidden, shared]
+  task mqar: [name=mqar, pairs, vocab_size=256]
+  task multi-key: [name=multi-key, keys=4, values=1, asked=1, key_spelling=words, value_spelling=digits,
+    distractors=False]
+  task multi-query: [name=multi-query, keys=4, values=1, asked=4, key_spelling=words, value_spelling=digits,
+    distractors=False]
+  task multi-value: [name=multi-value, keys=1, values=4, asked=1, key_spelling=words, value_spelling=digits,
+    distractors=False]
+  task needle: [name=needle, keys=1, values=1, asked=1, key_spelling=words, value_spelling=digits,
+    distractors=False]
+  task passkey: [name=passkey, digits=5]
+  task phonebook: [name=phonebook, digits=10, examples=2]
+  task variable-tracking: [name=variable-tracking, chains=1, hops=4]
+server:
+  routes: [GET /health, GET /metrics, POST /v1/chat/completions, POST /v1/completions, GET /v1/models,
+    'GET /v1/models/{name}']
+  metrics: [longreach_cached_tokens, longreach_generated_tokens, longreach_pages, longreach_pages_cached,
+    longreach_pages_used, longreach_prefilled_tokens, longreach_prefix_hits, longreach_prefix_snapshots,
+    longreach_queue_depth, longreach_responses, longreach_slots, longreach_slots_used, longreach_time_between_tokens_seconds,
+    longreach_time_to_first_token_seconds]
