@@ -3,7 +3,7 @@
 import re
 import shlex
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 
 import typer
 
@@ -26,11 +26,10 @@ MICRO_RUN = {
 
 @dataclass(frozen=True)
 class Command:
-    """`options` are the values that the command's function would get."""
+    """The words after `longreach`, and the name of the command that they call."""
 
     words: list[str]
     name: str
-    options: dict
 
     def value(self, flag):
         """The word after `flag`, if it is given."""
@@ -54,20 +53,18 @@ def commands(script):
 def parse(words):
     """Raises the command line's own error for an unknown command or flag, or a bad value."""
     chosen = _parser().main(words, "longreach", standalone_mode=False)
-    return Command(words, *(chosen or ("", {})))
+    return Command(words, chosen or "")
 
 
 def quick(command):
     """The command's words and more that shrink it, or None if it cannot be made quick."""
     given, shrink = command.words, []
     match command.name:
-        case "train" | "compare":
-            if command.name == "compare" and any(word.startswith("runs/") for word in given[1:2]):
-                return given
-            shrink = [f"--set={key}={value}" for key, value in MICRO_RUN.items()]
-            if not {"--init", "--resume", "--depth"} & {*given}:
-                shrink += ["--size", "120k"]
-            shrink += ["--no-sample"] if command.name == "train" else ["--seeds=1", "--jobs=1"]
+        case "train":
+            shrink = [*_micro_run(given), "--no-sample"]
+        case "compare":
+            if not given[given.index("compare") + 1].startswith("runs/"):  # Those are finished.
+                shrink = [*_micro_run(given), "--seeds=1", "--jobs=1"]
         case "generate":
             shrink = ["--max-tokens=4", "--device=cpu"]
         case "eval":
@@ -101,12 +98,19 @@ def command_line():
 
 @cache
 def _parser():
-    """The real command line, whose commands return their name and options."""
+    """The real command line, whose commands only return their name."""
     root = command_line()
     root.callback = None
     for name, command in leaves(root).items():
-        command.callback = partial(lambda name, /, **options: (name, options), name)
+        command.callback = lambda name=name, /, **options: name
     return root
+
+
+def _micro_run(given):
+    settings = MICRO_RUN | ({"steps": 2 * MICRO_RUN["steps"]} if "--from" in given else {})
+    has_shape = {"--init", "--resume", "--from", "--depth"} & {*given}
+    words = [f"--set={key}={value}" for key, value in settings.items()]
+    return words if has_shape else [*words, "--size=tiny"]
 
 
 def _simple_commands(line):

@@ -6,6 +6,7 @@ import re
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
+from textwrap import indent
 
 import pytest
 import yaml
@@ -68,7 +69,9 @@ def test_examples_work(page, scratch, stand_ins, cli, monkeypatch):
     assert 2 * len(found) == page.read_text("utf-8").count("```"), "a fence was not understood"
     for block in found:
         if block.is_excerpt:
-            assert block.text in (ROOT / block.file).read_text("utf-8"), f"{block} is out of date"
+            whole = (ROOT / block.file).read_text("utf-8")
+            indented = (indent(block.text, " " * depth) for depth in (0, 4, 8))
+            assert any(text in whole for text in indented), f"{block} is out of date"
         elif block.file:
             Path(block.file).write_text(block.text, "utf-8")
     for block in found:
