@@ -8,11 +8,14 @@ from torch import Tensor
 
 from longreach import ops
 from longreach.api import Model
+from longreach.ops import gated_attention
 from longreach.ops.attention import KeyValues, attend, commit
-from longreach.ops.backend import forced, pick, triton_obstacle
+from longreach.ops.backend import forced, pick, precise, triton_obstacle
 from longreach.ops.conv import causal_conv
 from longreach.ops.cross_entropy import cross_entropy
+from longreach.ops.expert_gather import mix_experts
 from longreach.ops.gate import swiglu
+from longreach.ops.gated_attention import Masking
 from longreach.ops.norm import rms_norm
 from longreach.spec import Attention, BlockSpec, ModelSpec
 from longreach.state import Sequences, Step
@@ -34,11 +37,22 @@ class Finding:
 
 @dataclass(frozen=True)
 class _Probe:
+    """`run` takes random tensors of `shapes`. On a CPU it runs numba's loops for the `loops` types.
+
+    `triton` and `portable` name what runs on a GPU that has Triton, and what runs otherwise.
+    """
+
     operation: str
-    with_triton: str
-    on_cpu: str
-    shapes: list[tuple[int, ...]]
     run: Callable[..., Tensor]
+    shapes: list[tuple[int, ...]]
+    loops: tuple[torch.dtype, ...] = ()
+    triton: str = "Triton"
+    portable: str = "torch"
+
+    def backend(self, device: torch.device, dtype: torch.dtype) -> str:
+        if pick(torch.empty(0, device=device, dtype=dtype)) == "triton":
+            return self.triton
+        return "numba" if device.type == "cpu" and dtype in self.loops else self.portable
 
 
 def _packed(like: Tensor) -> Sequences:
@@ -75,35 +89,58 @@ def _cached_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return torch.cat(outputs)
 
 
+def _gated_attention(q: Tensor, k: Tensor, v: Tensor, gates: Tensor) -> Tensor:
+    step, masking = Step.whole(_packed(q), _TOKENS), Masking("additive", keep_window=32)
+    return gated_attention.attend(q, k, v, precise(gates).abs(), masking, {}, step, None, 0.125)
+
+
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return causal_conv(x, weight, bias, None, _packed(x))
+
+
+def _norm(x: Tensor, weight: Tensor, gate: Tensor) -> Tensor:
+    return rms_norm(x, weight, 1e-5, gate)
+
+
+def _experts(x: Tensor, down: Tensor, up: Tensor, weights: Tensor) -> Tensor:
+    picks = torch.arange(weights.numel(), device=x.device).view(weights.shape) * 7 % len(down)
+    return mix_experts(x / 8, down, up, picks, precise(weights), "silu")
+
+
 def _loss(hidden: Tensor, head: Tensor) -> Tensor:
     targets = torch.arange(_TOKENS, device=head.device)
     return cross_entropy(hidden / 8, head, targets, torch.ones_like(targets).float())[0]
 
 
+_FP32 = (torch.float32,)
+_UP_TO_FP32 = (torch.float16, torch.bfloat16, torch.float32)
+_ROWS, _GROUP, _STATES = (_TOKENS, 64), (1, _TOKENS, 1, 64), (1, _TOKENS, 16)
 _HEADS: list[tuple[int, ...]] = [(_TOKENS, 4, 64), (_TOKENS, 2, 64), (_TOKENS, 2, 64)]
 _PROBES = [
     _Probe(
-        "ssd", "Triton", "chunked matrix products",
-        [(1, _TOKENS, 4, 64), (1, _TOKENS, 4), (4,), *[(1, _TOKENS, 1, 64)] * 2], _scan(ops.ssd),
+        "ssd",
+        _scan(ops.ssd),
+        [(1, _TOKENS, 4, 64), (1, _TOKENS, 4), (4,), _GROUP, _GROUP],
+        loops=_UP_TO_FP32,
+        portable="torch, in chunks",
     ),
     _Probe(
-        "selective scan", "Triton", "numba",
-        [*[(1, _TOKENS, 64)] * 2, (64, 16), *[(1, _TOKENS, 16)] * 2], _scan(ops.selective_scan),
+        "selective scan",
+        _scan(ops.selective_scan),
+        [(1, *_ROWS), (1, *_ROWS), (64, 16), _STATES, _STATES],
+        loops=_UP_TO_FP32,
+        portable="torch, token by token",
     ),
-    _Probe(
-        "convolution", "Triton", "shifted products", [(_TOKENS, 64), (64, 4), (64,)],
-        lambda x, weight, bias: causal_conv(x, weight, bias, None, _packed(x)),
-    ),
-    _Probe("causal attention", "SDPA, cuDNN first", "SDPA", _HEADS, _attention(None)),
-    _Probe("masked attention", "Triton", "SDPA by tiles", _HEADS, _attention(32)),
-    _Probe("cached attention", "Triton", "SDPA, numba for decoding", _HEADS, _cached_attention),
-    _Probe(
-        "norm", "Triton", "torch", [(_TOKENS, 64), (64,), (_TOKENS, 64)],
-        lambda x, weight, gate: rms_norm(x, weight, 1e-5, gate),
-    ),
-    _Probe("gate", "Triton", "torch", [(_TOKENS, 64)], swiglu),
-    _Probe("cross-entropy", "Triton", "torch, in chunks", [(_TOKENS, 64), (257, 64)], _loss),
-]  # fmt: skip
+    _Probe("convolution", _convolution, [_ROWS, (64, 4), (64,)], loops=_FP32),
+    _Probe("causal attention", _attention(None), _HEADS, triton="SDPA", portable="SDPA"),
+    _Probe("masked attention", _attention(32), _HEADS, portable="SDPA, in tiles"),
+    _Probe("cached attention", _cached_attention, _HEADS, loops=_FP32, portable="SDPA"),
+    _Probe("gated attention", _gated_attention, [*_HEADS, (_TOKENS, 2)]),
+    _Probe("norm", _norm, [_ROWS, (64,), _ROWS], loops=_FP32),
+    _Probe("gate", swiglu, [_ROWS], loops=_FP32),
+    _Probe("experts", _experts, [_ROWS, (256, 64), (256, 64), (_TOKENS, 8)], loops=_FP32),
+    _Probe("cross-entropy", _loss, [_ROWS, (257, 64)], portable="torch, in chunks"),
+]
 
 
 def reason(device: torch.device, dtype: torch.dtype) -> str:
@@ -117,10 +154,8 @@ def reason(device: torch.device, dtype: torch.dtype) -> str:
 
 def examine(device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
     """Run each operation on random inputs, and compare it with its float64 reference."""
-    triton = pick(torch.empty(0, device=device, dtype=dtype)) == "triton"
     for probe in _PROBES:
-        portable = probe.on_cpu if device.type == "cpu" else "portable torch (slow)"
-        backend = probe.with_triton if triton else portable
+        backend = probe.backend(device, dtype)
         generator = torch.Generator().manual_seed(0)
         inputs = [torch.randn(shape, generator=generator).to(dtype) for shape in probe.shapes]
         with forced("reference"):
@@ -139,10 +174,10 @@ def examine(device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
 
 
 def _results(probe: _Probe, inputs: list[Tensor]) -> list[Tensor]:
+    """The output, and the gradient of each input if the operation has any."""
     output = probe.run(*(tensor.requires_grad_() for tensor in inputs))
     if not output.requires_grad:
         return [output]
-    return [
-        output.detach(),
-        *torch.autograd.grad(output.float().square().mean().sqrt() * 64, inputs),
-    ]
+    # The factor keeps the gradients above float16's smallest numbers.
+    loss = 64 * output.float().square().mean().sqrt()
+    return [output.detach(), *torch.autograd.grad(loss, inputs)]

@@ -4,7 +4,8 @@ import logging
 import pytest
 import torch
 
-from longreach.ops import backend, conv
+from longreach.ops import backend
+from longreach.ops.conv import cpu
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -18,8 +19,8 @@ def test_every_operation_passes_its_check(cli, device):
 
 
 def test_wrong_numbers_are_reported(cli, monkeypatch):
-    right = conv.portable_conv
-    monkeypatch.setattr(conv, "portable_conv", lambda *arguments: 1.01 * right(*arguments))
+    right = cpu.cpu_conv
+    monkeypatch.setattr(cpu, "cpu_conv", lambda *arguments: 1.01 * right(*arguments))
     result = cli("doctor", "--device", "cpu")
     assert result.code == 1
     assert [line.split()[0] for line in result.out.splitlines() if "FAILED" in line] == [

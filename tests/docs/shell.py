@@ -14,11 +14,11 @@ _LAUNCHER = re.compile(r"(do |then |timeout \S+ |\w+=\S* |(python3?|torchrun) (.
 
 MICRO_RUN = {
     "steps": 2,
-    "batch.rows": 2,
-    "batch.micro_rows": 2,
-    "batch.length": 64,
-    "validation.tokens": 64,
-    "validation.final_tokens": 64,
+    "batch.rows": 1,
+    "batch.micro_rows": 1,
+    "batch.length": 128,
+    "validation.tokens": 128,
+    "validation.final_tokens": 128,
     "system.device": "cpu",
     "system.compile": False,
 }

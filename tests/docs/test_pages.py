@@ -73,7 +73,7 @@ def test_examples_work(page, scratch, stand_ins, cli, monkeypatch):
             indented = (indent(block.text, " " * depth) for depth in (0, 4, 8))
             assert any(text in whole for text in indented), f"{block} is out of date"
         elif block.file:
-            Path(block.file).write_text(block.text, "utf-8")
+            Path(block.file).write_text(with_few_samples(block.text), "utf-8")
     for block in found:
         match block.language:
             case "python":
@@ -85,6 +85,11 @@ def test_examples_work(page, scratch, stand_ins, cli, monkeypatch):
                 check_yaml(block)
             case other:
                 assert other in ("text", "nginx"), f"{block} needs a language that is known here"
+
+
+def with_few_samples(text):
+    """No flag shrinks the test at the end of a plan's generated task."""
+    return re.sub(r"^task: \{(?!.*samples)", "task: {samples: 1, ", text, flags=re.MULTILINE)
 
 
 def run_python(block, namespace, stand_ins):

@@ -26,12 +26,13 @@ def command(
     """
     from longreach.api import load
     from longreach.checkpoint.weights import stored_dtype
-    from longreach.interop.export import check_destination, export, plan_export
+    from longreach.data.stored import require_vacant
+    from longreach.interop.export import export, plan_export
     from longreach.interop.registry import identify
     from longreach.source import open_source
 
     out = out.expanduser()
-    check_destination(out)
+    require_vacant(out)
     files = open_source(source)
     plan = plan_export(identify(files)[0], format)
     model = load(source, dtype=dtype or stored_dtype(files))

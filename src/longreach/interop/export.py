@@ -9,6 +9,7 @@ from torch import Tensor
 
 from longreach.checkpoint.config import native_config
 from longreach.checkpoint.folder import CONFIG, staged, write_json, write_tensors
+from longreach.data.stored import require_vacant
 from longreach.errors import LongreachError, unknown
 from longreach.interop.family import Family
 from longreach.interop.folding import plain_spec, plain_weights
@@ -68,17 +69,11 @@ def _as_family(spec: ModelSpec, kind: type[Family]) -> Plan:
     return Plan(family, family.caveat() or (note if added else None))
 
 
-def check_destination(folder: Path) -> None:
-    """An export never writes among other files."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise LongreachError(f"{folder} already exists; export to a new or empty folder")
-
-
 def export(
     network: Network, tokenizer: Tokenizer, folder: Path, plan: Plan, shard_bytes: int = 5 * 10**9
 ) -> None:
     """Write the network as `plan` says, in files of at most `shard_bytes` or one tensor."""
-    check_destination(folder)
+    require_vacant(folder)
     common = {
         "dtype": str(network.dtype).removeprefix("torch."),
         "bos_token_id": tokenizer.bos_id,
