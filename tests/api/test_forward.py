@@ -42,10 +42,12 @@ def test_a_bad_call_is_refused_and_leaves_the_state(ids, keywords, message):
     assert all(torch.equal(tensor, before[name]) for name, tensor in committed(state).items())
 
 
-def test_a_name_is_no_spec_and_a_batch_size_is_a_count():
+def test_an_argument_of_the_wrong_kind_is_named():
     with pytest.raises(LongreachError, match=r"got 'sambay'; use longreach\.preset"):
         Model("sambay")
     model = micro_model("mamba2")
+    with pytest.raises(LongreachError, match="given as mask="):
+        model(IDS, torch.ones_like(IDS))
     for size in (0, 1.5):
         with pytest.raises(LongreachError, match="batch_size"):
             model.new_state(size)
@@ -64,10 +66,19 @@ def test_70_single_steps_after_a_prefill_of_2_equal_one_pass(preset):
 def test_likelihoods_take_texts_or_ids():
     model, ids = micro_model("mamba2"), torch.tensor([*b"The sky"])
     expected = model(ids[None])[0].log_softmax(-1)[range(2, 6), ids[3:]].sum().item()
-    scores = model.likelihoods([("The", " sky"), (ids[:3].tolist(), ids[3:].tolist())])
+    scores = model.likelihoods(zip(["The", [*b"The"]], [" sky", [*b" sky"]], strict=True))
     assert [score.log_prob for score in scores] == pytest.approx([expected] * 2, abs=1e-4)
     with pytest.raises(LongreachError, match="list of"):
         model.likelihoods(("ab", "cd"))
+
+
+def test_a_state_is_saved_and_loaded_under_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    model = micro_model("mamba2")
+    model.new_state(3).save("~/state")
+    assert (tmp_path / "home" / "state").exists()
+    assert model.load_state("~/state").batch_size == 3
 
 
 def test_parameter_groups_hold_every_weight_once():

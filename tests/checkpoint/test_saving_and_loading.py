@@ -134,6 +134,8 @@ def test_a_tokenizer_may_be_smaller_than_the_vocabulary_but_not_larger(saved, tm
     words = tokenizer_folder(tmp_path / "words")
     with pytest.raises(LongreachError, match="vocabulary of only 257"):
         longreach.load(saved, tokenizer=words)
+    with pytest.raises(LongreachError, match=r"got tokenizers\.Tokenizer"):
+        longreach.load(saved, tokenizer=load_tokenizer(words).backend)
     model = micro_model("transformer", vocab_size=400)
     model.tokenizer = load_tokenizer(words)
     model.save(saved)

@@ -44,14 +44,15 @@ def requests(
 
 
 def scored_pairs(
-    tokenizer: Tokenizer, pairs: Sequence[tuple[Prompt, Prompt]]
+    tokenizer: Tokenizer, pairs: Iterable[tuple[Prompt, Prompt]]
 ) -> list[tuple[Sequence[int], Sequence[int]]]:
     """The ids of each (context, continuation). Only the context opens a document."""
-    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+    listed = list(pairs)
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in listed):
         raise LongreachError("pairs must be a list of (context, continuation)")
     return [
         (_ids(context, tokenizer.encode_prompt), _ids(continuation, tokenizer.encode))
-        for context, continuation in pairs
+        for context, continuation in listed
     ]
 
 

@@ -1,6 +1,6 @@
 """A network with its tokenizer, for batches of ids and for text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, overload
@@ -60,7 +60,8 @@ class Model(nn.Module):
 
     def load_state(self, path: str | Path) -> State:
         """Resume what `State.save` wrote. A state from other weights is refused."""
-        return State.load(Path(path), self.spec, self.dtype, self.device, self._current_weights())
+        file = Path(path).expanduser()
+        return State.load(file, self.spec, self.dtype, self.device, self._current_weights())
 
     def forward(
         self,
@@ -85,8 +86,13 @@ class Model(nn.Module):
         mask = None if mask is None else inputs.as_mask(mask, ids)
         tokens, sequences = inputs.pack(ids, mask, cu_seqlens)
         inputs.check_vocabulary(tokens, self.spec.vocab_size)
-        if state is not None:
+        if isinstance(state, State):
             logits = self._continue(tokens, sequences, state, keep, last)
+        elif state is not None:
+            raise LongreachError(
+                f"state must come from new_state, got a {type(state).__name__}; "
+                "a padding mask is given as mask="
+            )
         elif keep is None:
             logits = self._one_pass(tokens, sequences, last)
         else:
@@ -172,7 +178,7 @@ class Model(nn.Module):
 
     def likelihoods(
         self,
-        pairs: Sequence[tuple[Prompt, Prompt]],
+        pairs: Iterable[tuple[Prompt, Prompt]],
         *,
         batch_size: int = 16,
         samples: int = 32,

@@ -28,7 +28,9 @@ def transformers_model(spec: ModelSpec) -> nn.Module:
         raise LongreachError("--peer needs transformers; install Longreach's `hf` extra")
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    model: nn.Module = AutoModelForCausalLM.from_config(AutoConfig.for_model(**family.config_json()))
+    model: nn.Module = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(**family.config_json())
+    )
     return model
 
 

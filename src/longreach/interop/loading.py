@@ -47,6 +47,11 @@ def _choose_tokenizer(
 ) -> Tokenizer:
     if isinstance(given, str | Path):
         given = byte_tokenizer(spec) if given == "bytes" else load_tokenizer(given)
+    elif not isinstance(given, Tokenizer | None):
+        raise LongreachError(
+            "tokenizer must be a folder, a hub name or a Longreach model's tokenizer, got "
+            f"{type(given).__module__}.{type(given).__name__}"
+        )
     tokenizer = given or _own_tokenizer(files, spec)
     if isinstance(tokenizer, SubwordTokenizer):
         # Some published tokenizers add a padding token that their model never got.

@@ -81,7 +81,7 @@ class State:
             contents=digest(tensors),
             lengths=tuple(self.lengths),
         )
-        write_state(Path(path), header, tensors)
+        write_state(Path(path).expanduser(), header, tensors)
 
     @classmethod
     def load(
