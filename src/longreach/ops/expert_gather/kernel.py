@@ -22,10 +22,11 @@ from longreach.ops.operators import operator
 
 _ROWS = 4
 _CHANNELS_PER_WARP = 256
-# Experts, picks, channels and warps of a `_spread` program.
-_SPARSE_TILE = (32, 32, 256, 4)
+# Experts, picks, channels and warps of a `_spread` program. With few picks an expert, a program
+# mostly waits for a chain of three loads, so it is small, and many wait together.
+_SPARSE_TILE = (16, 16, 256, 2)
 _DENSE_TILE = (16, 64, 128, 4)
-_DENSE_PICKS = 32
+_DENSE_PICKS = 32  # the mean picks of an expert above which it gets the dense tile
 
 
 @triton.jit
@@ -77,6 +78,12 @@ def _through(
     tl.store(out + token * WIDTH + channel, total, channel < WIDTH)
 
 
+@triton.jit
+def _first_pick(bounds, expert, experts):
+    """Places among the picks fit 32 bits, since torch sorts no longer vector."""
+    return tl.load(bounds + tl.minimum(expert, experts)).to(tl.int32)
+
+
 @triton.jit(do_not_specialize=["experts"])
 def _spread(
     x, shares, order, bounds, out, experts,
@@ -84,21 +91,23 @@ def _spread(
     EXPERTS: tl.constexpr, PICKS: tl.constexpr, CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
-    expert = tl.program_id(0).to(tl.int64) * EXPERTS + tl.arange(0, EXPERTS)[:, None]
+    low = tl.program_id(0) * EXPERTS
+    expert = low + tl.arange(0, EXPERTS)[:, None]
     # Channels are the slower axis of the grid, so that their strip of x stays in the L2 cache.
     channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    starts = tl.load(bounds + tl.minimum(expert, experts))
-    ends = tl.load(bounds + tl.minimum(expert + 1, experts))
-    last = tl.max(ends)
+    starts, ends = _first_pick(bounds, expert, experts), _first_pick(bounds, expert + 1, experts)
+    last = _first_pick(bounds, low + EXPERTS, experts)
     total = tl.zeros((EXPERTS, CHANNELS), tl.float32)
-    for first in range(tl.min(starts), last, PICKS):
+    for first in range(_first_pick(bounds, low, experts), last, PICKS):
         place = first + tl.arange(0, PICKS)
-        entry = tl.load(order + place, place < last, 0)
-        rows = tl.load(x + entry[:, None] // K * WIDTH + channel, channel < WIDTH, 0)
+        entry = tl.load(order + place, place < last, 0).to(tl.int32)
+        token = (entry // K).to(tl.int64)[:, None]
+        rows = tl.load(x + token * WIDTH + channel, (place < last)[:, None] & (channel < WIDTH), 0)
         owned = (starts <= place[None, :]) & (place[None, :] < ends)
         band = tl.where(owned, tl.load(shares + entry)[None, :], 0).to(rows.dtype)
         total = tl.dot(band, rows, total, input_precision="tf32x3")
-    tl.store(out + expert * WIDTH + channel, total, (expert < experts) & (channel < WIDTH))
+    out += expert.to(tl.int64) * WIDTH + channel
+    tl.store(out, total, (expert < experts) & (channel < WIDTH), eviction_policy="evict_first")
 
 
 def _walk(
@@ -146,8 +155,7 @@ def _mix_backward(
 
 
 def _gradients(*arguments: Any) -> tuple[Tensor | None, ...]:
-    *saved, dy, _ddots = arguments
-    dx, ddown, dup, dweights = _mix_backward(*saved, dy)
+    dx, ddown, dup, dweights = _mix_backward(*arguments[:-1])  # The last is for the unused `dots`.
     return dx, ddown, dup, None, dweights
 
 
