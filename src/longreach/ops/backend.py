@@ -56,12 +56,15 @@ def triton_obstacle() -> str | None:
     return None
 
 
-@torch.compiler.assume_constant_result
 def _triton_runs() -> bool:
     obstacle = triton_obstacle()
     if obstacle:
         warn_slow(f"using slow portable code on the GPU: {obstacle}")
     return obstacle is None
+
+
+# This is all that `torch.compiler.assume_constant_result` does, after seconds spent on imports.
+_triton_runs._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @cache

@@ -78,8 +78,10 @@ def differentiable(backward: Backward, saves: Saves = _inputs) -> Callable[[Func
             gradient.save(ctx, inputs, output)
             return output
 
-        passes = {"forward": forward, "backward": once_differentiable(gradient.backward)}
-        methods = {name: staticmethod(method) for name, method in passes.items()}
+        methods = {
+            "forward": staticmethod(forward),
+            "backward": staticmethod(once_differentiable(gradient.backward)),
+        }
         node: Any = type(function.__name__, (torch.autograd.Function,), methods)
 
         @wraps(function)

@@ -22,7 +22,7 @@ def command(
         int | None, typer.Option(min=1, help="The model's width. [default: 1024; on a CPU, 256]")
     ] = None,
     tokens: Annotated[
-        int | None, typer.Option(min=1, help="[default: 16384; on a CPU, 512]")
+        int | None, typer.Option(min=1, help="Tokens in one call. [default: 16384; on a CPU, 512]")
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the times to this PNG file.")] = None,
     device: DeviceOption = "auto",

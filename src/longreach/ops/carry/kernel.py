@@ -1,5 +1,6 @@
 """The carry in Triton: a program holds a slice of one sequence's state and walks its pieces."""
 
+import math
 from typing import Any
 
 import triton
@@ -58,10 +59,10 @@ def triton_carry(
     added: Tensor, decay: Tensor, state: Tensor | None, bounds: Tensor, reverse: bool
 ) -> tuple[Tensor, Tensor]:
     entering, final = _outputs(added, decay, state, bounds, reverse)
-    size = added.shape[1:].numel()
+    size = math.prod(added.shape[1:])
     launch(
         _carry, (len(final), tile_count(size, _TILE)),
-        dense(added), dense(decay), dense(state), bounds, entering, final,
+        added.contiguous(), decay.contiguous(), dense(state), bounds, entering, final,
         SIZE=size, REPEAT=added.numel() // decay.numel(), REVERSE=reverse, TILE=_TILE,
     )  # fmt: skip
     return entering, final

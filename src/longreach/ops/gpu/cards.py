@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -40,7 +40,7 @@ def pretending(other: Card) -> Iterator[None]:
 def _installed(device: torch.device) -> Card:
     if device.type != "cuda":
         return _INTERPRETER
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     return Card(
         (gpu.major, gpu.minor), gpu.multi_processor_count, gpu.shared_memory_per_block_optin
     )

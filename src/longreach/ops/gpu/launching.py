@@ -27,7 +27,9 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
         cuda.gdc_launch_dependents()
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *rest: Any, **constants: Any) -> None:
+def launch(
+    kernel: Any, grid: tuple[int, ...], first: Tensor, /, *rest: Any, **constants: Any
+) -> None:
     """Run `kernel` on the device of its `first` argument."""
     device = first.device
     if "OVERLAP" in kernel.arg_names:
