@@ -12,7 +12,7 @@ def test_padding_aligns_the_rows_and_changes_no_value(bias):
     layer = AlignedLinear(24, 38, bias).cuda()
     x = torch.randn(5, 24, device="cuda", requires_grad=True)
     actual, expected = layer(x), F.linear(x, layer.weight, layer.bias)
-    assert actual.stride() == (48, 1)
+    assert actual.stride() == (40, 1)
     assert_close(actual, expected, "the product")
     inputs = [x, *layer.parameters()]
     gradients = (torch.autograd.grad(y.square().sum(), inputs) for y in (actual, expected))

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from longreach.ops.linear import linear
 
-_ALIGNMENT = 16
+_ALIGNMENT = 8  # 16 bytes in half precision.
 
 
 class Linear(nn.Linear):
