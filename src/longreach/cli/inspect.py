@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-import yaml
 from rich import box
 from rich.table import Table
 
 from longreach.cli.common import JsonOption, print_json, stdout
+from longreach.cli.settings import given, parse_settings
 from longreach.cli.values import token_count
 from longreach.errors import LongreachError, unknown
 from longreach.spec import ModelSpec, architecture, preset_names
@@ -43,8 +43,8 @@ def command(
     if dtype not in _ITEMSIZES:
         raise unknown("dtype", dtype, _ITEMSIZES)
     chosen = {"size": size, "depth": depth, "objective": objective}
-    chosen |= dict(map(_setting, settings or []))
-    spec = _resolve(source, {key: value for key, value in chosen.items() if value is not None})
+    chosen |= {key.removeprefix("model."): value for key, value in parse_settings(settings).items()}
+    spec = _resolve(source, given(chosen))
     summary = {"dtype": dtype} | summarize(
         spec, token_count(context, "--context"), _ITEMSIZES[dtype]
     )
@@ -52,16 +52,6 @@ def command(
         print_json(summary)
     else:
         _show(spec, summary)
-
-
-def _setting(text: str) -> tuple[str, Any]:
-    key, _, value = text.partition("=")
-    try:
-        if value:
-            return key.strip().removeprefix("model."), yaml.safe_load(value)
-    except yaml.YAMLError:
-        pass
-    raise LongreachError(f"--set takes KEY=VALUE with a YAML value, got {text!r}")
 
 
 def _resolve(source: str, chosen: dict[str, Any]) -> ModelSpec:

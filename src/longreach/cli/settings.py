@@ -1,4 +1,4 @@
-"""Options that `train`, `compare`, `eval`, `examples` and `prepare` share."""
+"""Options that several commands share."""
 
 import shlex
 from collections.abc import Iterable
