@@ -24,6 +24,7 @@ def read_architecture(path: Path, size: str | int | None, chosen: dict[str, Any]
     """The spec in the file at `path`. The `chosen` settings win over the file's."""
     document = read_document(path)
     try:
+        ModelSpec.refuse_newer(document)
         blocks = _Expansion(document).blocks()
     except MisplacedError as error:
         raise LongreachError(f"{locate(path, document, error.place)}: {error}") from None

@@ -46,13 +46,7 @@ class Record(BaseModel):
     def _refuse_slips(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        # This comes first, because a newer format may have keys that we do not know.
-        if "version" in cls.model_fields:
-            stated, known = data.get("version"), cls.model_fields["version"].default
-            if isinstance(stated, int) and isinstance(known, int) and stated > known:
-                raise MisplacedError(
-                    ["version"], f"{stated} is newer than this Longreach reads; upgrade Longreach"
-                )
+        cls.refuse_newer(data)
         for key, value in data.items():
             if key not in cls.model_fields:
                 raise MisplacedError([str(key)], unknown("key", key, cls.model_fields))
@@ -60,6 +54,16 @@ class Record(BaseModel):
             if isinstance(value, bool) and _is_number(cls.model_fields[key].annotation):
                 raise MisplacedError([key], f"needs a number, got {str(value).lower()}")
         return data
+
+    @classmethod
+    def refuse_newer(cls, data: dict[Any, Any]) -> None:
+        """Call this before checking keys, since a newer format may have some that we lack."""
+        if "version" in cls.model_fields:
+            stated, known = data.get("version"), cls.model_fields["version"].default
+            if isinstance(stated, int) and isinstance(known, int) and stated > known:
+                raise MisplacedError(
+                    ["version"], f"{stated} is newer than this Longreach reads; upgrade Longreach"
+                )
 
     @classmethod
     def parse(cls, data: object, locate: Callable[[Place], str] = dotted) -> Self:
