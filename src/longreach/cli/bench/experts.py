@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from longreach.cli.common import DeviceOption, DtypeOption, JsonOption, print_json, stderr, stdout
+from longreach.cli.values import items, token_count
 from longreach.errors import LongreachError
 
 
@@ -22,9 +23,11 @@ def command(
         int | None, typer.Option(min=1, help="The model's width. [default: 1024; on a CPU, 256]")
     ] = None,
     tokens: Annotated[
-        int | None, typer.Option(min=1, help="Tokens in one call. [default: 16384; on a CPU, 512]")
+        str | None, typer.Option(help="Tokens in one call. [default: 16k; on a CPU, 512]")
     ] = None,
-    plot: Annotated[Path | None, typer.Option(help="Draw the times to this PNG file.")] = None,
+    plot: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Draw the times to this PNG file.")
+    ] = None,
     device: DeviceOption = "auto",
     dtype: DtypeOption = "auto",
     as_json: JsonOption = False,
@@ -38,17 +41,22 @@ def command(
 
     where = resolve_device(device)
     kind, gpu = resolve_dtype(dtype, where), where.type == "cuda"
-    counts = [4**power for power in range(3, 10 if gpu else 7)]
-    if experts is not None:
-        if not all(part.strip().isdecimal() for part in experts.split(",")):
-            raise LongreachError(f"--experts takes numbers separated by commas, not {experts!r}")
-        counts = sorted({int(part) for part in experts.split(",")})
+    counts = (
+        _counts(experts)
+        if experts is not None
+        else [4**power for power in range(3, 10 if gpu else 7)]
+    )
     if active % bench.HEADS:
-        raise LongreachError(f"--active is shared by {bench.HEADS} heads, so {active} will not do")
+        raise LongreachError(
+            f"--active must be a multiple of the {bench.HEADS} heads, not {active}"
+        )
     if plot and not plot.parent.is_dir():
         raise LongreachError(f"there is no folder {plot.parent} for --plot")
-    width, tokens = width or (1024 if gpu else 256), tokens or (16384 if gpu else 512)
-    shape = {"active": active, "width": width, "tokens": tokens}
+    shape = {
+        "active": active,
+        "width": width or (1024 if gpu else 256),
+        "tokens": token_count(tokens or ("16k" if gpu else "512"), "--tokens"),
+    }
     setting = {**shape, "dtype": str(kind).removeprefix("torch."), "hardware": hardware(where)}
     console = stderr if as_json else stdout
     points: list[bench.Point] = []
@@ -67,3 +75,10 @@ def command(
         bench.plot(points, plot)
     if as_json:
         print_json({**setting, "results": [point._asdict() for point in points]})
+
+
+def _counts(text: str) -> list[int]:
+    entries = items(text, "--experts")
+    if not all(entry.isdecimal() for entry in entries):
+        raise LongreachError(f"--experts takes numbers separated by commas, not {text!r}")
+    return sorted(set(map(int, entries)))

@@ -20,7 +20,9 @@ def test_bench_experts_times_and_plots_every_kind(cli, tmp_path):
         (["--experts", "16,20"], "square number"),
         (["--experts", "many"], "numbers separated by commas"),
         (["--experts", "4"], "of only 4 experts"),
-        (["--active", 6], "shared by 4 heads"),
+        (["--active", 6], "a multiple of the 4 heads"),
+        (["--tokens", "many"], "such as 512 or 4k"),
+        (["--plot", "."], "is a directory"),
         (["--plot", "missing/p.png"], "no folder"),
     ],
 )
