@@ -103,7 +103,8 @@ class _Place:
             self.strides = cgutils.unpack_tuple(builder, tensor.strides)
         several = isinstance(kinds[1], types.BaseTuple)
         index = cgutils.unpack_tuple(builder, values[1]) if several else [values[1]]
-        self.run, self.used = None, len(index) - 1
+        self.used = len(index) - 1
+        self.run: tuple[Any, ...] = ()  # Of a sliced axis: its stride, and the entries left.
         for axis, (kind, value) in enumerate(zip(_parts(kinds[1]), index, strict=True)):
             if isinstance(kind, types.SliceType):
                 at = context.make_helper(builder, kind, value).start
@@ -128,7 +129,7 @@ class _Place:
         if self.kind != vector:
             return builder.load(self.address)
         whole = builder.bitcast(self.address, LLVM_VECTOR.as_pointer())
-        if self.run is None:
+        if not self.run:
             return builder.load(whole, align=4)
         result, spare = (cgutils.alloca_once(builder, LLVM_VECTOR) for _ in range(2))
         with builder.if_else(self._is_whole(), likely=True) as (directly, by_lane):
@@ -147,7 +148,7 @@ class _Place:
             return
         value = as_vector(context, builder, value, kind)
         whole = builder.bitcast(self.address, LLVM_VECTOR.as_pointer())
-        if self.run is None:
+        if not self.run:
             builder.store(value, whole, align=4)
             return
         spare = cgutils.alloca_once(builder, LLVM_VECTOR)

@@ -35,6 +35,11 @@ class Recording(TorchDispatchMode):
         self.calls: list[Callable[[], object]] = []
         self.repeatable = True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Skipping it means importing it, which would stall a stream of tokens for seconds."""
+        return False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with self:  # Only the parts of a composite operation say what it depends on.

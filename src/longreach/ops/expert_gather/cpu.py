@@ -49,14 +49,22 @@ def _spread(weights: Tensor, x: Tensor, picks: Tensor, like: Tensor) -> Tensor:
     return table
 
 
-@differentiable(lambda x, table, picks, d: (_sums(d, table, picks), _spread(d, x, picks, table)))
+def _dots_gradients(x: Tensor, table: Tensor, picks: Tensor, ddots: Tensor) -> list[Tensor]:
+    return [_sums(ddots, table, picks), _spread(ddots, x, picks, table)]
+
+
+def _sums_gradients(weights: Tensor, table: Tensor, picks: Tensor, dy: Tensor) -> list[Tensor]:
+    return [_dots(dy, table, picks), _spread(weights, dy, picks, table)]
+
+
+@differentiable(_dots_gradients)
 def _dots(x: Tensor, table: Tensor, picks: Tensor) -> Tensor:
     dots = x.new_empty(picks.shape)
     _dot_loop((len(x), 1), x, table, picks, dots)
     return dots
 
 
-@differentiable(lambda w, table, picks, d: (_dots(d, table, picks), _spread(w, d, picks, table)))
+@differentiable(_sums_gradients)
 def _sums(weights: Tensor, table: Tensor, picks: Tensor) -> Tensor:
     y = weights.new_empty(len(picks), table.shape[1])
     _sum_loop((len(y), 1), weights, table, picks, y)

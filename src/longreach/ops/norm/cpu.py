@@ -142,8 +142,8 @@ def _add_norm(
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     y = residual.new_empty(residual.shape)
     summed = None if update is None else residual.new_empty(residual.shape)
-    x, update, weight, bias, *outputs = _grouped(1, residual, update, weight, bias, y, summed)
-    _forward((len(y), 1), x, update, multiplier, None, weight, bias, eps, *outputs)
+    x, update, gains, bias, *outputs = _grouped(1, residual, update, weight, bias, y, summed)
+    _forward((len(y), 1), x, update, multiplier, None, gains, bias, eps, *outputs)
     return y, summed
 
 

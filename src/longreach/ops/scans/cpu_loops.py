@@ -10,10 +10,12 @@ tiles: `h[k, j]` holds channel j's state from entry 16k on. Channels and entries
 zeros throughout.
 """
 
+from typing import NamedTuple
+
 from longreach.ops.compiled.arrays import Floats, Ints, Tile, Tiles, new_tile, prefetch, totals
-from longreach.ops.compiled.launching import called, loop
+from longreach.ops.compiled.launching import called, inlined, loop
 from longreach.ops.compiled.maths import exp, sigmoid, softplus
-from longreach.ops.compiled.vectors import LANES, splat, where
+from longreach.ops.compiled.vectors import LANES, Vector, splat, where
 
 SPAN = LANES
 """The backward pass keeps one state for this many tokens, and makes those between them again."""
@@ -46,6 +48,11 @@ def _clear(tiles: Tiles, count: int) -> None:
             tiles[k, j] = 0
 
 
+@inlined
+def _biased(dt: Floats, first: int, offset: Vector, per_head: bool) -> Vector:
+    return splat(dt[0] + offset[0]) if per_head else dt[first:] + offset
+
+
 @loop
 def forward(
     block: int, s: int,
@@ -61,8 +68,8 @@ def forward(
     blocks, tiles = -(-x.shape[2] // LANES), -(-B.shape[2] // LANES)
     head, first = block // blocks, block % blocks * LANES
     group, length = head // (x.shape[1] // B.shape[1]), bounds[s + 1] - bounds[s]
-    state, token, read, sums = states[slots[s], head, ...], new_tile(), new_tile(), new_tile()
-    skip, offset = D[head, first:], dt_bias[head, first:]
+    state, skip, offset = states[slots[s], head, ...], D[head, first:], dt_bias[head, first:]
+    steps, written, read, sums = new_tile(), new_tile(), new_tile(), new_tile()
     _load(state, first, h)
     if not per_head:
         _load(A[head, ...], first, rates)
@@ -74,12 +81,13 @@ def forward(
         prefetch(x, ahead)
         prefetch(dt, ahead)
         prefetch(y, ahead)
-        step = splat(dt[t, head, 0] + offset[0]) if per_head else dt[t, head, first:] + offset
+        step = _biased(dt[t, head, ...], first, offset, per_head)
         if dt_softplus:
             step = softplus(step)
             step = where(step < dt_min, dt_min, where(step > dt_max, dt_max, step))
         x_t = x[t, head, first:]
-        token[0], token[1] = exp(step * A[head, 0, 0]) if per_head else step, step * x_t
+        shared = exp(step * A[head, 0, 0]) if per_head else splat(1)
+        steps[0], written[0] = step, step * x_t  # From memory, one lane is cheap to broadcast.
         for rows in range(0, LANES, _ROWS):
             for r in range(_ROWS):
                 read[r] = 0
@@ -88,12 +96,12 @@ def forward(
                 if per_head:
                     for r in range(_ROWS):
                         j = rows + r
-                        h[k, j] = token[0, 0] * h[k, j] + token[1, j] * b
+                        h[k, j] = shared[0] * h[k, j] + written[0, j] * b
                         read[r] += h[k, j] * c
                 else:
                     for r in range(_ROWS):
                         j = rows + r
-                        h[k, j] = exp(token[0, j] * rates[k, j]) * h[k, j] + token[1, j] * b
+                        h[k, j] = exp(steps[0, j] * rates[k, j]) * h[k, j] + written[0, j] * b
                         read[r] += h[k, j] * c
             for r in range(_ROWS):
                 sums[rows + r] = read[r]
@@ -102,24 +110,70 @@ def forward(
             _store(h, state, first)
 
 
+class _Span(NamedTuple):
+    """The backward pass's view of up to `SPAN` tokens. In each tile, a token is one vector."""
+
+    start: int
+    length: int
+    steps: Tile  # Δ
+    written: Tile  # Δ ⊙ x
+    shared: Tile  # exp(Δ A), if it is per head
+    dy: Tile
+    dwritten: Tile
+    dsteps: Tile  # through the decays alone
+
+
 @called
 def _replay(
-    mark: Tile, steps: Tile, written: Tile, shared: Tile, rates: Tile, per_head: bool,
-    B: Floats, start: int, count: int, group: int, n: int, trail: Tiles, decays: Tiles,
+    span: _Span, per_head: bool, mark: Tile, rates: Tile, B: Floats, group: int, n: int,
+    trail: Tiles, decays: Tiles,
 ) -> None:  # fmt: skip
-    """Walks one tile from `mark` over a span. `trail[i]` becomes its state before token i."""
+    """Walks one tile of the state from `mark` over a span. `trail[i]` is that before token i."""
     for j in range(LANES):
         trail[0, j] = mark[j]
-    for i in range(count):
-        b = B[start + i, group, n:]
+    for i in range(span.length):
+        b = B[span.start + i, group, n:]
         if per_head:
-            decay = shared[i]
+            decay = span.shared[i]
             for j in range(LANES):
-                trail[i + 1, j] = decay * trail[i, j] + written[i, j] * b
+                trail[i + 1, j] = decay * trail[i, j] + span.written[i, j] * b
         else:
             for j in range(LANES):
-                decay = decays[i, j] = exp(steps[i, j] * rates[j])
-                trail[i + 1, j] = decay * trail[i, j] + written[i, j] * b
+                decay = decays[i, j] = exp(span.steps[i, j] * rates[j])
+                trail[i + 1, j] = decay * trail[i, j] + span.written[i, j] * b
+
+
+@called
+def _unwind(
+    span: _Span, per_head: bool, dh: Tile, rate: float, rates: Tile, drates: Tile,
+    B: Floats, C: Floats, group: int, n: int, dB: Floats, dC: Floats, trail: Tiles, decays: Tiles,
+) -> None:  # fmt: skip
+    """Takes one tile's gradient `dh` back along its trail, and adds its share to the others."""
+    dwritten, dsteps = new_tile(), new_tile()
+    for i in range(span.length - 1, -1, -1):
+        t = span.start + i
+        b, c, db, dc = B[t, group, n:], C[t, group, n:], splat(0), splat(0)
+        if per_head:
+            decay, ddecay = span.shared[i], splat(0)
+            for j in range(LANES):
+                g = dh[j] + span.dy[i, j] * c
+                db, dc = db + g * span.written[i, j], dc + span.dy[i, j] * trail[i + 1, j]
+                ddecay += g * trail[i, j]
+                dwritten[j], dh[j] = g * b, g * decay
+            drates[0] += ddecay * decay * span.steps[i]
+            span.dsteps[i] += ddecay * decay * rate
+        else:
+            for j in range(LANES):
+                g = dh[j] + span.dy[i, j] * c
+                db, dc = db + g * span.written[i, j], dc + span.dy[i, j] * trail[i + 1, j]
+                dwritten[j], dh[j] = g * b, g * decays[i, j]
+                dexponent = dh[j] * trail[i, j]
+                drates[j] += dexponent * span.steps[i, j]
+                dsteps[j] = dexponent * rates[j]
+            span.dsteps[i] += totals(dsteps)
+        span.dwritten[i] += totals(dwritten)
+        dB[t, n:] += db
+        dC[t, n:] += dc
 
 
 @loop
@@ -138,14 +192,12 @@ def backward(
     blocks, tiles = -(-x.shape[2] // LANES), -(-B.shape[2] // LANES)
     in_group, runs = blocks * x.shape[1] // B.shape[1], len(dB) // B.shape[1]
     group, spans = run // runs, -(-(bounds[s + 1] - bounds[s]) // SPAN)
-    # A span's tokens, one in each vector.
     xs, raw, steps, written, shared = new_tile(), new_tile(), new_tile(), new_tile(), new_tile()
     dys, dwritten, dsteps = new_tile(), new_tile(), new_tile()
-    reads, fades = new_tile(), new_tile()
     for member in range(run % runs * RUN, min(run % runs * RUN + RUN, in_group)):
         block = group * in_group + member
         head, first = block // blocks, block % blocks * LANES
-        skip, offset, dskip = D[head, first:], dt_bias[head, first:], splat(0)
+        skip, offset, rate, dskip = D[head, first:], dt_bias[head, first:], A[head, 0, 0], splat(0)
         _load(states[s, head, ...], first, marks)
         _load(dstates[s, head, ...], first, dh)
         _clear(drates, tiles)
@@ -153,57 +205,31 @@ def backward(
             _load(A[head, ...], first, rates)
         # Out to the last span, marking the state at the start of each, and then back.
         for turn in range(1 - spans, spans):
-            span = spans - 1 - abs(turn)
-            start = bounds[s] + span * SPAN
-            count = min(SPAN, bounds[s + 1] - start)
-            for i in range(count):
-                t = start + i
-                xs[i] = x[t, head, first:]
-                raw[i] = (
-                    splat(dt[t, head, 0] + offset[0]) if per_head else dt[t, head, first:] + offset
-                )
-                if turn >= 0:
-                    dys[i] = dy[t, head, first:]
-            for i in range(count):
+            index, returning = spans - 1 - abs(turn), turn >= 0
+            start = bounds[s] + index * SPAN
+            length = min(SPAN, bounds[s + 1] - start)
+            for i in range(length):
+                xs[i] = x[start + i, head, first:]
+                raw[i] = _biased(dt[start + i, head, ...], first, offset, per_head)
+                dys[i] = dy[start + i, head, first:] if returning else splat(0)
+            for i in range(length):
                 steps[i] = softplus(raw[i]) if dt_softplus else raw[i]
                 written[i], dwritten[i], dsteps[i] = steps[i] * xs[i], 0, 0
                 if per_head:
-                    shared[i] = exp(steps[i] * A[head, 0, 0])
+                    shared[i] = exp(steps[i] * rate)
+            span = _Span(start, length, steps, written, shared, dys, dwritten, dsteps)
             for k in range(tiles):
-                n = k * LANES
-                _replay(
-                    marks[span * tiles + k], steps, written, shared, rates[k], per_head,
-                    B, start, count, group, n, trail, decays,
-                )  # fmt: skip
-                if turn < 0:
+                mark, n = index * tiles + k, k * LANES
+                _replay(span, per_head, marks[mark], rates[k], B, group, n, trail, decays)
+                if returning:
+                    _unwind(
+                        span, per_head, dh[k], rate, rates[k], drates[0 if per_head else k],
+                        B, C, group, n, dB[run, ...], dC[run, ...], trail, decays,
+                    )  # fmt: skip
+                else:
                     for j in range(LANES):
-                        marks[(span + 1) * tiles + k, j] = trail[SPAN, j]
-                    continue
-                for i in range(count - 1, -1, -1):
-                    t = start + i
-                    b, c, db, dc = B[t, group, n:], C[t, group, n:], splat(0), splat(0)
-                    if per_head:
-                        decay, dlog = shared[i], splat(0)
-                        for j in range(LANES):
-                            g = dh[k, j] + dys[i, j] * c
-                            db, dc = db + g * written[i, j], dc + dys[i, j] * trail[i + 1, j]
-                            dlog += g * trail[i, j]
-                            reads[j], dh[k, j] = g * b, g * decay
-                        drates[0, 0] += dlog * decay * steps[i]
-                        dsteps[i] += dlog * decay * A[head, 0, 0]
-                    else:
-                        for j in range(LANES):
-                            g = dh[k, j] + dys[i, j] * c
-                            db, dc = db + g * written[i, j], dc + dys[i, j] * trail[i + 1, j]
-                            reads[j], dh[k, j] = g * b, g * decays[i, j]
-                            dlog = dh[k, j] * trail[i, j]
-                            drates[k, j] += dlog * steps[i, j]
-                            fades[j] = dlog * rates[k, j]
-                        dsteps[i] += totals(fades)
-                    dwritten[i] += totals(reads)
-                    dB[run, t, n:] += db
-                    dC[run, t, n:] += dc
-            for i in range(count if turn >= 0 else 0):
+                        marks[mark + tiles, j] = trail[SPAN, j]
+            for i in range(length if returning else 0):
                 dstep = dsteps[i] + dwritten[i] * xs[i]
                 ddt[start + i, head, first:] = dstep * sigmoid(raw[i]) if dt_softplus else dstep
                 dx[start + i, head, first:] = dwritten[i] * steps[i] + dys[i] * skip
