@@ -1,20 +1,24 @@
 """The CPU's loops: their language, their threads, and the operations that no other file covers."""
 
 import os
+import platform
+import resource
 import subprocess
 import sys
 
 import numba.core.caching
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 
 from longreach import ops
 from longreach.ops.compiled import launching
 from longreach.ops.compiled.arrays import Floats
-from longreach.ops.compiled.launching import loop, vectors_in
+from longreach.ops.compiled.launching import loop
 from longreach.ops.compiled.maths import exp, sigmoid, softplus
-from longreach.ops.compiled.vectors import LANES
+from longreach.ops.compiled.memory import keep_freed_memory
+from longreach.ops.compiled.vectors import LANES, vectors_in
 from longreach.ops.conv import causal_conv
 from longreach.ops.gate import silu_gate, swiglu
 from longreach.ops.linear import linear
@@ -71,6 +75,22 @@ def test_a_tensor_of_another_type_is_refused():
         evaluate(torch.zeros(4, dtype=torch.float16))
 
 
+def test_tensors_without_memory_stay_out_of_the_loops():
+    with FakeTensorMode():
+        assert swiglu(torch.empty(3, 40)).shape == (3, 20)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left alone")
+def test_freed_memory_is_reused_without_page_faults():
+    def faults():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        bytearray(b"1") * 2**26
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    keep_freed_memory()
+    assert min(faults() for _ in range(3)) < 16  # Of 16,384 pages, or 32 huge ones.
+
+
 def test_loops_run_where_nothing_can_be_cached(monkeypatch, caplog):
     def double(row: int, _: int, x: Floats):
         x[row, 0:] *= 2
@@ -85,6 +105,8 @@ def test_loops_run_where_nothing_can_be_cached(monkeypatch, caplog):
 THREADS = """
 import torch
 from longreach import ops
+from longreach.ops.compiled.recording import Replayer
+from longreach.ops.gate import swiglu
 from tests.ops.scan_cases import results, ssd_inputs
 
 inputs, found = ssd_inputs([20, 3, 40], heads=9), []
@@ -94,6 +116,11 @@ for threads in (2, 1):
     found.append(results(ops.ssd, inputs, dt_softplus=True, cu_seqlens=bounds))
     assert torch.get_num_threads() == threads
 assert all(torch.equal(found[0][name], found[1][name]) for name in found[0])
+
+torch.set_num_threads(2)
+replayer = Replayer()
+for x in torch.randn(12, 5, 80):
+    assert torch.equal(replayer(0, lambda x: swiglu(swiglu(x)), x), swiglu(swiglu(x)))
 """
 
 

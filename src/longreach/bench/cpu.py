@@ -12,6 +12,7 @@ from longreach.bench.cpu_peer import peer_speeds
 from longreach.bench.timing import matrix_rate, milliseconds, seconds
 from longreach.engine import Engine, Sampling
 from longreach.objectives import Batch, objective_for, score
+from longreach.ops.compiled.memory import keep_freed_memory
 from longreach.ops.linear import linear
 from longreach.spec import BlockSpec, ModelSpec
 from longreach.spec.mamba import Mamba, Mamba2
@@ -93,6 +94,7 @@ def _decoding(model: Model, ids: Tensor, matrices: list[Tensor]) -> tuple[float,
 
 def _training(model: Model, document: Tensor) -> float:
     """Tokens a second over whole steps: forward, backward and AdamW."""
+    keep_freed_memory()  # As the trainer does.
     problem = objective_for(model.spec).pose(Batch([document], [0]), _CPU)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 

@@ -11,7 +11,7 @@ numba takes a second to import, so a `cpu.py` is imported only when it is first 
 """
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from longreach.ops.backend import compute_dtype, pick
 
@@ -20,5 +20,8 @@ def loops_suit(first: Tensor, *others: Tensor | None) -> bool:
     """Whether the loops, which are fp32, can take these tensors. The compiler gets plain torch."""
     if not first.is_cpu or torch.compiler.is_compiling() or pick(first) != "portable":
         return False
-    plain = all(tensor is None or tensor.dtype == torch.float32 for tensor in (first, *others))
-    return plain and compute_dtype(first) == torch.float32
+    # A subclass, such as a fake or a distributed tensor, may have no memory of its own.
+    return compute_dtype(first) == torch.float32 and all(
+        tensor is None or (type(tensor) in (Tensor, nn.Parameter) and tensor.dtype == torch.float32)
+        for tensor in (first, *others)
+    )

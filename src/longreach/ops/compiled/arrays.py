@@ -207,18 +207,20 @@ def _length(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 
 @intrinsic
-def prefetch(typing: Any, tensor: Any, index: Any) -> Any:
-    """Asks for the cache line of `tensor[index]`, which may lie past the tensor's end."""
+def prefetch(typing: Any, tensors: Any, index: Any) -> Any:
+    """Asks for each tensor's cache line at `index`, which may lie outside it."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address, number = _Place(context, builder, signature.args, values).address, ir.IntType(32)
+        number = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, number, number, number])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         reading, every_level, data = number(0), number(3), number(1)
-        address = builder.bitcast(address, cgutils.voidptr_t)
-        builder.call(function, [address, reading, every_level, data])
+        for tensor in cgutils.unpack_tuple(builder, values[0]):
+            place = _Place(context, builder, (tensors.dtype, index), (tensor, values[1]))
+            address = builder.bitcast(place.address, cgutils.voidptr_t)
+            builder.call(function, [address, reading, every_level, data])
 
-    return types.none(tensor, index), lower
+    return types.none(tensors, index), lower
 
 
 @intrinsic

@@ -45,21 +45,17 @@ _ZEROS = [(0,) * (AXES - axes) for axes in range(AXES + 1)]
 _ENTRY = types.void(types.CPointer(types.int64), types.int64, types.int64)
 _pool = threading.Lock()  # Without OpenMP or TBB, numba aborts if two threads use its pool at once.
 
+# Decorators for the functions that loops use. Python cannot call those.
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 inlined = numba.njit(forceinline=True, **_OPTIONS)
 called = numba.njit(**_OPTIONS)
-"""`inlined` and `called` mark the functions that loops use. Python cannot call them."""
-
-
-def vectors_in(width: int) -> int:
-    return -(-width // LANES)
 
 
 class Launches:
     """Frames to run in order, and the memory that they point to."""
 
-    def __init__(self, frames: bytes, workers: int, memory: list[Tensor]) -> None:
-        self._frames, self._workers, self._memory = [frames], workers, memory
+    def __init__(self, frame: bytes, workers: int, memory: list[Tensor]) -> None:
+        self._frames, self._workers, self._memory = [frame], workers, memory
 
     def __call__(self) -> None:
         if self._workers == 1:
@@ -77,6 +73,8 @@ class Launches:
 
 
 class Loop:
+    """A task's function, to be called with a grid in place of its first two arguments."""
+
     def __init__(self, task: Callable[..., None]) -> None:
         self._task = task
         hints = get_type_hints(task, include_extras=True)
@@ -103,7 +101,7 @@ class Loop:
 
     @cached_property
     def _compiled(self) -> Any:
-        """A copy of `_entry` for this loop. Only its name and bytecode identify it on disk."""
+        """A copy of `_entry` with this loop's globals, and a name that keeps it apart on disk."""
         task = self._task
         names = {"__name__": __name__, "_task": inlined(task), "_unpack": _unpacker(self._kinds)}
         entry = FunctionType(_entry.__code__, names)

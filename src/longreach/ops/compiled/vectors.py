@@ -43,6 +43,10 @@ def _mask_model(manager: Any, kind: Any) -> Any:
     return models.PrimitiveModel(manager, kind, ir.VectorType(ir.IntType(1), LANES))
 
 
+def vectors_in(width: int) -> int:
+    return -(-width // LANES)
+
+
 def as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
     """Emits a vector as it is, or a number in every lane."""
     if kind == vector:

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from longreach.ops.compiled.arrays import Floats, Ints, Tiles
+from longreach.ops.compiled.arrays import Floats, Ints, Tiles, prefetch
 from longreach.ops.compiled.launching import called, loop
 from longreach.ops.compiled.maths import sigmoid, silu_slope
 from longreach.ops.compiled.vectors import LANES
 from longreach.ops.operators import differentiable
 
 _WIDTH = 8 * LANES
+_AHEAD = 4  # Tokens lie too far apart for the CPU to fetch later ones unasked.
 
 
 @called
@@ -32,6 +33,7 @@ def _forward(
     for i in range(length):
         end = min(length, (i // reverse_block + 1) * reverse_block) if reverse_block else length
         for c in range(first, last, LANES):
+            prefetch((x, y), (start + i + _AHEAD, c))
             z = bias[c:]
             for k in range(reach + 1):
                 token = i + reach - k if reverse_block else i - reach + k
@@ -57,6 +59,7 @@ def _backward(
     _load_taps(weight, first, last, taps)
     for t in range(start, bounds[s + 1]):
         for c in range(first, last, LANES):
+            prefetch((x, dy, dx), (t + _AHEAD, c))
             z, v = bias[c:], (c - first) // LANES
             for k in range(reach + 1):
                 token = t - reach + k

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from longreach.ops.compiled.arrays import Floats, Ints
-from longreach.ops.compiled.launching import loop, vectors_in
-from longreach.ops.compiled.vectors import LANES, splat, total
+from longreach.ops.compiled.launching import loop
+from longreach.ops.compiled.vectors import LANES, splat, total, vectors_in
 from longreach.ops.expert_gather.reference import Activation
 from longreach.ops.operators import differentiable
 

@@ -5,9 +5,9 @@ import math
 from torch import Tensor
 
 from longreach.ops.compiled.arrays import Floats
-from longreach.ops.compiled.launching import loop, vectors_in
+from longreach.ops.compiled.launching import loop
 from longreach.ops.compiled.maths import exp
-from longreach.ops.compiled.vectors import LANES
+from longreach.ops.compiled.vectors import LANES, vectors_in
 from longreach.ops.conv import cpu as conv
 from longreach.ops.gate.cpu import gate_into
 from longreach.ops.norm.cpu import rms_norm_into

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from longreach.ops.compiled.arrays import Floats, new_tile, totals
-from longreach.ops.compiled.launching import loop, vectors_in
-from longreach.ops.compiled.vectors import LANES, splat
+from longreach.ops.compiled.launching import loop
+from longreach.ops.compiled.vectors import LANES, splat, vectors_in
 
 
 @loop

@@ -8,8 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from longreach.ops.compiled.launching import vectors_in
-from longreach.ops.compiled.vectors import LANES
+from longreach.ops.compiled.vectors import LANES, vectors_in
 from longreach.ops.operators import operator
 from longreach.ops.scans import cpu_loops
 

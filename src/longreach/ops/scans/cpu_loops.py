@@ -18,11 +18,10 @@ from longreach.ops.compiled.maths import exp, sigmoid, softplus
 from longreach.ops.compiled.vectors import LANES, Vector, splat, where
 
 SPAN = LANES
-"""The backward pass keeps one state for this many tokens, and makes those between them again."""
+"""The tokens whose inputs are read together. The backward pass keeps one state for each span."""
 RUN = 8
 """The vectors of channels that one task of the backward pass takes, and sums dB and dC over."""
 _ROWS = 4  # The channels whose running sums fit in AVX2's registers together.
-_AHEAD = 4  # Successive tokens lie too far apart for the CPU to fetch them unasked.
 
 
 @called
@@ -53,6 +52,33 @@ def _biased(dt: Floats, first: int, offset: Vector, per_head: bool) -> Vector:
     return splat(dt[0] + offset[0]) if per_head else dt[first:] + offset
 
 
+@inlined
+def _advance(
+    h: Tiles, rates: Tiles, per_head: bool, shared: float, steps: Tile, written: Tile, i: int,
+    B: Floats, C: Floats,
+) -> Vector:  # fmt: skip
+    """Moves the state on by a span's token i, and returns what C reads from each channel."""
+    running, sums = new_tile(), new_tile()
+    for rows in range(0, LANES, _ROWS):
+        for r in range(_ROWS):
+            running[r] = 0
+        for n in range(0, len(B), LANES):
+            b, c, k = B[n:], C[n:], n // LANES
+            if per_head:
+                for r in range(_ROWS):
+                    j = rows + r
+                    h[k, j] = shared * h[k, j] + written[i, j] * b
+                    running[r] += h[k, j] * c
+            else:
+                for r in range(_ROWS):
+                    j = rows + r
+                    h[k, j] = exp(steps[i, j] * rates[k, j]) * h[k, j] + written[i, j] * b
+                    running[r] += h[k, j] * c
+        for r in range(_ROWS):
+            sums[rows + r] = running[r]
+    return totals(sums)
+
+
 @loop
 def forward(
     block: int, s: int,
@@ -68,46 +94,36 @@ def forward(
     blocks, tiles = -(-x.shape[2] // LANES), -(-B.shape[2] // LANES)
     head, first = block // blocks, block % blocks * LANES
     group, length = head // (x.shape[1] // B.shape[1]), bounds[s + 1] - bounds[s]
+    origin = bounds[s + 1] - 1 if reverse_block else bounds[s]
+    direction = -1 if reverse_block else 1
     state, skip, offset = states[slots[s], head, ...], D[head, first:], dt_bias[head, first:]
-    steps, written, read, sums = new_tile(), new_tile(), new_tile(), new_tile()
+    xs, steps, written, shared = new_tile(), new_tile(), new_tile(), new_tile()
     _load(state, first, h)
     if not per_head:
         _load(A[head, ...], first, rates)
-    for i in range(length):
-        t = bounds[s] + (length - 1 - i if reverse_block else i)
-        if reverse_block and (i == 0 or (length - i) % reverse_block == 0):
-            _clear(h, tiles)
-        ahead = t - _AHEAD if reverse_block else t + _AHEAD, head, first
-        prefetch(x, ahead)
-        prefetch(dt, ahead)
-        prefetch(y, ahead)
-        step = _biased(dt[t, head, ...], first, offset, per_head)
-        if dt_softplus:
-            step = softplus(step)
-            step = where(step < dt_min, dt_min, where(step > dt_max, dt_max, step))
-        x_t = x[t, head, first:]
-        shared = exp(step * A[head, 0, 0]) if per_head else splat(1)
-        steps[0], written[0] = step, step * x_t  # From memory, one lane is cheap to broadcast.
-        for rows in range(0, LANES, _ROWS):
-            for r in range(_ROWS):
-                read[r] = 0
-            for k in range(tiles):
-                b, c = B[t, group, k * LANES :], C[t, group, k * LANES :]
-                if per_head:
-                    for r in range(_ROWS):
-                        j = rows + r
-                        h[k, j] = shared[0] * h[k, j] + written[0, j] * b
-                        read[r] += h[k, j] * c
-                else:
-                    for r in range(_ROWS):
-                        j = rows + r
-                        h[k, j] = exp(steps[0, j] * rates[k, j]) * h[k, j] + written[0, j] * b
-                        read[r] += h[k, j] * c
-            for r in range(_ROWS):
-                sums[rows + r] = read[r]
-        y[t, head, first:] = totals(sums) + skip * x_t
-        if i + 1 == keep[s] and not reverse_block:
-            _store(h, state, first)
+    for done in range(0, length, SPAN):
+        # What does not depend on the state comes first, so that no token waits for another's.
+        count = min(SPAN, length - done)
+        for i in range(count):
+            t = origin + direction * (done + i)
+            xs[i], step = x[t, head, first:], _biased(dt[t, head, ...], first, offset, per_head)
+            if dt_softplus:
+                step = softplus(step)
+                step = where(step < dt_min, dt_min, where(step > dt_max, dt_max, step))
+            steps[i], written[i] = step, step * xs[i]
+            if per_head:
+                shared[i] = exp(step * A[head, 0, 0])
+        for i in range(count):
+            t = origin + direction * (done + i)
+            # Tokens lie too far apart for the CPU to fetch the next span's unasked.
+            prefetch((x, dt, y), (t + direction * SPAN, head, first))
+            if reverse_block and (done + i == 0 or (length - done - i) % reverse_block == 0):
+                _clear(h, tiles)
+            B_t, C_t = B[t, group, ...], C[t, group, ...]
+            read = _advance(h, rates, per_head, shared[i, 0], steps, written, i, B_t, C_t)
+            y[t, head, first:] = read + skip * xs[i]
+            if done + i + 1 == keep[s] and not reverse_block:
+                _store(h, state, first)
 
 
 class _Span(NamedTuple):
@@ -124,7 +140,7 @@ class _Span(NamedTuple):
 
 
 @called
-def _replay(
+def _retrace(
     span: _Span, per_head: bool, mark: Tile, rates: Tile, B: Floats, group: int, n: int,
     trail: Tiles, decays: Tiles,
 ) -> None:  # fmt: skip
@@ -211,7 +227,9 @@ def backward(
             for i in range(length):
                 xs[i] = x[start + i, head, first:]
                 raw[i] = _biased(dt[start + i, head, ...], first, offset, per_head)
-                dys[i] = dy[start + i, head, first:] if returning else splat(0)
+                if returning:
+                    dys[i] = dy[start + i, head, first:]
+                    prefetch((dx, ddt), (start + i, head, first))
             for i in range(length):
                 steps[i] = softplus(raw[i]) if dt_softplus else raw[i]
                 written[i], dwritten[i], dsteps[i] = steps[i] * xs[i], 0, 0
@@ -220,7 +238,7 @@ def backward(
             span = _Span(start, length, steps, written, shared, dys, dwritten, dsteps)
             for k in range(tiles):
                 mark, n = index * tiles + k, k * LANES
-                _replay(span, per_head, marks[mark], rates[k], B, group, n, trail, decays)
+                _retrace(span, per_head, marks[mark], rates[k], B, group, n, trail, decays)
                 if returning:
                     _unwind(
                         span, per_head, dh[k], rate, rates[k], drates[0 if per_head else k],
