@@ -28,6 +28,28 @@ def test_a_single_row_is_multiplied_exactly(height, width, kernel_device):
     check_row_product(height, width, kernel_device, torch.float32, 1e-6)
 
 
+def check_rows_product(multiply, count, height, width, device, dtype, tolerance):
+    x, weight = (torch.randn(size, width).to(device, dtype) for size in (count, height))
+    bias, exact = torch.randn(height).to(device, dtype), x.double() @ weight.double().T
+    with torch.no_grad():
+        assert_close(multiply(x, weight, None), exact, "the product", tolerance)
+        assert_close(multiply(x, weight, 30 * bias), exact + 30 * bias, "with a bias", tolerance)
+
+
+@pytest.mark.parametrize(("count", "height", "width"), [(3, 70, 400), (17, 200, 144)])
+def test_a_few_rows_are_multiplied_exactly(count, height, width, kernel_device):
+    from longreach.ops.linear.kernel_rows import triton_rows_product
+
+    check_rows_product(triton_rows_product, count, height, width, kernel_device, torch.half, 1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [2, 32, 50])
+@pytest.mark.parametrize(("height", "width"), [(10577, 2560), (2560, 7696), (200, 28672)])
+def test_a_few_rows_are_multiplied_exactly_in_bfloat16(count, height, width):
+    check_rows_product(linear, count, height, width, "cuda", torch.bfloat16, 4e-3)
+
+
 def test_a_single_row_is_multiplied_exactly_on_a_cpu():
     check_row_product(1027, 259, "cpu", torch.float32, 1e-6)
 

@@ -10,7 +10,7 @@ _ALIGNMENT = 8  # 16 bytes in half precision.
 
 
 class Linear(nn.Linear):
-    """`nn.Linear`, faster on the single row of a decoding step."""
+    """`nn.Linear`, faster on the few rows of a decoding step."""
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)

@@ -1,0 +1,106 @@
+"""The product of a matrix and a few rows, as in denoising a block or decoding a small batch.
+
+Such a product only streams the weights, and a library's kernel loses microseconds in starting. This
+one starts early, and asks for its first weights while it waits for the rows.
+
+A program takes 64 outputs for all the rows. If that would leave half of the GPU idle, the inputs
+are split as well, and a second kernel adds the parts in a fixed order.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from longreach.ops.gpu import await_inputs, card, launch, padded, tile_count
+from longreach.ops.operators import operator
+
+_OUTPUTS, _INPUTS = 64, 128
+_MOST_SPLITS = _MOST_STAGES = 8
+_PREFETCHED = 6 * 10**6  # Bytes: about what memory delivers during the small kernel before.
+_SUMMED = 512
+
+
+@triton.jit
+def _prefetch(pointers):
+    """Ask for the cache lines that hold `pointers` to be brought into L2, and do not wait."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers.to(tl.int64)],
+        dtype=tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["count", "steps", "early_steps"])
+def _multiply(
+    x, weight, bias, out, count, height, width, steps, early_steps,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """`out` is (splits, count, height). The weights are the left operand, which must be tall."""
+    split = tl.program_id(0)
+    outputs = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+    rows, inputs = tl.arange(0, ROWS)[None, :], tl.arange(0, INPUTS)
+    start = split * steps * INPUTS
+    weight += tl.minimum(outputs, height - 1).to(tl.int64) * width
+    x += tl.minimum(rows, count - 1) * width
+    if OVERLAP:
+        lines = start + tl.arange(0, 2)[None, :] * (INPUTS // 2)
+        for early in range(early_steps):
+            _prefetch(weight + tl.minimum(lines + early * INPUTS, width - 1))
+
+    await_inputs(OVERLAP)
+    total = tl.zeros((OUTPUTS, ROWS), tl.float32)
+    for first in range(start, tl.minimum(width, start + steps * INPUTS), INPUTS):
+        k = first + inputs
+        tile = tl.load(weight + k[None, :], k[None, :] < width, 0.0, eviction_policy="evict_first")
+        total = tl.dot(tile, tl.load(x + k[:, None], k[:, None] < width, 0.0), total)
+    if bias is not None:
+        total += tl.load(bias + outputs, (outputs < height) & (split == 0), 0.0).to(tl.float32)
+    out += (split * count + rows) * height + outputs
+    tl.store(out, total, (rows < count) & (outputs < height))
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _add_splits(
+    parts, out, size, splits, MOST: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr
+):
+    await_inputs(OVERLAP)
+    cells = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    total = tl.zeros((TILE,), tl.float32)
+    for split in tl.static_range(MOST):
+        total += tl.load(parts + split * size + cells, (cells < size) & (split < splits), 0.0)
+    tl.store(out + cells, total, cells < size)
+
+
+def suits(x: Tensor) -> bool:
+    """The gain comes from starting early, and the tiles need a data-centre card's shared memory."""
+    gpu = card(x.device)
+    return gpu.capability >= (9, 0) and gpu.shared_memory >= 200 * 2**10 and x.element_size() == 2
+
+
+def _output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0])
+
+
+@operator("rows_product", _output)
+def triton_rows_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    (height, width), count, gpu = weight.shape, len(x), card(x.device)
+    tiles, all_steps = tile_count(height, _OUTPUTS), tile_count(width, _INPUTS)
+    steps = tile_count(all_steps, min(max(1, gpu.multiprocessors // tiles), _MOST_SPLITS))
+    splits, rows = tile_count(all_steps, steps), padded(count)
+    # All programs should run at once, so two share a multiprocessor if there are more of them.
+    room = gpu.shared_memory // (1 if tiles <= gpu.multiprocessors else 2)
+    stages = min(room // ((_OUTPUTS + rows) * _INPUTS * x.element_size()), _MOST_STAGES)
+    early_steps = min(steps, round(_PREFETCHED / (height * splits * _INPUTS * x.element_size())))
+    out = _output(x, weight, bias)
+    parts = out if splits == 1 else x.new_empty(splits, count, height, dtype=torch.float32)
+    launch(
+        _multiply, (splits, tiles), x, weight, bias, parts, count, height, width, steps,
+        early_steps, ROWS=rows, OUTPUTS=_OUTPUTS, INPUTS=_INPUTS, num_stages=stages,
+    )  # fmt: skip
+    if splits > 1:
+        size = count * height
+        launch(
+            _add_splits, (tile_count(size, _SUMMED),), parts, out, size, splits,
+            MOST=_MOST_SPLITS, TILE=_SUMMED,
+        )  # fmt: skip
+    return out
