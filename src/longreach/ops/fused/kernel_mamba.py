@@ -7,7 +7,7 @@ It asks for each token's inputs while it works on the token before.
 import triton
 import triton.language as tl
 
-from longreach.ops.fused.kernel_conv import (
+from longreach.ops.fused.kernel_parts import (
     LAYOUT,
     load_float,
     of_direction,

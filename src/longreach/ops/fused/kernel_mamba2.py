@@ -9,7 +9,7 @@ would cost more than a launch, so `convolve_step` runs first.
 import triton
 import triton.language as tl
 
-from longreach.ops.fused.kernel_conv import (
+from longreach.ops.fused.kernel_parts import (
     LAYOUT,
     advance_tail,
     load_float,

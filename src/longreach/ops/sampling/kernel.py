@@ -114,14 +114,17 @@ def _scramble(x):
 
 @triton.jit
 def _scores(x, ids, top, cutoff, heat, key):
-    """What the argmax is taken of: logits, or those past the cutoff, tempered and with noise."""
+    """What the argmax is taken of: the logits, or for a sample exp(score / 2).
+
+    That keeps the scores' order, and saves a logarithm and a division for every logit.
+    """
     if heat > 0:
         low, high = key.to(tl.uint32), (key >> 32).to(tl.uint32)
         bits = _scramble(_scramble(ids.to(tl.uint32) ^ low) + high) & 0x7FFFFFFF
         u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
         # −log(1 − u), by its series where 1 − u would round.
         wait = tl.where(u < 0.02, u * (1 + u * (0.5 + u * (1 / 3 + u * 0.25))), -tl.log(1 - u))
-        x = tl.where(x < cutoff, float("-inf"), (x - top) / heat - tl.log(wait))
+        x = tl.where(x < cutoff, 0.0, tl.exp((x - top) * (0.5 / heat)) * tl.rsqrt(wait))
     return x
 
 
