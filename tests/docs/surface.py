@@ -184,10 +184,10 @@ def _records(annotation):
 
 
 def _server():
-    paths = build_app(Mock(), None).openapi()["paths"]
+    routes = sorted(build_app(Mock(), None).routes, key=lambda route: route.path)
     names = (metric.name for metric in Metrics(Mock()).registry.collect())
     return {
-        "routes": [f"{verb.upper()} {path}" for path in sorted(paths) for verb in paths[path]],
+        "routes": [f"{verb} {r.path_format}" for r in routes for verb in r.methods - {"HEAD"}],
         "metrics": sorted(name for name in names if name.startswith("longreach_")),
     }
 

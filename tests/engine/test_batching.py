@@ -142,6 +142,19 @@ def test_an_exception_in_a_prefill_leaves_the_others_running():
     assert_everything_came_back(engine)
 
 
+def test_a_fault_that_leaves_the_device_unusable_ends_the_engine(monkeypatch):
+    def broken(*_):
+        raise RuntimeError("an illegal memory access")
+
+    model = micro_model("mamba2")
+    model.network.register_forward_pre_hook(broken)
+    monkeypatch.setattr(torch.cpu, "synchronize", broken)
+    engine = model.engine()
+    engine.submit([1], GREEDY)
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        engine.step()
+
+
 def test_warming_up_leaves_no_trace():
     model = micro_model("diffusion-hybrid")
     engine = model.engine(max_context=64)

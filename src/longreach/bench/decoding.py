@@ -4,7 +4,6 @@ A point prefills distinct random prompts, and then times whole steps on the host
 scheduling, sampling and diffusion's commit included.
 """
 
-import gc
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from copy import copy
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 from longreach.bench.decoding_report import Point, Setting, Sweep
-from longreach.bench.timing import hardware, seconds
+from longreach.bench.timing import hardware, release_memory, seconds
 from longreach.engine import Engine, Sampling
 from longreach.engine.budget import Budget
 from longreach.engine.runner import EAGER_CHUNKS
@@ -192,11 +191,6 @@ class DecodingBench:
             prompt = torch.randint(spec.vocab_size - 1, (context,), generator=generator).tolist()
             sampling = Sampling(max_tokens=new_tokens, seed=row, ignore_eos=True, steps=steps)
             engine.submit(prompt, sampling)
-
-
-def release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def _skipping_prefill(network: Network) -> Network:

@@ -116,7 +116,7 @@ def command(
 def _result(model: "Model", prompt: str, sampling: "Sampling", **options: Any) -> dict[str, Any]:
     ids, began = model.tokenizer.encode_prompt(prompt), time.perf_counter()
     [completion] = model.complete([ids], sampling, **options)
-    result = {
+    result: dict[str, Any] = {
         "text": completion.text,
         "token_ids": completion.token_ids,
         "finish_reason": completion.finish,

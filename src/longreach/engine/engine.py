@@ -342,6 +342,8 @@ class Engine:
             if not isinstance(error, Exception):
                 raise
             _log.exception("a step failed")
+            # Some faults leave a GPU unusable. This raises them again, so that a server exits.
+            torch.get_device_module(self._device).synchronize()
 
     @contextmanager
     def _computing(self) -> Iterator[None]:

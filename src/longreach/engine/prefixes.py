@@ -44,6 +44,10 @@ class PrefixStore:
     def match(self, tokens: np.ndarray) -> Match:
         best, longest, furthest = None, 0, 0
         for snapshot in self.snapshots:
+            # One token shows that most snapshots cannot do better than the best so far.
+            reaches = longest < min(len(snapshot.tokens), len(tokens))
+            if not reaches or snapshot.tokens[longest] != tokens[longest]:
+                continue
             common = common_length(snapshot.tokens, tokens)
             common -= common % self._cache.spec.block_size
             furthest = max(furthest, common)

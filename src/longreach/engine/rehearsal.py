@@ -19,6 +19,9 @@ def rehearsal(
     powers = [2**power for power in range(budget.chunk_tokens.bit_length() + 1)]
     steps = 1 if spec.objective == "diffusion" else None
     sampling = Sampling(max_tokens=2, steps=steps, seed=0, logprobs=1)
+    # Scoring a prompt takes the path that has no graphs, whose kernels would otherwise be missed.
+    if spec.objective == "ar":
+        sampling = sampling.replace(prompt_logprobs=1)
     longest = budget.max_context - sampling.max_tokens
     for length in powers if device.type == "cuda" else [spec.block_size, spec.block_size + 16]:
         alone = [0] * min(length + 1, longest)

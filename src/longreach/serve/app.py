@@ -1,8 +1,9 @@
 """The routes."""
 
 import hmac
+from collections.abc import Awaitable, Callable
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
@@ -11,54 +12,70 @@ from longreach.serve.errors import ApiError
 from longreach.serve.exchange import Exchange, json_response
 from longreach.serve.service import Service
 
+Endpoint = Callable[[Request], Awaitable[Response]]
+
 
 def build_app(service: Service, api_key: str | None) -> FastAPI:
-    """Routes under /v1 need the key, if there is one. Probes and scrapers do not."""
+    """Routes under /v1 need the key, if there is one. Probes and scrapers do not.
 
-    async def authorize(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        right = hmac.compare_digest(given.strip().encode("latin-1"), (api_key or "").encode())
-        if api_key is not None and not (right and scheme.lower() == "bearer"):
-            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+    Endpoints are plain functions of the request. FastAPI's injection of parameters would take a
+    tenth of the time that the server spends on a request.
+    """
 
-    app = FastAPI(openapi_url=None)
-    v1 = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
-
-    @v1.post("/completions")
-    async def completions() -> Response:
+    async def completions(request: Request) -> Response:
         return Exchange(service, CompletionBody)
 
-    @v1.post("/chat/completions")
-    async def chat_completions() -> Response:
+    async def chat_completions(request: Request) -> Response:
         return Exchange(service, ChatBody)
 
-    @v1.get("/models")
-    async def models() -> Response:
+    async def models(request: Request) -> Response:
         return json_response({"object": "list", "data": [service.card]})
 
-    @v1.get("/models/{name:path}")
-    async def model(name: str) -> Response:
-        service.require_name(name)
+    async def model(request: Request) -> Response:
+        service.require_name(request.path_params["name"])
         return json_response(service.card)
 
-    @app.get("/health")
-    async def health() -> Response:
+    async def health(request: Request) -> Response:
         service.require_ready()
         return json_response({"status": "ok"})
 
-    @app.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
         text = generate_latest(service.worker.metrics.registry)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
-    @app.exception_handler(ApiError)
-    async def refuse(request: Request, error: ApiError) -> Response:
-        return json_response(error.body, error.status)
-
-    @app.exception_handler(HTTPException)
-    async def no_route(request: Request, error: HTTPException) -> Response:
-        message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
-        return await refuse(request, ApiError(error.status_code, message))
-
-    app.include_router(v1)
+    app = FastAPI(
+        openapi_url=None, exception_handlers={ApiError: _refuse, HTTPException: _no_route}
+    )
+    for method, path, endpoint in (
+        ("POST", "/v1/completions", _guarded(completions, api_key)),
+        ("POST", "/v1/chat/completions", _guarded(chat_completions, api_key)),
+        ("GET", "/v1/models", _guarded(models, api_key)),
+        ("GET", "/v1/models/{name:path}", _guarded(model, api_key)),
+        ("GET", "/health", health),
+        ("GET", "/metrics", metrics),
+    ):
+        app.add_route(path, endpoint, [method])
     return app
+
+
+def _guarded(endpoint: Endpoint, api_key: str | None) -> Endpoint:
+    if api_key is None:
+        return endpoint
+
+    async def with_key(request: Request) -> Response:
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        right = hmac.compare_digest(given.strip().encode("latin-1"), api_key.encode())
+        if not (right and scheme.lower() == "bearer"):
+            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+        return await endpoint(request)
+
+    return with_key
+
+
+async def _refuse(request: Request, error: ApiError) -> Response:
+    return json_response(error.body, error.status)
+
+
+async def _no_route(request: Request, error: HTTPException) -> Response:
+    message = f"{error.detail}: {request.method} {request.scope['path']:.200}"
+    return await _refuse(request, ApiError(error.status_code, message))

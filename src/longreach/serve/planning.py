@@ -14,7 +14,7 @@ _SHORTEST_SHARED_TURN = 256
 
 @dataclass(frozen=True)
 class Order:
-    """One choice to generate. `prompt` is the text that a completion continues."""
+    """One choice to generate. `prompt` is the text that it continues, if the reply needs that."""
 
     ids: list[int]
     sampling: Sampling
@@ -48,7 +48,9 @@ class Planner:
             "prompt_logprobs": body.logprobs if body.echo else None,
         }
         samplings = self._samplings(body, ids, _COMPLETION_TOKENS, stop=body.stop, **scored)
-        text = prompt if isinstance(prompt, str) else self._tokenizer.decode(ids)
+        text = ""
+        if body.echo or body.logprobs is not None:
+            text = prompt if isinstance(prompt, str) else self._tokenizer.decode(ids)
         return [Order(ids, sampling, text) for sampling in samplings]
 
     def _chat(self, body: ChatBody) -> list[Order]:

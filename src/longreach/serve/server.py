@@ -54,6 +54,8 @@ class Server:
             ws="none",
             log_level="warning",
             access_log=False,
+            proxy_headers=False,
+            server_header=False,
             timeout_keep_alive=75,  # longer than clients and load balancers keep theirs
             timeout_graceful_shutdown=math.ceil(service.limits.drain_timeout),
         )

@@ -5,6 +5,7 @@ them, so a slow reader costs the others nothing.
 """
 
 import asyncio
+import gc
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -22,9 +23,9 @@ from longreach.serve.planning import Order
 # to its socket alone would keep the interpreter's lock from the engine.
 _HANDOVER_SECONDS = 0.025
 _STATISTICS_SECONDS = 0.25
-# Requests that arrive in a burst share one prefill pass, which costs about the same as each alone.
+# Requests that arrive in a burst share one chunk of prefill, and so one reading of the weights.
 # They wait until arrivals pause, or until the first of them has waited long enough.
-_PAUSE_SECONDS, _GATHER_SECONDS = 0.005, 0.05
+_PAUSE_SECONDS, _GATHER_SECONDS = 0.002, 0.05
 
 
 class Job:
@@ -81,6 +82,8 @@ class Worker:
         """Warm up, then serve until told to stop. If that fails, so does every open job."""
         try:
             self.engine.warm_up()
+            # A full collection would stop every stream for 0.2 s, to walk the imported libraries.
+            gc.freeze()
             self.ready = True
             announce()
             while self._obey():

@@ -60,8 +60,8 @@ def command(
 
     if specs:
         from longreach import load
-        from longreach.bench.decoding import DecodingBench, Method, random_network, release_memory
-        from longreach.bench.timing import copy_bandwidth
+        from longreach.bench.decoding import DecodingBench, Method, random_network
+        from longreach.bench.timing import copy_bandwidth, release_memory
         from longreach.ops.placement import resolve_device, resolve_dtype
 
         where = resolve_device(device)
