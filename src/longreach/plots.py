@@ -1,5 +1,6 @@
 """One look for every plot. Figures are made without pyplot, so no display is ever needed."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,7 +38,10 @@ def panels(
         yield axes
         for axis in (axis for panel in axes for axis in (panel.xaxis, panel.yaxis)):
             _plain_log_labels(axis)
-        figure.savefig(target, dpi=120, format=format)
+        with warnings.catch_warnings():
+            # A letter that the font lacks is drawn as a box, with a warning for each time.
+            warnings.filterwarnings("ignore", "Glyph .* missing from")
+            figure.savefig(target, dpi=120, format=format)
 
 
 def _plain_log_labels(axis: Any) -> None:

@@ -114,7 +114,7 @@ def test_a_bad_file_is_named_with_its_line_and_the_cause(tmp_path, name, content
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_zero_bytes_need_a_mark_or_a_named_encoding(tmp_path, encoding):
     text = f"{TEXT}\0{TEXT}"
-    with pytest.raises(LongreachError, match=r"holds zero bytes\. Name its encoding"):
+    with pytest.raises(LongreachError, match=r"line [14] holds a zero byte\. Name its encoding"):
         read(tmp_path, "a.txt", text.encode(encoding))
     assert read(tmp_path, "a.txt", text.encode(encoding), encoding=encoding) == [text]
     assert read(tmp_path, "a.txt", f"\ufeff{text}".encode(encoding)) == [text]

@@ -124,9 +124,8 @@ def test_a_comparison_can_gain_seeds_but_not_change(cli, done, tmp_path, no_char
     for change in (["--steps", 5], ["--seeds", 1], ["--arch", "mamba"]):
         refused = cli("compare", "--resume", "--out", out, *change)
         assert refused.code == 2 and "holds another comparison" in refused.err
-    assert (
-        "3 of 9 to train" in cli("compare", "--resume", "--out", out, "--seeds", 3, "--jobs", 1).err
-    )
+    more = ["--seeds", 3, "--set", "batch.micro_rows=1", "--jobs", 1]
+    assert "3 of 9 to train" in cli("compare", "--resume", "--out", out, *more).err
 
 
 def test_a_compared_run_goes_on_in_a_copy_and_not_in_place(cli, done, tmp_path, no_charts):

@@ -100,6 +100,7 @@ def test_passkey_is_mapped_by_length_and_depth(cli, saved, tmp_path):
     [
         ([], "ppl needs --data"),
         (["--data", "missing.txt"], "missing.txt"),
+        (["--task", "passkey", "--field", "x"], "how to read --data, which is not given"),
         (["--task", "paskey"], "did you mean 'passkey'"),
         (["--task", "mqar", "--judge", "x"], "--judge does not apply to mqar"),
         (["--task", "mqar", "--lengths", "1,024x"], "count of tokens"),

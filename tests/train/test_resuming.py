@@ -184,6 +184,13 @@ def test_a_truncated_checkpoint_is_named_and_nothing_is_overwritten(run, unbroke
     assert_same_run(run, unbroken)
 
 
+def test_a_run_that_failed_in_its_first_step_is_replaced(text, unbroken, tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        train(micro_config(text, seed=1), tmp_path, batches=lambda rows: 1 / 0)
+    train(micro_config(text), tmp_path)
+    assert_same_run(tmp_path, unbroken)
+
+
 def test_a_run_can_grow_but_not_change_its_model_or_data(text, unbroken, tmp_path):
     shutil.copytree(unbroken, tmp_path, dirs_exist_ok=True)
     result = Result.model_validate_json((unbroken / "result.json").read_text())

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longreach.data.documents import PYTHON_DOCS, read_documents
+from longreach.data import PYTHON_DOCS, read_documents
 from longreach.network import Network, parameter_groups
 from longreach.objectives import Batch, objective_for, score
 from longreach.plots import panels

@@ -81,7 +81,9 @@ class Request:
         folder = RunFolder(self.model)
         text = open_run(folder).text if folder.holds_run else None
         if text is None or not text.held_out.tokens:
-            raise LongreachError(f"{self.task} needs --data: a text file, a folder or a glob")
+            raise LongreachError(
+                f"{self.task} needs --data, since {self.model} is not a run with held-out text"
+            )
         stderr.print(f"scoring the run's held-out text: {text.description}", soft_wrap=True)
         return text.held_out.texts()
 
@@ -123,6 +125,8 @@ def evaluate(request: Request) -> Outcome:
     }
     if request.task not in kinds:
         raise unknown("task", request.task, kinds)
+    if (request.field or request.encoding) and request.data is None:
+        raise LongreachError("--field and --encoding say how to read --data, which is not given")
     if (plot := request.plot) is not None:
         if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise LongreachError(f"--plot must end in .png, .svg or .pdf, got {plot.name!r}")

@@ -152,10 +152,11 @@ def _encoding(path: Path, head: bytes, named: str | None) -> str:
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding
-    if named is None and b"\0" in head[:_HEAD_BYTES]:
+    if named is None and (zero := head.find(0, 0, _HEAD_BYTES)) >= 0:
+        line = head.count(b"\n", 0, zero) + 1
         raise LongreachError(
-            f"{path} is not text in UTF-8: it holds zero bytes. Name its encoding (such as "
-            "utf-16-le) with --encoding or data.encoding, or choose only the text files with a "
-            "glob such as 'folder/**/*.txt'"
+            f"{path} is not text: line {line} holds a zero byte. Name its encoding with --encoding "
+            "or data.encoding (such as utf-16-le, or utf-8 to keep such bytes), or choose only the "
+            "text files with a glob such as 'folder/**/*.txt'"
         )
     return named or "utf-8"

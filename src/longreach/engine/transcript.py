@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from longreach.engine.events import Finish
 from longreach.engine.settings import Sampling
 from longreach.errors import LongreachError
-from longreach.text import TextStream, Tokenizer
-from longreach.text.files import MissingTokenizer
+from longreach.text import MissingTokenizer, TextStream, Tokenizer
 
 
 class Transcript:

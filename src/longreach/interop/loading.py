@@ -14,8 +14,15 @@ from longreach.network import Network
 from longreach.ops.placement import resolve_device, resolve_dtype
 from longreach.source import Source, open_source
 from longreach.spec.model import ModelSpec
-from longreach.text import SubwordTokenizer, Tokenizer, byte_tokenizer, load_tokenizer
-from longreach.text.files import TOKENIZER, MissingTokenizer, read_tokenizer
+from longreach.text import (
+    TOKENIZER,
+    MissingTokenizer,
+    SubwordTokenizer,
+    Tokenizer,
+    byte_tokenizer,
+    load_tokenizer,
+    read_tokenizer,
+)
 
 # Vocabularies that can only be meant for bytes, with some special tokens or padding.
 _BYTE_SIZED = range(256, 513)

@@ -10,8 +10,7 @@ from longreach.engine import Completion, Event, Logprob
 from longreach.engine.transcript import MessageText
 from longreach.serve.errors import ApiError
 from longreach.serve.planning import Order
-from longreach.text import TextStream, Tokenizer
-from longreach.text.spelling import Spelling
+from longreach.text import Spelling, TextStream, Tokenizer
 
 Json = dict[str, Any]
 _IMPOSSIBLE = -9999.0  # JSON has no infinity

@@ -11,7 +11,7 @@ from longreach.serve.limits import Limits
 from longreach.serve.planning import Planner
 from longreach.serve.replies import ChatReply, Json, Reply, TextReply
 from longreach.serve.worker import Worker
-from longreach.text.spelling import Spelling
+from longreach.text import Spelling
 
 
 class Service:

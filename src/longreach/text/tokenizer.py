@@ -13,7 +13,7 @@ import tokenizers
 from longreach.errors import LongreachError
 from longreach.spec.model import ModelSpec
 from longreach.text.chat import PLAIN_STOPS, ChatTemplate, checked_messages, plain_transcript
-from longreach.text.defaults import generation_config
+from longreach.text.generation_config import generation_config
 
 
 class Tokenizer(ABC):

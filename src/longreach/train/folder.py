@@ -58,16 +58,28 @@ class RunFolder:
     def holds_run(self) -> bool:
         return self.identity.exists()
 
+    @property
+    def has_trained(self) -> bool:
+        """Whether a step has finished here. Until one has, the run holds nothing worth keeping."""
+        logged = self.metrics.exists() and self.metrics.stat().st_size > 0
+        return logged or self.checkpoints.exists() or self.model.exists()
+
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:
-        """Be the one process that writes this run. A start that fails leaves nothing behind."""
+        """Be the one process that writes this run. A start that fails leaves nothing behind.
+
+        Without `resume`, a run that failed before its first step ended is replaced.
+        """
         self._refuse_foreign_files()
         with locked(self._lock, "training"):
             if self.holds_run and not resume:
-                raise LongreachError(
-                    f"{self.path} already holds a run; continue it with --resume, or choose "
-                    "another --out"
-                )
+                if self.has_trained:
+                    raise LongreachError(
+                        f"{self.path} already holds a run; continue it with --resume, or choose "
+                        "another --out"
+                    )
+                self.metrics.unlink(missing_ok=True)
+                self.identity.unlink()
             self._clear_unfinished_start()
             try:
                 yield

@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from longreach.errors import LongreachError
 from longreach.network import Network, parameter_groups
 from longreach.objectives import Batch, Objective, Problem, Score, score
+from longreach.ops.compiled.memory import keep_freed_memory
 from longreach.ops.replay import replaying
 from longreach.state.step import Sequences
 from longreach.train import sharding
@@ -58,6 +59,8 @@ class Learner:
         self._length = length
         self.network, self.objective = network, objective
         self.world = world = world or World(network.device)
+        if world.device.type == "cpu":
+            keep_freed_memory()
         self._system, self._clip = system, optimizer.clip or float("inf")
         for block in network.blocks if system.compile or system.recompute else ():
             block.forward = _training_forward(block.forward, system)

@@ -52,7 +52,8 @@ class Entry:
 
     def folder_name(self, seed: int, rate: float | None) -> str:
         """Such as `sambay-tiny-seed0`. A name that had to be made safe ends in its digest."""
-        name = "-".join(filter(None, [self.arm, self.size, rate and f"lr{rate}", f"seed{seed}"]))
+        parts = [self.arm, self.size, f"lr{rate}" if rate else None, f"seed{seed}"]
+        name = "-".join(part for part in parts if part)
         safe = re.sub(r"[^a-z0-9.+]+", "-", name.lower())[-60:].strip("-.")
         return name if safe == name else f"{safe}-{_digest(name)}"
 

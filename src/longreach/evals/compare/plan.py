@@ -119,7 +119,7 @@ class Plan(Record):
             for arm in saved.arms:
                 found[f"the arm {arm}"] = "present" if arm in plan.arms else "missing"
                 given = plan.config(arm).given() if arm in plan.arms else {}
-                found |= {f"{k} of {arm}": v for k, v in given.items() if not is_system_key(k)}
+                found |= {f"{k} of {arm}": v for k, v in given.items() if not is_incidental(k)}
             return found
 
         before, after = terms(saved), terms(self)
@@ -131,9 +131,9 @@ class Plan(Record):
                 )
 
 
-def is_system_key(key: str) -> bool:
-    """Whether a dotted key says how a run is computed, and so may differ between its attempts."""
-    return key.startswith("system.")
+def is_incidental(key: str) -> bool:
+    """Whether a dotted key changes how a run is computed or saved, and not what it learns."""
+    return key.startswith(("system.", "checkpoint.")) or key == "batch.micro_rows"
 
 
 def load_plan(path: Path | None, changes: Mapping[str, Any], train: Mapping[str, Any]) -> Plan:
