@@ -98,7 +98,7 @@ def test_a_run_killed_20_times_ends_with_the_bits_of_an_unbroken_one(text, tmp_p
         if (run / "model").exists():
             longreach.load(run)
     assert during_saves >= 2 and column(run, "step")[-1] > 4
-    train(config, run, resume=True)
+    train(config.overridden({"checkpoint.every": 62}), run, resume=True)
     assert_same_run(run, tmp_path / "unbroken")
     assert sorted(p.name for p in partial.parent.iterdir()) == ["step-00000062", "step-00000064"]
 
