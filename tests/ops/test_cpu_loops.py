@@ -20,9 +20,12 @@ from longreach.ops.compiled.maths import exp, sigmoid, softplus
 from longreach.ops.compiled.memory import keep_freed_memory
 from longreach.ops.compiled.vectors import LANES, vectors_in
 from longreach.ops.conv import causal_conv
+from longreach.ops.expert_gather import mix_experts
 from longreach.ops.gate import silu_gate, swiglu
 from longreach.ops.linear import linear
 from longreach.ops.norm import add_norm, rms_norm
+from longreach.ops.ssd.chunked import chunked_ssd
+from longreach.ops.ssd.reference import reference_ssd
 from longreach.state import Sequences
 from longreach.testing import assert_close
 from tests.ops.scan_cases import (
@@ -152,18 +155,35 @@ def test_a_scan_compiles_into_one_graph(scan, make):
 
 
 @pytest.mark.parametrize("lengths", [[1, 3, 0, 65], [40, 40]], ids=str)
-def test_other_types_and_devices_have_plain_torch(lengths):
-    """float64 takes the paths that a GPU without Triton does."""
-
+def test_plain_torch_convolves_where_the_loops_cannot(lengths):
     def convolve(**inputs):
         return causal_conv(**inputs, sequences=Sequences.of_lengths(lengths, "cpu"))
 
-    convolved = random(x=(sum(lengths), 5), weight=(5, 4), bias=5, tail=(len(lengths), 3, 5))
-    scanned = ssd_inputs(lengths, heads=4, groups=2)
-    options = {"dt_softplus": True, "cu_seqlens": torch.tensor([0, *lengths]).cumsum(0)}
-    for function, inputs, settings in (convolve, convolved, {}), (ops.ssd, scanned, options):
-        exact = {name: tensor.double() for name, tensor in inputs.items()}
-        assert_matches_float64(function, exact, "cpu", 1e-10, **settings)
+    inputs = random(x=(sum(lengths), 5), weight=(5, 4), bias=5, tail=(len(lengths), 3, 5))
+    assert_matches_float64(convolve, {n: t.double() for n, t in inputs.items()}, "cpu", 1e-10)
+
+
+def test_plain_torch_mixes_experts_where_the_loops_cannot():
+    inputs = random(x=(3, 8), down=(9, 8), up=(9, 8), weights=(3, 5))
+    options = {"picks": torch.randint(8, (3, 5)), "activation": "silu"}
+    exact = {name: tensor.double() for name, tensor in inputs.items()}
+    assert_matches_float64(mix_experts, exact, "cpu", 1e-10, **options)
+
+
+@pytest.mark.parametrize("lengths", [[1, 3, 0, 66], [40, 40]], ids=str)
+@pytest.mark.parametrize("steps", [[0.05], [1e-9], [1e5, 1e-3, 1e-3, 30.0, 0.1]], ids=str)
+def test_chunked_products_scan_in_fp32_as_on_a_gpu_without_triton(lengths, steps):
+    def scan(x, dt, A, B, C, initial_state):
+        function = reference_ssd if x.dtype == torch.float64 else chunked_ssd
+        sequences = Sequences.of_lengths(lengths, "cpu")
+        return function(x[0], dt[0], A, B[0], C[0], initial_state, sequences)
+
+    inputs = ssd_inputs(lengths, heads=4, groups=2)
+    del inputs["D"]
+    inputs["dt"] = (
+        torch.tensor(steps).repeat(sum(lengths) // len(steps))[None, :, None].repeat(1, 1, 4)
+    )
+    assert_matches_float64(scan, inputs, "cpu", 1e-4)
 
 
 @pytest.mark.parametrize("absent", [(), ("bias",), ("update",), ("bias", "update")], ids=str)

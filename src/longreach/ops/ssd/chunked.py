@@ -1,4 +1,7 @@
-"""SSD as matrix products, in plain torch: attention inside chunks, a recurrence between them."""
+"""SSD as matrix products, in plain torch: attention inside chunks, a recurrence between them.
+
+This serves float64, and a GPU without Triton.
+"""
 
 import torch
 from torch import Tensor
