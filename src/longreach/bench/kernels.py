@@ -63,7 +63,7 @@ def _selective_scan(random: Random, batch: int, length: int) -> Work:
 def _convolution(random: Random, batch: int, length: int) -> Work:
     inputs = [random(batch * length, 4096), random(4096, 4).float(), random(4096).float()]
     sequences = Sequences.equal(batch, length, inputs[0].device)
-    return Work(Call(lambda *inputs: causal_conv(*inputs, None, sequences), inputs))
+    return Work(Call(lambda x, weight, bias: causal_conv(x, weight, bias, None, sequences), inputs))
 
 
 def _attention(

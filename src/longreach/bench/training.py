@@ -82,7 +82,7 @@ def measure(
     spec: ModelSpec, make: Callable[[], Stepper], device: torch.device, rows: int, length: int,
     steps: int,
 ) -> dict[str, Any] | None:  # fmt: skip
-    """The median of `steps` steps after two to warm up, or None if they run out of memory.
+    """The median of `steps` steps after three to warm up, or None if they run out of memory.
 
     Every call draws the same batches.
     """
@@ -90,10 +90,10 @@ def measure(
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     seeded = torch.Generator().manual_seed(0)
-    batches = torch.randint(spec.vocab_size - 1, (steps + 2, rows, length + 1), generator=seeded)
+    batches = torch.randint(spec.vocab_size - 1, (steps + 3, rows, length + 1), generator=seeded)
     try:
         step = make()
-        first, _, *times = (seconds(partial(step, ids), device) for ids in batches)
+        first, _, _, *times = (seconds(partial(step, ids), device) for ids in batches)
     except torch.OutOfMemoryError:
         return None
     return {

@@ -1,25 +1,19 @@
 """CUDA graphs, each captured once for a shape of call, over a buffer of its own."""
 
-import gc
-import warnings
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from functools import cache
-from threading import Lock, get_ident
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from longreach.engine.batch import Packed
-from longreach.ops.backend import pick, warn_slow
+from longreach.ops.backend import pick
+from longreach.ops.cuda_graphs import capture_stream, captured, warn_uncaptured, watched
 
 Forward = Callable[[Packed, Tensor], tuple[Tensor, ...]]
 
-_capturing = Lock()
-# cuBLAS keeps a workspace for every stream that it has seen, so all engines share one.
-_side_stream = cache(torch.cuda.Stream)
 # Enough to keep the device busy. With more, a new request would wait behind a whole long prompt.
 _MOST_QUEUED = 2
 
@@ -54,26 +48,20 @@ class Graphs:
         """Whether `shape` can be replayed, after capturing it if need be.
 
         `forward` first runs on the `harmless` inputs. That compiles its kernels and shows whether
-        it waits for the device, which must be known: a failed capture leaves torch unfit for use.
+        it waits for the device.
         """
         if shape in self._captured or not self._enabled:
             return shape in self._captured
-        packed, graph = harmless(), torch.cuda.CUDAGraph()
+        packed = harmless()
         buffer = packed.buffer.to(self._device)
-        with _capture_stream(self._device):
+        run = partial(forward, packed, buffer)
+        with capture_stream(self._device):
             # A first run may wait while it fills a cache.
-            if all(_waits(lambda: forward(packed, buffer)) for _ in range(2)):
+            if all(watched(run)[1] for _ in range(2)):
                 self._enabled = False
-                warn_slow(
-                    f"{self._work} runs without CUDA graphs, because a layer waits for the device; "
-                    'torch.cuda.set_sync_debug_mode("error") shows where'
-                )
+                warn_uncaptured(self._work)
                 return False
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                outputs = forward(packed, buffer)
-            finally:
-                graph.capture_end()
+            graph, outputs = captured(run, self._pool)
         self._captured[shape] = _Captured(graph, buffer, outputs)
         return True
 
@@ -85,32 +73,3 @@ class Graphs:
         graph.replay()
         self._queued.append(torch.cuda.current_stream(self._device).record_event())
         return outputs
-
-
-@contextmanager
-def _capture_stream(device: torch.device) -> Iterator[None]:
-    """The collector pauses meanwhile: freeing another graph would invalidate the capture."""
-    with _capturing:
-        stream, collecting = _side_stream(device), gc.isenabled()
-        stream.wait_stream(torch.cuda.current_stream(device))
-        gc.disable()
-        try:
-            with torch.cuda.stream(stream):
-                yield
-        finally:
-            stream.synchronize()
-            if collecting:
-                gc.enable()
-
-
-def _waits(run: Callable[[], object]) -> bool:
-    """Run something, and say whether it made this thread wait for the device."""
-    heard, mode = [], torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="always"):
-        warnings.showwarning = lambda text, *_, **__: heard.append((get_ident(), str(text)))
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            run()
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)
-    return any(who == get_ident() and "called a synchronizing" in text for who, text in heard)

@@ -103,6 +103,7 @@ class System(Record):
     device: str = "auto"
     precision: Literal["fp32", "bf16"] | None = None
     compile: bool | None = None
+    graphs: bool | None = None
     recompute: bool = False
     parallel: Literal["ddp", "fsdp"] = "ddp"
     deterministic: bool = False

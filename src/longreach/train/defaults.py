@@ -18,6 +18,8 @@ _TOKENS_PER_PARAMETER, _EPOCHS, _FEWEST_STEPS = 20, 4, 100
 _MICRO_TOKENS = {"cpu": 4096, "cuda": 16384}
 # Compiling takes about a minute, which only a run of some minutes wins back.
 _COMPILE_FLOPS = 1e17
+# A smaller micro-batch takes longer to launch than to run. A larger one needs the graphs' memory.
+_GRAPH_FLOPS = 1e13
 # After a shorter rise, small attention models stall at the loss of letter frequencies.
 _WARMUP_STEPS = 150
 _FINE_TUNING_RATE = 0.1
@@ -68,6 +70,7 @@ def resolved(
     if on_gpu and corpus_tokens:
         budget = min(budget, _EPOCHS * corpus_tokens)
     steps = config.steps or max(_FEWEST_STEPS, budget // (rows * length))
+    micro_rows = config.batch.micro_rows or min(rows, max(1, _MICRO_TOKENS[device] // length))
     run_tokens = steps * rows * length
     rate = default_learning_rate(spec, rows * length) * (_FINE_TUNING_RATE if pretrained else 1)
 
@@ -77,7 +80,7 @@ def resolved(
         "steps": steps,
         "batch.rows": rows,
         "batch.length": length,
-        "batch.micro_rows": min(rows, max(1, _MICRO_TOKENS[device] // length)),
+        "batch.micro_rows": micro_rows,
         "optimizer.learning_rate": float(f"{rate:.3g}"),
         "schedule.warmup": round(min(max(_WARMUP_STEPS / steps, 0.02), 0.3), 3),
         # Validation takes about a tenth of a short run, and far less of a long one.
@@ -86,5 +89,6 @@ def resolved(
         "validation.final_tokens": max(run_tokens // 4, 8 * length),
         "system.precision": "bf16" if on_gpu else "fp32",
         "system.compile": on_gpu and 6 * parameters * run_tokens > _COMPILE_FLOPS,
+        "system.graphs": on_gpu and 6 * parameters * micro_rows * length < _GRAPH_FLOPS,
     }
     return config.with_defaults(chosen)

@@ -20,11 +20,13 @@ from torch.utils.checkpoint import checkpoint
 from longreach.errors import LongreachError
 from longreach.network import Network, parameter_groups
 from longreach.objectives import Batch, Objective, Problem, Score, score
+from longreach.ops.backend import triton_obstacle
 from longreach.ops.compiled.memory import keep_freed_memory
 from longreach.ops.replay import replaying
 from longreach.state.step import Sequences
 from longreach.train import sharding
 from longreach.train.config import Optimizer, System
+from longreach.train.graphs import GraphedPasses
 from longreach.train.world import World
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -44,7 +46,7 @@ class _Scorer(nn.Module):
 class Learner:
     """Takes over a network with fp32 weights. One on the meta device must then be `fill`ed.
 
-    `length` is that of a row. Compiled code takes it for the longest document's.
+    `length` is that of a row. Compiled code and CUDA graphs take it for the longest document's.
     """
 
     def __init__(
@@ -74,6 +76,10 @@ class Learner:
             self._synchronised = DistributedDataParallel(  # type: ignore[assignment]
                 self._scorer, gradient_as_bucket_view=True
             )
+        alone = not (world.distributed or system.compile or system.recompute)
+        self.graphs = None
+        if system.graphs and alone and world.device.type == "cuda" and triton_obstacle() is None:
+            self.graphs = GraphedPasses(self._passes, world.device, length)
         groups = parameter_groups(network, optimizer.learning_rate or 0.0, optimizer.weight_decay)
         self._peak_rates = [group["lr"] for group in groups]
         self._adam = torch.optim.AdamW(groups, betas=optimizer.betas, eps=optimizer.eps, fused=True)
@@ -113,40 +119,47 @@ class Learner:
     def accumulate(self, batches: Sequence[Batch | None]) -> dict[str, Tensor]:
         """Set every gradient to that of the mean loss over all ranks' targets."""
         world = self.world
-        self._adam.zero_grad()
+        self._adam.zero_grad(set_to_none=self.graphs is None)
         counts = [self.objective.target_count(batch) if batch else 0 for batch in batches]
         # Copies to the device may wait for it, so all come before the first micro-batch runs.
-        problems = [self._pose(self.objective, batch) for batch in batches]
+        place = torch.device("cpu") if self.graphs else world.device
+        problems = [self._pose(self.objective, batch, place) for batch in batches]
         targets = world.sum(torch.full((), sum(counts), device=world.device)).clamp(min=1)
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=world.device))
         for index, (problem, count) in enumerate(zip(problems, counts, strict=True)):
             with self._reducing(last=index == len(problems) - 1):
-                with self._autocast(), replaying():
-                    total, _, reports = self._synchronised(problem)
-                parts = {"loss": total} | {name: count * value for name, value in reports.items()}
-                extras = (value for name, value in parts.items() if name.endswith("_loss"))
-                # DDP and FSDP divide the sum of the ranks' gradients by their number.
-                (sum(extras, total) * world.size / targets).backward()
+                own = torch.full((), count, device=world.device)
+                parts = (self.graphs or self._passes)(problem, own, targets)
             for name, value in parts.items():
-                sums[name] += value.detach()
+                sums[name] += value
         means = world.sum(torch.stack(list(sums.values()))) / targets
         return dict(zip(sums, means, strict=True))
+
+    def _passes(self, problem: Problem, count: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """Add the gradients of `count` of the step's `targets`, and return their sums to report."""
+        with self._autocast(), replaying():
+            total, _, reports = self._synchronised(problem)
+        parts = {"loss": total} | {name: count * value for name, value in reports.items()}
+        extras = (value for name, value in parts.items() if name.endswith("_loss"))
+        # DDP and FSDP divide the sum of the ranks' gradients by their number.
+        (sum(extras, total) * self.world.size / targets).backward()
+        return {name: value.detach() for name, value in parts.items()}
 
     @torch.no_grad()
     def losses(self, objective: Objective, batch: Batch | None) -> Tensor:
         """Each document's loss in nats. All ranks must call this together."""
-        problem = self._pose(objective, batch)
+        problem = self._pose(objective, batch, self.world.device)
         with self._autocast():
             terms = self._scorer(problem).terms
         sharding.release(self._scorer)
         return problem.by_document(terms)[: len(batch.documents) if batch else 0]
 
-    def _pose(self, objective: Objective, batch: Batch | None) -> Problem:
+    def _pose(self, objective: Objective, batch: Batch | None, device: torch.device) -> Problem:
         if batch is None:  # A batch of zero weight, so that this rank joins every collective.
             ids = torch.zeros(self.network.spec.block_size + objective.overlap, dtype=torch.int64)
-            problem = objective.pose(Batch([ids], [0]), self.world.device)
+            problem = objective.pose(Batch([ids], [0]), device)
             return replace(problem, weights=torch.zeros_like(problem.weights))
-        problem = objective.pose(batch, self.world.device)
+        problem = objective.pose(batch, device)
         return _for_compiling(problem, self._length) if self._system.compile else problem
 
     def _autocast(self) -> AbstractContextManager[Any]:

@@ -141,9 +141,10 @@ class Loop:
         run, world = self._run, self._world
         spec, system = run.identity.spec, run.config.system
         ranks = f", {system.parallel} with world size {world.size}" if world.distributed else ""
+        manner = ", compiled" * bool(system.compile) + ", CUDA graphs" * bool(self._learner.graphs)
         self._observer.note(
             f"{spec.name}, {spec.parameter_count():,} parameters, on {world.device} in "
-            f"{system.precision}{', compiled' if system.compile else ''}{ranks}"
+            f"{system.precision}{manner}{ranks}"
         )
         plan = f"{self._steps:,} steps of {self._rows:,} × {self._length:,} tokens"
         if run.text is not None:

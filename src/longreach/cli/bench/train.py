@@ -24,6 +24,7 @@ def command(
     length: Annotated[int, typer.Option(min=2, help="Tokens in a sequence.")] = 2048,
     steps: Annotated[int, typer.Option(min=1, help="Steps to time.")] = 5,
     compiled: Annotated[bool, typer.Option("--compile", help="Compile the blocks.")] = False,
+    graphs: Annotated[bool, typer.Option("--graphs", help="Replay CUDA graphs.")] = False,
     recompute: Annotated[bool, typer.Option("--recompute", help="Recompute blocks.")] = False,
     peer: Annotated[
         bool, typer.Option("--peer", help="Also time transformers' model of each shape.")
@@ -49,7 +50,8 @@ def command(
         for name in arch.split(",")
     ]
     precision = "bf16" if place.type == "cuda" else "fp32"
-    system = System.parse({"precision": precision, "compile": compiled, "recompute": recompute})
+    manner = {"compile": compiled, "graphs": graphs, "recompute": recompute}
+    system = System.parse({"precision": precision, **manner})
     matrix = matrix_rate(place, resolve_dtype("auto", place))
     rows = []
     for spec in specs:
@@ -69,7 +71,7 @@ def command(
             row = {"name": label, "parameters": spec.parameter_count(), "fits": found is not None}
             rows.append(row | {"ceiling_tokens_per_second": ceiling} | (found or {}))
     if as_json:
-        settings = {"batch": batch, "length": length, "compile": compiled, "recompute": recompute}
+        settings = {"batch": batch, "length": length, **manner}
         print_json({"hardware": hardware(place), **settings, "models": rows})
     else:
         _show(rows, f"{batch} × {length} tokens a step: {hardware(place)}, {precision}")
