@@ -51,7 +51,7 @@ def test_masks_over_several_tiles_match_float64(layout):
 @pytest.mark.parametrize(
     ("layout", "shapes"),
     [
-        ({"lengths": [1, 270], "window": 260}, [(1, 16)] * 3),
+        ({"lengths": [1, 200], "window": 190}, [(1, 16)] * 3),
         ({"lengths": [3, 137], "window": 5}, [(2, 12), (1, 12), (1, 12)]),
         ({"lengths": [8, 28], "block": 4, "streams": 2}, [(4, 16), (2, 16), (1, 32)]),
     ],

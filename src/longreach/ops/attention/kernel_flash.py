@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from longreach.ops.attention.kernel_flash_tiles import key_gradients, outputs, query_gradients
-from longreach.ops.attention.schedule import Schedule
+from longreach.ops.attention.schedule import TILE, Schedule
 from longreach.ops.gpu import LOG2_E, card, launch, padded
 from longreach.ops.operators import operator
 
@@ -18,19 +18,14 @@ class Tiles(NamedTuple):
     inner: int
     warps: int
     stages: int
-    abreast: bool = False
 
 
-_LARGE = {
-    "outputs": Tiles(64, 64, 4, 3),
-    "outputs with expiry": Tiles(128, 128, 8, 3),
-    "queries": Tiles(128, 64, 8, 3),
-    "keys": Tiles(64, 64, 4, 2),
-}
-_MEDIUM = Tiles(64, 32, 4, 2)
-_SMALL = Tiles(32, 32, 4, 1)
+# For heads of up to 128 half-precision channels, with the shared memory of an H100.
+_ROOMY = {"outputs": Tiles(64, 64, 4, 3), "gradients": Tiles(64, 64, 4, 2)}
+_ROOMY_MEMORY = 227 * 1024
+# Otherwise by the most bytes in one head of a token.
+_TIGHT = {256: Tiles(64, 32, 4, 2), 512: Tiles(32, 32, 4, 1)}
 _LEAST = Tiles(16, 16, 4, 1)
-_LARGE_NEED = 227 * 1024  # bytes of shared memory
 
 
 def flash_attention(
@@ -53,25 +48,24 @@ def _widened(t: Tensor) -> Tensor:
 
 def _tiles(kernel: str, q: Tensor, v: Tensor) -> Tiles:
     head_bytes = max(q.shape[2], v.shape[2]) * q.itemsize
-    if head_bytes > 256:
-        return _SMALL if head_bytes <= 512 else _LEAST
-    roomy = q.itemsize == 2 and card(q.device).shared_memory >= _LARGE_NEED
-    return _LARGE[kernel] if roomy else _MEDIUM
+    if q.itemsize == 2 and head_bytes <= 256 and card(q.device).shared_memory >= _ROOMY_MEMORY:
+        return _ROOMY[kernel]
+    return next((tiles for most, tiles in _TIGHT.items() if head_bytes <= most), _LEAST)
 
 
 def _walk(
-    kernel: Any, tiles: Tiles, plan: Tensor, tokens: int, heads: int,
+    kernel: Any, tiles: Tiles, plan: Tensor,
     vectors: list[Tensor | None], own: list[Tensor], opposite: list[Tensor | None],
     scale: float, **shapes: int,
 ) -> None:  # fmt: skip
-    """One program for each head and tile of the `own` tensors' `tokens`."""
+    """One program for each head and tile of the `own` tensors."""
+    tokens, heads = TILE * len(plan), own[0].shape[1]
     launch(
         kernel, (tokens // tiles.outer * heads,), plan, *vectors,
         *(_described(t, tiles.outer) for t in own),
         *(None if t is None else _described(t, tiles.inner) for t in opposite),
-        scale, tokens, plan.shape[1], HEADS=heads, **shapes, TILE=tokens // len(plan),
-        OUTER=tiles.outer, INNER=tiles.inner, ABREAST=heads if tiles.abreast else 1,
-        num_warps=tiles.warps, num_stages=tiles.stages,
+        scale, tokens, plan.shape[1], HEADS=heads, **shapes,
+        OUTER=tiles.outer, INNER=tiles.inner, num_warps=tiles.warps, num_stages=tiles.stages,
     )  # fmt: skip
 
 
@@ -98,15 +92,10 @@ def _aligned(t: Tensor) -> Tensor:
     return t.new_empty(t.shape).copy_(t)
 
 
-def _per_key(bias: Tensor | None, expiry: Tensor | None, keys: int) -> list[Tensor | None]:
-    """The two vectors as the kernels read them: in units of log 2, and padded to `keys`."""
+def _per_key(bias: Tensor | None, expiry: Tensor | None) -> list[Tensor | None]:
+    """The two vectors as the kernels read them: in units of log 2, and padded to whole tiles."""
     vectors = None if bias is None else bias * LOG2_E.value, expiry
-    return [None if t is None else F.pad(t, (0, keys - t.shape[1])).contiguous() for t in vectors]
-
-
-def _padded_lengths(ranges: Tensor, by_query: Tensor, by_key: Tensor) -> tuple[int, int]:
-    queries = ranges.shape[1]
-    return queries, queries // len(by_query) * len(by_key)
+    return [None if t is None else F.pad(t, (0, -t.shape[1] % TILE)).contiguous() for t in vectors]
 
 
 def _gradient_shapes(
@@ -124,21 +113,16 @@ def _gradients(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     q, k, v, out, grad = map(_aligned, (q, k, v, out, grad))
     grad_q, grad_k, grad_v, grad_bias = _gradient_shapes(q, k, v, bias)
-    queries, keys = _padded_lengths(ranges, by_query, by_key)
-    per_key, means, shapes = (
-        _per_key(bias, expiry, keys),
-        torch.empty_like(log_mass),
-        _shapes(q, k, v),
-    )
+    per_key, means = _per_key(bias, expiry), torch.empty_like(log_mass)
+    tiles, shapes = _tiles("gradients", q, v), _shapes(q, k, v)
     _walk(
-        query_gradients, _tiles("queries", q, v), by_query, queries, q.shape[1],
-        [ranges, log_mass, means], [q, out, grad, grad_q], [k, v, *per_key], scale, **shapes,
+        query_gradients, tiles, by_query, [ranges, log_mass, means], [q, out, grad, grad_q],
+        [k, v, *per_key], scale, **shapes,
     )  # fmt: skip
-    sums = None if bias is None else bias.new_empty(len(bias), keys)
+    sums = None if bias is None else bias.new_empty(len(bias), TILE * len(by_key))
     _walk(
-        key_gradients, _tiles("keys", q, v), by_key, keys, k.shape[1],
-        [*per_key, sums], [k, v, grad_k, grad_v], [q, grad, ranges, log_mass, means], scale,
-        **shapes,
+        key_gradients, tiles, by_key, [*per_key, sums], [k, v, grad_k, grad_v],
+        [q, grad, ranges, log_mass, means], scale, **shapes,
     )  # fmt: skip
     return grad_q, grad_k, grad_v, grad_bias if sums is None else grad_bias.copy_(sums[:, : len(k)])
 
@@ -163,10 +147,8 @@ def _attention(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     q, k, v = map(_aligned, (q, k, v))
     out, log_mass = _output_shapes(q, k, v, bias, expiry, ranges)
-    queries, keys = _padded_lengths(ranges, by_query, by_key)
-    tiles = _tiles("outputs" if expiry is None else "outputs with expiry", q, v)
     _walk(
-        outputs, tiles, by_query, queries, q.shape[1], [ranges, log_mass], [q, out],
-        [k, v, *_per_key(bias, expiry, keys)], scale, **_shapes(q, k, v),
+        outputs, _tiles("outputs", q, v), by_query, [ranges, log_mass], [q, out],
+        [k, v, *_per_key(bias, expiry)], scale, **_shapes(q, k, v),
     )  # fmt: skip
     return out, log_mass

@@ -15,7 +15,10 @@ are padded to whole tiles and go the same way: by pointer, every warp would fetc
 import triton
 import triton.language as tl
 
+from longreach.ops.attention.schedule import TILE
 from longreach.ops.gpu import LOG2_E
+
+_TILE = tl.constexpr(TILE)
 
 
 @triton.jit
@@ -33,29 +36,28 @@ def absorb(scores, v, peak, mass, total):
 
 
 @triton.jit
-def _program(HEADS: tl.constexpr, ABREAST: tl.constexpr, LATE_FIRST: tl.constexpr):
-    """This program's tile and head. Neighbours take `ABREAST` heads of one tile, then the next."""
-    tiles, turn = tl.num_programs(0) // HEADS, tl.program_id(0) // ABREAST
-    tile = tiles - 1 - turn % tiles if LATE_FIRST else turn % tiles
-    return tile, turn // tiles * ABREAST + tl.program_id(0) % ABREAST
+def _program(HEADS: tl.constexpr, LATE_FIRST: tl.constexpr):
+    """This program's tile and head. Neighbours take the heads of one tile, which lie together."""
+    turn = tl.num_programs(0) - 1 - tl.program_id(0) if LATE_FIRST else tl.program_id(0)
+    return turn // HEADS, turn % HEADS
 
 
 @triton.jit
-def _steps(plan, MASKED: tl.constexpr, PARTS: tl.constexpr):
-    """The steps of one phase, at `PARTS` to a tile of the schedule, and the unmasked runs."""
+def _steps(plan, MASKED: tl.constexpr, INNER: tl.constexpr):
+    """How many stretches of INNER a phase has, and the runs that need no mask."""
     tiles = tl.load(plan + 4) if MASKED else tl.load(plan + 1) + tl.load(plan + 3)
-    return tiles * PARTS, (tl.load(plan), tl.load(plan + 1), tl.load(plan + 2))
+    return tiles * (_TILE // INNER), (tl.load(plan), tl.load(plan + 1), tl.load(plan + 2))
 
 
 @triton.jit
-def _offset(plan, runs, step, MASKED: tl.constexpr, TILE: tl.constexpr, INNER: tl.constexpr):
+def _offset(plan, runs, step, MASKED: tl.constexpr, INNER: tl.constexpr):
     """The first token of the `step`-th stretch of INNER."""
-    entry = step // (TILE // INNER)
+    entry = step // (_TILE // INNER)
     if MASKED:
         tile = tl.load(plan + 5 + entry)
     else:
         tile = entry + tl.where(entry < runs[1], runs[0], runs[2] - runs[1])
-    return (tile - entry) * TILE + step * INNER
+    return (tile - entry) * _TILE + step * INNER
 
 
 @triton.jit
@@ -94,18 +96,18 @@ def _scores(q, k, Bias, Expiry, key_head, at, seen, scale, MASKED: tl.constexpr)
 def outputs(
     plan, ranges, log_mass, Q, Out, K, V, Bias, Expiry, scale, queries, plan_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
-    TILE: tl.constexpr, OUTER: tl.constexpr, INNER: tl.constexpr, ABREAST: tl.constexpr,
+    OUTER: tl.constexpr, INNER: tl.constexpr,
 ):  # fmt: skip
-    tile, head = _program(HEADS, ABREAST, True)
+    tile, head = _program(HEADS, LATE_FIRST=True)
     own, key_head = tile * OUTER, head // GROUP
-    plan += (own // TILE).to(tl.int64) * plan_stride
+    plan += (own // _TILE).to(tl.int64) * plan_stride
     seen, q = _columns(ranges, own, queries, OUTER), Q.load([own, head * DIM])
     peak, mass = tl.full((OUTER,), -1e30, tl.float32), tl.zeros((OUTER,), tl.float32)
     total = tl.zeros((OUTER, V_DIM), tl.float32)
     for masked in tl.static_range(2):
-        steps, runs = _steps(plan, masked, TILE // INNER)
+        steps, runs = _steps(plan, masked, INNER)
         for step in range(steps):
-            at = _offset(plan, runs, step, masked, TILE, INNER)
+            at = _offset(plan, runs, step, masked, INNER)
             k, v = K.load([at, key_head * DIM]), V.load([at, key_head * V_DIM])
             scores = _scores(q, k, Bias, Expiry, key_head, at, seen, scale, masked)
             peak, mass, total = absorb(scores, v, peak, mass, total)
@@ -123,12 +125,12 @@ def query_gradients(
     plan, ranges, log_mass, means, Q, Out, Grad, GradQ, K, V, Bias, Expiry,
     scale, queries, plan_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
-    TILE: tl.constexpr, OUTER: tl.constexpr, INNER: tl.constexpr, ABREAST: tl.constexpr,
+    OUTER: tl.constexpr, INNER: tl.constexpr,
 ):  # fmt: skip
     """Also writes `means`: each query's weighted mean of grad · v."""
-    tile, head = _program(HEADS, ABREAST, True)
+    tile, head = _program(HEADS, LATE_FIRST=True)
     own, key_head = tile * OUTER, head // GROUP
-    plan += (own // TILE).to(tl.int64) * plan_stride
+    plan += (own // _TILE).to(tl.int64) * plan_stride
     place = head.to(tl.int64) * queries + own + tl.arange(0, OUTER)
     seen, q = _columns(ranges, own, queries, OUTER), Q.load([own, head * DIM])
     grad = Grad.load([own, head * V_DIM])
@@ -137,9 +139,9 @@ def query_gradients(
     logarithm = tl.load(log_mass + place)
     total = tl.zeros((OUTER, DIM), tl.float32)
     for masked in tl.static_range(2):
-        steps, runs = _steps(plan, masked, TILE // INNER)
+        steps, runs = _steps(plan, masked, INNER)
         for step in range(steps):
-            at = _offset(plan, runs, step, masked, TILE, INNER)
+            at = _offset(plan, runs, step, masked, INNER)
             k, v = K.load([at, key_head * DIM]), V.load([at, key_head * V_DIM])
             scores = _scores(q, k, Bias, Expiry, key_head, at, seen, scale, masked)
             weights = tl.exp2(scores - logarithm[:, None])
@@ -152,12 +154,12 @@ def key_gradients(
     plan, biases, expiries, grad_biases, K, V, GradK, GradV, Q, Grad, Ranges, LogMass, Means,
     scale, keys, plan_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
-    TILE: tl.constexpr, OUTER: tl.constexpr, INNER: tl.constexpr, ABREAST: tl.constexpr,
+    OUTER: tl.constexpr, INNER: tl.constexpr,
 ):  # fmt: skip
     """Scores are computed as (keys, queries), so that no product's result is transposed."""
-    tile, key_head = _program(HEADS, ABREAST, False)
+    tile, key_head = _program(HEADS, LATE_FIRST=False)
     own = tile * OUTER
-    plan += (own // TILE).to(tl.int64) * plan_stride
+    plan += (own // _TILE).to(tl.int64) * plan_stride
     key = own + tl.arange(0, OUTER)[:, None]
     place = key_head.to(tl.int64) * keys + key
     bias = None if biases is None else tl.load(biases + place)
@@ -166,9 +168,9 @@ def key_gradients(
     grad_k, grad_v = tl.zeros((OUTER, DIM), tl.float32), tl.zeros((OUTER, V_DIM), tl.float32)
     grad_bias = tl.zeros((OUTER,), tl.float32)
     for masked in tl.static_range(2):
-        steps, runs = _steps(plan, masked, TILE // INNER)
+        steps, runs = _steps(plan, masked, INNER)
         for turn in range(steps * GROUP):
-            at = _offset(plan, runs, turn // GROUP, masked, TILE, INNER)
+            at = _offset(plan, runs, turn // GROUP, masked, INNER)
             head = key_head * GROUP + turn % GROUP
             q, grad = Q.load([at, head * DIM]), Grad.load([at, head * V_DIM])
             earlier = Ranges.load([0, at]), Ranges.load([1, at])

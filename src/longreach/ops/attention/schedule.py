@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from longreach.ops.attention.visibility import tile_map, visibility
 from longreach.state.step import Rows, Step
 
-TILE = 128
+TILE = 64
 
 
 class Schedule(NamedTuple):

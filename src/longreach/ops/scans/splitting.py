@@ -18,14 +18,18 @@ class Segments(NamedTuple):
     by_sequence: Tensor
 
 
-def segment_length(tokens: int, longest: int, parallel: int) -> int:
+def segment_length(tokens: int, longest: int, parallel: int, finer: int = 1) -> int:
     """The length to cut at, so that about `parallel` segments share the work; 0 for no cuts.
 
     A kernel walks each sequence in order, so a few long ones leave most of the card idle. Cutting
     costs a first pass for the state at each cut, and pays once it halves the longest walk.
+    Further cuts then cost nothing, so a kernel that gains from more programs can have `finer` ones.
     """
-    share = -(-tokens // (parallel * SHORTEST_SEGMENT)) * SHORTEST_SEGMENT
-    return share if 0 < 2 * share <= longest else 0
+
+    def share(segments: int) -> int:
+        return -(-tokens // (segments * SHORTEST_SEGMENT)) * SHORTEST_SEGMENT
+
+    return share(finer * parallel) if 0 < 2 * share(parallel) <= longest else 0
 
 
 def segment_count(tokens: int, sequences: int, length: int) -> int:

@@ -20,6 +20,7 @@ from longreach.state.step import Sequences
 
 _CELLS = 16
 _WALKS = 1024  # warps that fill a large card: two on each scheduler
+_FINER = 4  # with more warps than that, one's exponentials overlap another's arithmetic
 _SPAN = 8  # tokens in a forward span: enough to cover the latency of memory
 _RECORD = 4  # tokens in a backward span: as many states as the registers hold
 
@@ -41,7 +42,8 @@ def triton_selective_scan(
 
 def _segment_length(u: Tensor, longest: int) -> int:
     tokens, width = u.shape
-    return segment_length(tokens, longest, max(1, _WALKS // tile_count(width, LANES.value)))
+    parallel = max(1, _WALKS // tile_count(width, LANES.value))
+    return segment_length(tokens, longest, parallel, _FINER)
 
 
 class _Scan(SegmentedScan):
@@ -102,8 +104,8 @@ class _Scan(SegmentedScan):
             *self.inputs, records, dy, dense(dfinal), du, ddt, dBC, dA, dvectors, dinitial,
             DY_STRIDE=dy.stride(0), **self.constants, SPAN=_RECORD,
         )  # fmt: skip
-        dBC = dBC.sum(1, dtype=torch.float32)
-        return [du, ddt, dA.sum(0), dBC, dvectors[:, 0].sum(0), dvectors[:, 1].sum(0)]
+        sums = dA.sum(0), dBC.sum(1, dtype=torch.float32)
+        return [du, ddt, *sums, dvectors[:, 0].sum(0), dvectors[:, 1].sum(0)]
 
 
 def _backward_shapes(
