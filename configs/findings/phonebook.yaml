@@ -2,12 +2,12 @@
 #   longreach compare configs/findings/phonebook.yaml --out findings/phonebook --jobs 12
 title: Phonebook
 sizes: [tiny]
-task: {name: phonebook, settings: {digits: 6}, lengths: [256, 512], samples: 128}
+task: {name: phonebook, settings: {digits: 6}, shortest: 112, lengths: [192, 384, 768], samples: 128}
 train:
-  steps: 1000
-  batch: {rows: 32, length: 256}
+  steps: 1500
+  batch: {rows: 64, length: 192}
   model: {window: 32}
-  optimizer: {learning_rate: 0.002}
+  optimizer: {learning_rate: 0.001}
   schedule: {warmup: 0.05, decay: 0.3}
   checkpoint: {minutes: 1, keep: 1}
 arms:

@@ -1,11 +1,11 @@
 # Does dynamic mask attention recall better than attention, and than SSD?
 #   longreach compare configs/findings/recall.yaml --out findings/recall --jobs 14
 title: Associative recall in two layers
-task: {name: mqar, settings: {pairs: 8, vocab_size: 128}, samples: 256}
+task: {name: mqar, shortest: 32, samples: 256}
 learning_rates: [0.001, 0.003, 0.01]
 train:
-  steps: 1500
-  batch: {rows: 64, length: 48}
+  steps: 3000
+  batch: {rows: 64, length: 256}
   schedule: {warmup: 0.05, decay: 0.3}
   checkpoint: {minutes: 1, keep: 1}
 arms:
