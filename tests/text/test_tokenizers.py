@@ -33,6 +33,14 @@ def test_a_stream_continues_its_prompt_and_skips_ids_without_text(tokenizer):
     assert stream.push(ids[-1:]) == "😀"
 
 
+@given(st.lists(st.sampled_from([b"\xff", b"\x80", b"\xf0\x9f", "😀".encode()]), min_size=40))
+def test_a_stream_of_invalid_bytes_keeps_flowing(parts):
+    ids, stream = list(b"\xff" * 40 + b"".join(parts)), TextStream(ByteTokenizer())
+    pieces = [stream.push([token]) for token in ids]
+    assert "".join(pieces) + stream.flush() == bytes(ids).decode(errors="replace")
+    assert len("".join(pieces[:40])) >= 40 - 16
+
+
 def test_plain_text_never_becomes_a_special_token(tokenizer):
     text = "to </s> <|endoftext|>"
     for copy in (tokenizer, pickle.loads(pickle.dumps(tokenizer))):

@@ -6,6 +6,7 @@ from longreach.text.tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"
 _LONGEST_CONTEXT = 16
+_LONGEST_CHARACTER = 4  # in bytes, and so in ids
 
 
 class TextStream:
@@ -17,6 +18,8 @@ class TextStream:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
         self._decode = tokenizer.decode
+        self._window: list[int] = []
+        self._shown = 0
         self._restart(list(prompt[-_LONGEST_CONTEXT:]), fallback=[])
 
     def push(self, ids: Iterable[int]) -> str:
@@ -27,14 +30,24 @@ class TextStream:
         piece = whole[self._shown :]
         if piece and whole == text:
             self._restart(self._window, fallback=self._window)
-        else:
-            self._shown += len(piece)
-        return piece
+            return piece
+        self._shown += len(piece)
+        return piece + self._release_broken(text) if len(self._window) > _LONGEST_CONTEXT else piece
 
     def flush(self) -> str:
         """Whatever is held back, once no more ids will come."""
         piece = self._decode(self._window)[self._shown :]
         self._shown += len(piece)
+        return piece
+
+    def _release_broken(self, text: str) -> str:
+        """The start of a long run of invalid bytes, which no later id can make a character of."""
+        kept = self._window[-_LONGEST_CHARACTER:]
+        start, end = self._decode(self._window[:-_LONGEST_CHARACTER]), self._decode(kept)
+        if not end or start + end != text:
+            return ""
+        piece = start[self._shown :]
+        self._window, self._shown = kept, max(0, self._shown - len(start))
         return piece
 
     def _restart(self, ids: list[int], fallback: list[int]) -> None:
