@@ -83,3 +83,11 @@ def test_bench_serve_loads_a_server_or_starts_one(cli, server):
     assert report["share_of_engine"] > 0
     refused = cli("bench", "serve", "--url", server.url, "--requests", 1, "--max-tokens", 10**6)
     assert (refused.code, "context limit" in refused.err) == (2, True)
+
+
+def test_bench_serve_names_a_bad_url_and_gives_up_in_time(cli, server):
+    assert "must begin with http://" in cli("bench", "serve", "--url", server.url[7:]).err
+    endless = ["--concurrency", 1, "--max-tokens", 90_000, "--timeout", 1]
+    late = cli("bench", "serve", "--url", server.url, *endless)
+    assert (late.code, "within 1 seconds" in late.err) == (2, True)
+    server.wait_until_idle()

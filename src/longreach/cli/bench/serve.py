@@ -6,6 +6,7 @@ import typer
 from rich.table import Table
 
 from longreach.cli.common import DeviceOption, DtypeOption, JsonOption, print_json, stderr, stdout
+from longreach.cli.values import token_count
 from longreach.errors import LongreachError
 from longreach.spec import preset, preset_names
 
@@ -24,9 +25,9 @@ def command(
     size: Annotated[str | None, typer.Option(help="The size of a preset.")] = None,
     requests: Annotated[int, typer.Option(min=1, max=10**6, help="Requests in all.")] = 128,
     concurrency: Annotated[int, typer.Option(min=1, max=1000, help="Streams at once.")] = 32,
-    prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of a prompt.")] = 128,
+    prompt_tokens: Annotated[str, typer.Option(help="A prompt's length, such as 4k.")] = "128",
     max_tokens: Annotated[int, typer.Option(min=1, help="The length of an answer.")] = 256,
-    timeout: Annotated[float, typer.Option(min=1, help="Give up after these seconds.")] = 600,
+    timeout: Annotated[float, typer.Option(min=1, max=1e6, help="Give up after these seconds.")] = 600,
     device: DeviceOption = "auto",
     dtype: DtypeOption = "auto",
     as_json: JsonOption = False,
@@ -36,7 +37,8 @@ def command(
         raise LongreachError("give either MODEL or the --url of a running server")
     from longreach.bench.load import Load, send
 
-    load = Load(requests, concurrency, prompt_tokens, max_tokens, timeout)
+    length = token_count(prompt_tokens, "--prompt-tokens")
+    load = Load(requests, concurrency, length, max_tokens, timeout)
     with stderr.status(f"Sending {requests} requests"):
         if source is None:
             result = send(load, url or "", api_key)

@@ -76,15 +76,12 @@ def mamba2(
     dt_min: float, dt_max: float, norm_groups: int, eps: float,
     bounds: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    (count, heads, head_dim, state), (width, taps) = (
-        (len(slots), *states.shape[1:]),
-        weights[0].shape,
-    )
+    count, (heads, head_dim, state), (width, taps) = len(slots), states.shape[1:], weights[0].shape
     inner, directions, layout = heads * head_dim, len(D), (bounds, slots, keep)
     inputs = projected[..., inner : inner + width]
     out, memory = _mamba2_outputs(projected, gains)
     gated = torch.empty_like(out, dtype=torch.float32)
-    tokens = _tile(max(longest, directions))
+    tokens = _tile(max(longest, directions))  # The one-token kernel has only one direction.
     channels, warps = _SCANNED[tokens]
     channels = min(channels, padded(head_dim))
     programs = heads * tile_count(head_dim, channels)
