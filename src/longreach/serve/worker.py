@@ -67,7 +67,8 @@ class Worker:
         self._choices: dict[int, _Choice] = {}
         self._outbox: list[tuple[_Choice, Event]] = []
         self._gathered: list[Job] = []
-        self._next_handover = self._next_statistics = self._first_arrival = self._admission = 0.0
+        self._first_arrival = self._gather_until = 0.0
+        self._next_handover = self._next_statistics = 0.0
 
     def submit(self, job: Job) -> None:
         self._commands.put(partial(self._gather, job))
@@ -86,20 +87,20 @@ class Worker:
             gc.freeze()
             self.ready = True
             announce()
-            while self._obey():
-                if time.monotonic() >= self._admission:
-                    self._admit()
+            while self._run_commands():
+                if time.monotonic() >= self._gather_until:
+                    self._submit_gathered()
                 for event in self.engine.step():
-                    self._note(event)
+                    self._record(event)
                 self._hand_over(loop)
         finally:
             self.ready = False
-            self._admit()
+            self._submit_gathered()
             for request in list(self._choices):
-                self._note(Event(request, finish="error", error="the engine has stopped"))
+                self._record(Event(request, finish="error", error="the engine has stopped"))
             loop.call_soon_threadsafe(_deliver, self._outbox)
 
-    def _obey(self) -> bool:
+    def _run_commands(self) -> bool:
         """Carry out the waiting commands, or if idle wait for one. False means stop."""
         with suppress(Empty):
             while True:
@@ -107,8 +108,8 @@ class Worker:
                 if idle or now >= self._next_statistics:
                     self.statistics = self.engine.statistics()
                     self._next_statistics = now + _STATISTICS_SECONDS
-                patience = max(self._admission - now, 0) if self._gathered else None
-                command = self._commands.get(idle, patience)
+                timeout = max(self._gather_until - now, 0) if self._gathered else None
+                command = self._commands.get(block=idle, timeout=timeout)
                 if command is None:
                     return False
                 command()
@@ -119,9 +120,9 @@ class Worker:
         if not self._gathered:
             self._first_arrival = now
         self._gathered.append(job)
-        self._admission = min(now + _PAUSE_SECONDS, self._first_arrival + _GATHER_SECONDS)
+        self._gather_until = min(now + _PAUSE_SECONDS, self._first_arrival + _GATHER_SECONDS)
 
-    def _admit(self) -> None:
+    def _submit_gathered(self) -> None:
         while self._gathered:
             self._submit(self._gathered.pop(0))
 
@@ -142,7 +143,8 @@ class Worker:
             self.engine.cancel(request)
             del self._choices[request]
 
-    def _note(self, event: Event) -> None:
+    def _record(self, event: Event) -> None:
+        """Put an event in the outbox, and its latency in the metrics."""
         choice, now = self._choices[event.request], time.monotonic()
         self._outbox.append((choice, event))
         if event.finish or choice.last_token is None:

@@ -27,7 +27,9 @@ def command(
     concurrency: Annotated[int, typer.Option(min=1, max=1000, help="Streams at once.")] = 32,
     prompt_tokens: Annotated[str, typer.Option(help="A prompt's length, such as 4k.")] = "128",
     max_tokens: Annotated[int, typer.Option(min=1, help="The length of an answer.")] = 256,
-    timeout: Annotated[float, typer.Option(min=1, max=1e6, help="Give up after these seconds.")] = 600,
+    timeout: Annotated[
+        float, typer.Option(min=1, max=1e6, help="Give up after these seconds.")
+    ] = 600,
     device: DeviceOption = "auto",
     dtype: DtypeOption = "auto",
     as_json: JsonOption = False,
