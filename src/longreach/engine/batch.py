@@ -174,7 +174,7 @@ def _draws(
         (starts + first)[:, None] + row,
         samples[:, None] + row,
         keys.view(np.int64),
-        (_scramble(keys) >> np.uint64(40)).astype(np.float32) * np.float32(2**-24),
+        (_scramble(keys) >> 40).astype(np.float32) * np.float32(2**-24),
         for_each_row(temperatures, np.float32),
         for_each_row([min(s.top_k, vocabulary) for s in settings], np.int32),
         for_each_row([s.top_p for s in settings], np.float32),
@@ -188,8 +188,8 @@ def _keys(seeds: np.ndarray, positions: np.ndarray, steps: np.ndarray) -> np.nda
 
 
 def _scramble(x: np.ndarray) -> np.ndarray:
-    """One step of SplitMix64."""
-    x = x + np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> np.uint64(31)
+    """One step of SplitMix64, on an array of uint64."""
+    x = x + 0x9E3779B97F4A7C15
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
+    x = (x ^ x >> 27) * 0x94D049BB133111EB
+    return x ^ x >> 31

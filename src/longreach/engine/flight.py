@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,6 +43,7 @@ class Flight:
         """The results in the order of the feeds. Later passes keep running meanwhile."""
         if self._landed is not None:
             self._landed.synchronize()
-        tokens, finite = self._tokens.tolist(), self._probability.isfinite().all(1).tolist()
+        tokens = self._tokens.tolist()
+        finite = np.isfinite(self._probability.numpy()).all(1).tolist()
         logprobs = {row: scores.read() for row, scores in self._scores.items()}
         return [Result(tokens[row], finite[row], logprobs.get(row, [])) for row in self._rows]

@@ -41,13 +41,15 @@ class Transcript:
         if finish or not self._room:
             stopped = self._stream is not None and self._add(self._stream.flush())
             return taken, self._held, "stop" if stopped else finish or "length"
-        final = self._undecided()
+        final = self._undecided() if self._stops else len(self._held)
         text, self._held = self._held[:final], self._held[final:]
         return taken, text, None
 
     def _add(self, piece: str) -> bool:
         """Hold `piece`. If it completes a stop string, cut the text there and say so."""
         self._held += piece
+        if not self._stops:
+            return False
         found = [at for stop in self._stops if (at := self._held.find(stop)) >= 0]
         if found:
             self._held = self._held[: min(found)]
@@ -56,9 +58,10 @@ class Transcript:
     def _undecided(self) -> int:
         """Where the held text could still grow into a stop string."""
         held = self._held
-        starts = range(len(held)) if self._stops else ()
-        open_ = (at for at in starts if any(stop.startswith(held[at:]) for stop in self._stops))
-        return next(open_, len(held))
+        for start in range(len(held)):
+            if any(stop.startswith(held[start:]) for stop in self._stops):
+                return start
+        return len(held)
 
 
 class MessageText:

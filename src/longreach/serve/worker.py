@@ -21,7 +21,7 @@ from longreach.serve.planning import Order
 
 # Tokens are handed over at most this often, but for a choice's first and last. Writing each one
 # to its socket alone would keep the interpreter's lock from the engine.
-_HANDOVER_SECONDS = 0.025
+_HANDOVER_SECONDS = 0.05
 _STATISTICS_SECONDS = 0.25
 # Requests that arrive in a burst share one chunk of prefill, and so one reading of the weights.
 # They wait until arrivals pause, or until the first of them has waited long enough.
