@@ -176,11 +176,12 @@ def test_each_key_may_evict_the_one_before_it(device):
 
 
 @pytest.mark.gpu
-def test_the_cache_is_exact_in_bfloat16_on_the_gpu():
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 1e-2), (torch.float32, 1e-4)])
+def test_the_cache_is_exact_on_the_gpu(dtype, tolerance):
     *rest, gates = inputs(2000, 4, 2, 128, levels=60)
     chunks = [([700, 100], [650, 100]), ([1, 1], [1, 1]), ([300, 899], [300, 899])]
-    tensors = [*(t.bfloat16() for t in rest), gates]
-    check_chunks(tensors, Masking("additive", None, 256), 1, chunks, "cuda", 1e-2)
+    tensors = [*(t.to(dtype) for t in rest), gates]
+    check_chunks(tensors, Masking("additive", None, 256), 1, chunks, "cuda", tolerance)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

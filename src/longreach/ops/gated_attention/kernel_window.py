@@ -15,6 +15,8 @@ from longreach.ops.gated_attention.kernel_expiry import TILE, contest, losses, s
 from longreach.ops.gpu import LOG2_E, await_inputs, launch, padded, tile_count
 from longreach.ops.operators import operator
 
+_QUERY_BYTES = 2**14  # in a tile: more would not fit the smallest cards' shared memory in fp32
+
 
 @triton.jit
 def _sequence(bounds, tiles):
@@ -186,7 +188,9 @@ def continue_window(
         WINDOW=window, TILE=TILE, PLACES=min(2048, padded(window, 1)), num_warps=1,
     )  # fmt: skip
     if len(q):
-        rows = 16 if most_queries * group <= 16 else 64
+        head_bytes = padded(dim) * q.itemsize
+        most_rows = min(64, max(16, _QUERY_BYTES // head_bytes))
+        rows = 16 if most_queries * group <= 16 else most_rows
         tiles = tile_count(most_queries * group, rows)
         launch(
             _read, (sequences * tiles, heads), q, k, v, gates, expiry,
@@ -194,7 +198,7 @@ def continue_window(
             positions, query_bounds, bounds, slots, lengths, scale, tokens, tiles,
             q.stride(0), k.stride(0), v.stride(0), **shapes,
             BLOCK=block_size, KEEP_OWN=keep_own, GROUP=group, ROWS=rows,
-            KEYS=64 if dim * q.itemsize <= 256 else 16,
+            KEYS=64 if head_bytes <= 256 else 16,
         )  # fmt: skip
     if commits:
         tiles = tile_count(longest, 16)
