@@ -30,7 +30,8 @@ def command(
     for spec in cpu.mamba_specs():
         with stderr.status(f"Timing {spec.name}"):
             for result in cpu.measure(spec, peer):
-                stderr.print(f"{spec.name} {result.work}: {result.tokens_per_second:.1f} tokens/s")
+                speed = f"{result.tokens_per_second:.1f} tokens/s"
+                stderr.print(f"{spec.name} {result.work}: {speed}, {result.share:.0%} of ceiling")
                 results.append(result)
     machine = hardware(torch.device("cpu"))
     if as_json:

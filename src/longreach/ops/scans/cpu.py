@@ -24,7 +24,7 @@ def advance(
     _, heads, head_dim, size = states.shape
     cpu_loops.forward(
         (heads * vectors_in(head_dim), len(slots)), *inputs, per_head, softplus, *dt_limits,
-        y, states, bounds, slots, keep, reverse_block, vectors_in(size), vectors_in(size),
+        y, states, bounds, slots, keep, reverse_block, *[vectors_in(size)] * 3,
     )  # fmt: skip
 
 

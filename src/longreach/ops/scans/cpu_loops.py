@@ -21,7 +21,7 @@ SPAN = LANES
 """The tokens whose inputs are read together. The backward pass keeps one state for each span."""
 RUN = 8
 """The vectors of channels that one task of the backward pass takes, and sums dB and dC over."""
-_ROWS = 4  # The channels whose running sums fit in AVX2's registers together.
+_ROWS = 4  # The channels that share their loads of B and C.
 
 
 @called
@@ -54,29 +54,43 @@ def _biased(dt: Floats, first: int, offset: Vector, per_head: bool) -> Vector:
 
 @inlined
 def _advance(
-    h: Tiles, rates: Tiles, per_head: bool, shared: float, steps: Tile, written: Tile, i: int,
-    B: Floats, C: Floats,
-) -> Vector:  # fmt: skip
+    h: Tiles, rates: Tiles, steps: Tile, written: Tile, i: int, B: Floats, C: Floats
+) -> Vector:
     """Moves the state on by a span's token i, and returns what C reads from each channel."""
-    running, sums = new_tile(), new_tile()
-    for rows in range(0, LANES, _ROWS):
-        for r in range(_ROWS):
-            running[r] = 0
-        for n in range(0, len(B), LANES):
-            b, c, k = B[n:], C[n:], n // LANES
-            if per_head:
-                for r in range(_ROWS):
-                    j = rows + r
-                    h[k, j] = shared * h[k, j] + written[i, j] * b
-                    running[r] += h[k, j] * c
-            else:
-                for r in range(_ROWS):
-                    j = rows + r
-                    h[k, j] = exp(steps[i, j] * rates[k, j]) * h[k, j] + written[i, j] * b
-                    running[r] += h[k, j] * c
-        for r in range(_ROWS):
-            sums[rows + r] = running[r]
+    sums = new_tile()
+    for j in range(LANES):
+        sums[j] = 0
+    for n in range(0, len(B), LANES):
+        b, c, k = B[n:], C[n:], n // LANES
+        for j in range(LANES):
+            h[k, j] = exp(steps[i, j] * rates[k, j]) * h[k, j] + written[i, j] * b
+            sums[j] += h[k, j] * c
     return totals(sums)
+
+
+@inlined
+def _advance_pair(
+    h: Tiles, tiles: int, shared: Tile, written: Tile, i: int, pair: Tiles
+) -> tuple[Vector, Vector]:
+    """The same with one decay for all, and for tokens i and i + 1, whose B and C are in `pair`.
+
+    With no exponentials to wait for, loading and storing the state would be half of a token's work.
+    """
+    running, earlier, later = new_tile(), new_tile(), new_tile()
+    for rows in range(0, LANES, _ROWS):
+        for r in range(2 * _ROWS):
+            running[r] = 0
+        for k in range(tiles):
+            b, c, next_b, next_c = pair[k, 0], pair[k, 1], pair[k, 2], pair[k, 3]
+            for r in range(_ROWS):
+                state = shared[i, 0] * h[k, rows + r] + written[i, rows + r] * b
+                running[r] += state * c
+                state = shared[i + 1, 0] * state + written[i + 1, rows + r] * next_b
+                running[_ROWS + r] += state * next_c
+                h[k, rows + r] = state
+        for r in range(_ROWS):
+            earlier[rows + r], later[rows + r] = running[r], running[_ROWS + r]
+    return totals(earlier), totals(later)
 
 
 @loop
@@ -85,7 +99,7 @@ def forward(
     x: Floats, dt: Floats, A: Floats, B: Floats, C: Floats, D: Floats, dt_bias: Floats,
     per_head: bool, dt_softplus: bool, dt_min: float, dt_max: float,
     y: Floats, states: Floats, bounds: Ints, slots: Ints, keep: Ints, reverse_block: int,
-    h: Tiles, rates: Tiles,
+    h: Tiles, rates: Tiles, pair: Tiles,
 ) -> None:  # fmt: skip
     """Starts from the sequence's slot, and leaves there the state reached at `keep`.
 
@@ -97,15 +111,23 @@ def forward(
     origin = bounds[s + 1] - 1 if reverse_block else bounds[s]
     direction = -1 if reverse_block else 1
     state, skip, offset = states[slots[s], head, ...], D[head, first:], dt_bias[head, first:]
-    xs, steps, written, shared = new_tile(), new_tile(), new_tile(), new_tile()
+    xs, steps, written, shared, reads = new_tile(), new_tile(), new_tile(), new_tile(), new_tile()
     _load(state, first, h)
     if not per_head:
         _load(A[head, ...], first, rates)
-    for done in range(0, length, SPAN):
+    done = 0
+    while done < length:
+        # A span ends early where the state has to be cleared or stored.
+        if reverse_block:
+            left = (length - done - 1) % reverse_block + 1
+            if done == 0 or left == reverse_block:
+                _clear(h, tiles)
+        else:
+            left = (keep[s] if done < keep[s] < length else length) - done
+        count, start = min(SPAN, left), origin + direction * done
         # What does not depend on the state comes first, so that no token waits for another's.
-        count = min(SPAN, length - done)
         for i in range(count):
-            t = origin + direction * (done + i)
+            t = start + direction * i
             xs[i], step = x[t, head, first:], _biased(dt[t, head, ...], first, offset, per_head)
             if dt_softplus:
                 step = softplus(step)
@@ -113,17 +135,25 @@ def forward(
             steps[i], written[i] = step, step * xs[i]
             if per_head:
                 shared[i] = exp(step * A[head, 0, 0])
+        if count % 2:  # A token that changes nothing completes the last pair.
+            shared[count], written[count] = 1, 0
         for i in range(count):
-            t = origin + direction * (done + i)
+            t = start + direction * i
             # Tokens lie too far apart for the CPU to fetch the next span's unasked.
             prefetch((x, dt, y), (t + direction * SPAN, head, first))
-            if reverse_block and (done + i == 0 or (length - done - i) % reverse_block == 0):
-                _clear(h, tiles)
-            B_t, C_t = B[t, group, ...], C[t, group, ...]
-            read = _advance(h, rates, per_head, shared[i, 0], steps, written, i, B_t, C_t)
-            y[t, head, first:] = read + skip * xs[i]
-            if done + i + 1 == keep[s] and not reverse_block:
-                _store(h, state, first)
+            if not per_head:
+                reads[i] = _advance(h, rates, steps, written, i, B[t, group, ...], C[t, group, ...])
+            elif i % 2 == 0:
+                u = t + direction if i + 1 < count else t
+                for k in range(tiles):
+                    n = k * LANES
+                    pair[k, 0], pair[k, 1] = B[t, group, n:], C[t, group, n:]
+                    pair[k, 2], pair[k, 3] = B[u, group, n:], C[u, group, n:]
+                reads[i], reads[i + 1] = _advance_pair(h, tiles, shared, written, i, pair)
+            y[t, head, first:] = reads[i] + skip * xs[i]
+        done += count
+        if done == keep[s] and not reverse_block:
+            _store(h, state, first)
 
 
 class _Span(NamedTuple):
