@@ -49,7 +49,8 @@ MEMBERS = {
     "longreach.engine:Logprob": None,
     "longreach.engine:Statistics": None,
     "longreach.objectives:Likelihood": None,
-    "longreach.text:Tokenizer": "encode encode_prompt encode_chat decode chat_stops",
+    "longreach.text:Tokenizer": "encode encode_batch encode_prompt encode_chat decode eos_id "
+    "stop_ids chat_stops defaults fingerprint",
     "longreach.train:Observer": None,
     "longreach.extend:MixerSpec": "check parameter_count flops_per_token storage describe",
     "longreach.extend:FeedForwardSpec": "check parameter_count flops_per_token describe",
@@ -57,7 +58,7 @@ MEMBERS = {
     "longreach.extend:Context": "recur attend positions wanted reports",
     "longreach.extend:Recurrence": "scan outputs block_states",
     "longreach.extend:LinearRecurrence": "block_decays",
-    "longreach.extend:Sequences": "bounds longest count spans",
+    "longreach.extend:Sequences": "bounds longest count locate spans",
     "longreach.extend:Site": "width index block_size norm_eps",
     "longreach.extend:Slot": None,
     "longreach.extend:Page": None,
@@ -106,7 +107,8 @@ def _python():
         kind = resolve_name(path)
         entries[kind.__name__] = members = _members(kind) if names is None else names.split()
         for name in members:
-            if name not in _fields(kind) and inspect.isroutine(member := getattr(kind, name)):
+            member = None if name in _fields(kind) else getattr(kind, name)
+            if inspect.isfunction(member) or inspect.ismethod(member):
                 entries[f"{kind.__name__}.{name}"] = _arguments(member)
     return {
         entry: [item for item in items if name_of(item) not in INTERNAL.get(entry, "").split()]

@@ -68,8 +68,10 @@ python:
     accepted_tokens, waiting, running, slots, slots_used, pages, pages_used, pages_cached, snapshots,
     graphs]
   Likelihood: [log_probs, likeliest, log_prob, greedy]
-  Tokenizer: [encode, encode_prompt, encode_chat, decode, chat_stops]
+  Tokenizer: [encode, encode_batch, encode_prompt, encode_chat, decode, eos_id, stop_ids, chat_stops,
+    defaults, fingerprint]
   Tokenizer.encode: [text]
+  Tokenizer.encode_batch: [texts]
   Tokenizer.encode_prompt: [text]
   Tokenizer.encode_chat: [messages, reply=True, '**variables']
   Tokenizer.decode: [ids]
@@ -101,7 +103,8 @@ python:
   Recurrence.block_states: [inputs, sequences, blocks]
   LinearRecurrence: [block_decays]
   LinearRecurrence.block_decays: [inputs, size]
-  Sequences: [bounds, longest, count, spans]
+  Sequences: [bounds, longest, count, locate, spans]
+  Sequences.locate: [tokens]
   Sequences.spans: []
   Site: [width, index, block_size, norm_eps]
   Slot: [shape, dtype]
@@ -141,8 +144,8 @@ keys:
     optimizer.weight_decay=0.1, optimizer.clip=1.0, schedule.warmup, schedule.decay=1.0, schedule.shape=linear,
     schedule.floor=0.0, diffusion.form=all-blocks, diffusion.mask_rates, validation.every, validation.tokens,
     validation.final_tokens, checkpoint.every, checkpoint.minutes=15.0, checkpoint.keep=2, system.device=auto,
-    system.precision, system.compile, system.recompute=False, system.parallel=ddp, system.deterministic=False,
-    tensorboard=False]
+    system.precision, system.compile, system.graphs, system.recompute=False, system.parallel=ddp,
+    system.deterministic=False, tensorboard=False]
   run result: [steps, parameters, tokens, seconds, tokens_per_second, loss, held_out.loss, held_out.loss_error,
     held_out.perplexity, held_out.bits_per_byte, held_out.bits_per_byte_error, held_out.upper_bound,
     held_out.tokens, held_out.bytes, held_out.available_tokens, data_fingerprint]

@@ -25,6 +25,9 @@ class Tokenizer(ABC):
     """
 
     size: int
+    eos_id: int | None
+    stop_ids: frozenset[int]
+    defaults: dict[str, Any]
     backend: tokenizers.Tokenizer
 
     def __init__(self, eos_id: int | None) -> None:
@@ -33,7 +36,7 @@ class Tokenizer(ABC):
         self.named: dict[str, str] = {}
         self.prefix_ids: tuple[int, ...] = ()
         self.stop_ids = frozenset(() if eos_id is None else [eos_id])
-        self.defaults: dict[str, Any] = {}
+        self.defaults = {}
         self.template: ChatTemplate | None = None
 
     @abstractmethod
