@@ -172,9 +172,10 @@ def test_the_gather():
     check_last_part(run, [(4, 1024)] * 3 + [(4, 1)])
 
 
-def test_the_product_with_one_row():
-    x = torch.randn(1, 4096, dtype=torch.bfloat16)
-    check_last_part(lambda weight: linear(x, weight)[0], [(4, 4096)], gradients=False)
+@pytest.mark.parametrize("rows", [1, 8])
+def test_the_product_with_a_few_rows(rows):
+    x = torch.randn(rows, 4096, dtype=torch.bfloat16)
+    check_last_part(lambda weight: linear(x, weight).T, [(4, 4096)], gradients=False)
 
 
 def test_the_cross_entropy():
