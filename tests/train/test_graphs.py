@@ -57,7 +57,8 @@ def test_replayed_steps_have_the_gradients_of_launched_ones(name, kind, form, mo
         pairs = zip(graphed.network.named_parameters(), launched.network.parameters(), strict=True)
         for (label, ours), theirs in pairs:
             torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-5, msg=label)
-    assert len(replays) == 6
+    # A single frontier scores one block a document, so three and four of them differ in shape.
+    assert len(replays) == (4 if form == "single-frontier" else 6)
 
 
 @pytest.mark.gpu
