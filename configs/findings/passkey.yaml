@@ -9,13 +9,13 @@ task:
   depths: [0, 0.25, 0.5, 0.75, 1]
   samples: 20
 train:
-  steps: 2500
+  steps: 1500
   batch: {rows: 64, length: 128}
   model: {block_size: 8}
   diffusion: {mask_rates: [0.5, 1]}
-  optimizer: {learning_rate: 0.0005}
+  optimizer: {learning_rate: 0.0004}
   schedule: {warmup: 0.05, decay: 0.3}
-  checkpoint: {minutes: 1, keep: 1}
+  checkpoint: {keep: 1}
 arms:
   diffusion-attention:
   diffusion-hybrid:

@@ -1,13 +1,13 @@
 # Does dynamic mask attention recall better than attention, and than SSD?
-#   longreach compare configs/findings/recall.yaml --out findings/recall --jobs 14
+#   longreach compare configs/findings/recall.yaml --out findings/recall --jobs 12
 title: Associative recall in two layers
-task: {name: mqar, shortest: 32, samples: 256}
-learning_rates: [0.001, 0.003, 0.01]
+task: {name: mqar, settings: {pairs: 8, vocab_size: 64}, samples: 512}
+learning_rates: [0.0007, 0.002, 0.006]
 train:
-  steps: 3000
-  batch: {rows: 64, length: 256}
+  steps: 2000
+  batch: {rows: 64, length: 32}
   schedule: {warmup: 0.05, decay: 0.3}
-  checkpoint: {minutes: 1, keep: 1}
+  checkpoint: {keep: 1}
 arms:
   attention:
     arch:
