@@ -1,5 +1,5 @@
 # Does dynamic mask attention recall better than attention, and than SSD?
-#   longreach compare configs/findings/recall.yaml --out findings/recall --jobs 12
+#   longreach compare configs/findings/recall.yaml --out findings/recall --jobs 15
 title: Associative recall in two layers
 task: {name: mqar, settings: {pairs: 8, vocab_size: 64}, samples: 512}
 learning_rates: [0.0007, 0.002, 0.006]
@@ -19,9 +19,9 @@ arms:
           mixer: {kind: attention, heads: 1, kv_heads: 1, head_dim: 64, rope: {}}
           ffn: &mlp {kind: mlp, hidden: 128}
         - *attention
-  dynamic mask:
+  multiplicative mask:
     arch:
-      name: dynamic-mask
+      name: multiplicative-mask
       vocab_size: 257
       width: 64
       blocks:
@@ -29,6 +29,16 @@ arms:
           mixer: {kind: dynamic-mask, heads: 1, kv_heads: 1, head_dim: 64}
           ffn: *mlp
         - *masked
+  additive mask:
+    arch:
+      name: additive-mask
+      vocab_size: 257
+      width: 64
+      blocks:
+        - &additive
+          mixer: {kind: dynamic-mask, heads: 1, kv_heads: 1, head_dim: 64, gate: additive}
+          ffn: *mlp
+        - *additive
   SSD:
     arch:
       name: rotary-ssd
