@@ -63,6 +63,7 @@ class Score(NamedTuple):
 
 def score(network: Network, problem: Problem) -> Score:
     hidden, reports = network(problem.ids, problem.step)
-    # The mask token, the last of the vocabulary, is never a prediction.
-    head = network.head_weight[: network.spec.mask_token_id]
+    head, mask_id = network.head_weight, network.spec.mask_token_id
+    if mask_id is not None:  # The mask token, the last of the vocabulary, is never a prediction.
+        head = head[:mask_id]
     return Score(*cross_entropy(hidden, head, problem.targets, problem.weights), reports)
