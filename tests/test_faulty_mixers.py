@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from longreach import LongreachError, ModelSpec
+from longreach import LongreachError, Model, ModelSpec
 from longreach.extend import Layer, MixerSpec, Page, Recurrence, Slot, implements
 from longreach.testing import check_contract
 
@@ -94,3 +94,8 @@ def test_without_a_fault_the_mixer_passes():
 def test_a_fault_is_named(fault, error, message):
     with pytest.raises(error, match=message):
         check_contract(spec_with(fault))
+
+
+def test_an_undeclared_slot_is_refused_in_training_too():
+    with pytest.raises(LongreachError, match="uses the storage 'sum'"):
+        Model(spec_with("slot's name"))([[1, 2]])

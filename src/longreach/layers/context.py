@@ -29,7 +29,7 @@ class Context:
     rows: Rows | None = None
     shared: dict[str, Any] = field(default_factory=dict)
     reports: dict[str, Tensor] = field(default_factory=dict)
-    declared: Mapping[str, Storage] = field(default_factory=dict)
+    declared: Mapping[str, Storage] | None = None
 
     @property
     def positions(self) -> Tensor:
@@ -47,9 +47,15 @@ class Context:
 
         This is all that a recurrent mixer needs for packing, caching, `keep` and diffusion.
         """
+        # Training has no storage, but should not run for hours with a mixer that cannot generate.
+        if self.declared is not None and slot not in self.declared:
+            names = ", ".join(map(repr, self.declared)) or "nothing"
+            raise LongreachError(
+                f"a mixer uses the storage {slot!r}, but its spec's storage() declares {names}"
+            )
         step = self.step
         if step.history is not None:
-            return run_cached(recurrence, inputs, self._held(slot), step.sequences, step.history)
+            return run_cached(recurrence, inputs, self.storage[slot], step.sequences, step.history)
         if step.two_streams:
             return run_two_streams(recurrence, inputs, step)
         return recurrence.outputs(inputs, None, step.sequences)
@@ -61,7 +67,8 @@ class Context:
         result has as many rows as q. The spec declares `keys` and `values`, each as
         Page((kv_heads, h)), or for a sliding window as Slot((window, kv_heads, h)).
         """
-        keys, values = self.declared.get("keys"), self.declared.get("values")
+        layout = self.declared or {}
+        keys, values = layout.get("keys"), layout.get("values")
         window = keys.shape[0] if isinstance(keys, Slot) else None
         for name, declared, new in (("keys", keys, k), ("values", values, v)):
             entry = tuple(new.shape[1:])
@@ -75,11 +82,3 @@ class Context:
         out = attention.attend(q, source, self.step, rows, scale or q.shape[-1] ** -0.5)
         attention.commit(source, self.step)
         return out
-
-    def _held(self, name: str) -> Tensor:
-        if name not in self.storage:
-            declared = ", ".join(map(repr, self.storage)) or "nothing"
-            raise LongreachError(
-                f"a mixer uses the storage {name!r}, but its spec's storage() declares {declared}"
-            )
-        return self.storage[name]
