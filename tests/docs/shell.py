@@ -108,9 +108,10 @@ def _parser():
 
 def _micro_run(given):
     settings = MICRO_RUN | ({"steps": 2 * MICRO_RUN["steps"]} if "--from" in given else {})
-    has_shape = {"--init", "--resume", "--from", "--depth"} & {*given}
+    # A size of `tiny` stays, because a page may use the folders that are named after it.
+    has_shape = {"--init", "--resume", "--from", "--depth", "tiny"} & {*given}
     words = [f"--set={key}={value}" for key, value in settings.items()]
-    return words if has_shape else [*words, "--size=tiny"]
+    return words if has_shape else [*words, "--size=200k"]
 
 
 def _simple_commands(line):
