@@ -10,8 +10,8 @@ from longreach.layers.recurrence import Inputs, LinearRecurrence, Recurrence
 from longreach.ops.backend import precise
 from longreach.ops.conv import causal_conv
 from longreach.ops.conv.tail import inputs_before
-from longreach.ops.selective_scan import packed_selective_scan
-from longreach.ops.ssd import packed_ssd
+from longreach.ops.scans.selective import packed_selective_scan
+from longreach.ops.scans.ssd import packed_ssd
 from longreach.state.step import Sequences
 
 

@@ -6,7 +6,7 @@ The rest is what the operations share:
     operators   gives a kernel its gradient, and shows it to `torch.compile`
     gpu         launches Triton kernels, and sizes their tiles
     compiled    runs numba's loops on a CPU
-    scans       checks and splits the arguments of both scans
+    cuda_graphs captures a step, for the engine and the trainer
     replay      makes cheap activations again in the backward pass
     placement   finds devices and types by name
 """

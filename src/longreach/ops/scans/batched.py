@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from longreach.errors import LongreachError
-from longreach.ops.selective_scan import packed_selective_scan
-from longreach.ops.ssd import packed_ssd
+from longreach.ops.scans.selective import packed_selective_scan
+from longreach.ops.scans.ssd import packed_ssd
 from longreach.state.step import Sequences
 
 

@@ -7,7 +7,7 @@ registers. No atomics are used, and the result is the same from run to run.
 import triton
 import triton.language as tl
 
-from longreach.ops.ssd.kernel_walk import decay, load_tile
+from longreach.ops.scans.ssd.kernel_walk import decay, load_tile
 
 
 @triton.jit(do_not_specialize=["shares"])

@@ -24,9 +24,9 @@ from longreach.ops.scans.kernel_segments import (
     inputs_and_entering,
 )
 from longreach.ops.scans.splitting import over_state_slices, segment_length
-from longreach.ops.ssd.kernel_gradients import across_chunks, within_chunks
-from longreach.ops.ssd.kernel_steps import prepare_steps, step_gradients
-from longreach.ops.ssd.kernel_walk import walk
+from longreach.ops.scans.ssd.kernel_gradients import across_chunks, within_chunks
+from longreach.ops.scans.ssd.kernel_steps import prepare_steps, step_gradients
+from longreach.ops.scans.ssd.kernel_walk import walk
 from longreach.state.step import Sequences
 
 _WIDEST_STATE = 128

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from longreach.ops.backend import pick, precise
-from longreach.ops.ssd.chunked import chunked_ssd
-from longreach.ops.ssd.reference import reference_ssd
+from longreach.ops.scans.ssd.chunked import chunked_ssd
+from longreach.ops.scans.ssd.reference import reference_ssd
 from longreach.state.step import Sequences
 
 
@@ -29,7 +29,7 @@ def packed_ssd(
     """
     backend = pick(x)
     if backend == "triton" and x.shape[0]:
-        from longreach.ops.ssd.kernel import triton_ssd
+        from longreach.ops.scans.ssd.kernel import triton_ssd
 
         return triton_ssd(x, dt, A, B, C, D, state, sequences, softplus, final)
     with torch.autocast(x.device.type, enabled=False):

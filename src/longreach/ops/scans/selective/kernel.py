@@ -14,8 +14,8 @@ from longreach.ops.scans.kernel_segments import (
     forward_shapes,
     inputs_and_entering,
 )
+from longreach.ops.scans.selective.kernel_walk import LANES, walk, walk_back
 from longreach.ops.scans.splitting import over_state_slices, segment_length
-from longreach.ops.selective_scan.kernel_walk import LANES, walk, walk_back
 from longreach.state.step import Sequences
 
 _CELLS = 16

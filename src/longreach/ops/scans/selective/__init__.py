@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from longreach.ops.backend import pick, precise
-from longreach.ops.selective_scan.reference import reference_selective_scan
+from longreach.ops.scans.selective.reference import reference_selective_scan
 from longreach.state.step import Sequences
 
 
@@ -30,7 +30,7 @@ def packed_selective_scan(
     """
     backend = pick(u)
     if backend == "triton" and u.shape[0]:
-        from longreach.ops.selective_scan.kernel import triton_selective_scan
+        from longreach.ops.scans.selective.kernel import triton_selective_scan
 
         return triton_selective_scan(u, dt, A, B, C, D, dt_bias, state, sequences, softplus, final)
     with torch.autocast(u.device.type, enabled=False):
