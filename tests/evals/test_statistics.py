@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from longreach.errors import LongreachError
+from longreach.evals.compare.results import ACCURACY
 from longreach.evals.scaling import fit_scaling_law
 from longreach.evals.statistics import critical_t, difference, holm, mean, ratio
 
@@ -81,3 +82,10 @@ def test_three_sizes_fix_a_law_but_not_its_error():
 def test_losses_that_follow_no_power_law_are_not_fitted(losses):
     with pytest.raises(LongreachError, match="power law"):
         fit_scaling_law(FLOPS, losses)
+
+
+def test_a_shown_interval_stops_where_accuracy_does():
+    seeds = mean([1.0, 1.0, 0.334])
+    assert seeds.interval == pytest.approx((-0.177, 1.733), abs=1e-3)
+    assert ACCURACY.interval(seeds) == "0.0 to 100.0"
+    assert ACCURACY.gap_interval(seeds.scaled(-1), "+") == "-100.0 to +17.7"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
+from math import inf
 from typing import Any, Literal
 
 from longreach.errors import LongreachError
@@ -22,7 +23,7 @@ Verdict = Literal["differs", "within noise", "too few seeds", "not comparable"]
 
 @dataclass(frozen=True)
 class Metric:
-    """People see a value multiplied by `scale`, to `places` decimals."""
+    """People see a value multiplied by `scale`, to `places` decimals. None exceeds `most`."""
 
     name: str
     label: str
@@ -30,20 +31,28 @@ class Metric:
     higher_is_better: bool
     scale: int
     places: int
+    most: float = inf
 
     def shown(self, value: float, sign: str = "") -> str:
         return f"{value * self.scale:{sign}z.{self.places}f}"
 
-    def interval(self, estimate: Estimate, sign: str = "") -> str:
-        ends = estimate.interval
-        return " to ".join(self.shown(end, sign) for end in ends) if ends else "unknown"
+    def interval(self, score: Estimate) -> str:
+        """Student's interval, less the part that no score can reach."""
+        return self._within(score, 0, "")
+
+    def gap_interval(self, gap: Estimate, sign: str = "") -> str:
+        return self._within(gap, -self.most, sign)
+
+    def _within(self, estimate: Estimate, least: float, sign: str) -> str:
+        ends = (min(max(end, least), self.most) for end in estimate.interval or ())
+        return " to ".join(self.shown(end, sign) for end in ends) or "unknown"
 
     def badness(self, score: Estimate | None) -> float:
-        return float("inf") if score is None else score.mean * (-1 if self.higher_is_better else 1)
+        return inf if score is None else score.mean * (-1 if self.higher_is_better else 1)
 
 
 BITS_PER_BYTE = Metric("bits_per_byte", "held-out bits per byte", "bits per byte", False, 1, 3)
-ACCURACY = Metric("accuracy", "accuracy, %", "points", True, 100, 1)
+ACCURACY = Metric("accuracy", "accuracy, %", "points", True, 100, 1, most=1)
 
 
 @dataclass(frozen=True)
@@ -166,7 +175,7 @@ class Difference:
         first, second, metric = self.first.name, self.second.name, self.metric
         gap = self.gap.scaled(1 if metric.higher_is_better else -1)
         amount = f"{metric.shown(abs(gap.mean))} {metric.unit}"
-        spread = f"95% interval {metric.interval(gap)}"
+        spread = f"95% interval {metric.gap_interval(gap)}"
         return {
             "differs": f"{first} is better than {second} by {amount} ({spread}).",
             "within noise": f"{first} and {second} are within noise: {amount} apart ({spread}).",
