@@ -2,11 +2,11 @@
 #   longreach compare configs/findings/text.yaml --data gcide.txt --out findings/text --jobs 7
 title: Held-out loss on English text
 sizes: [tiny]
-learning_rates: [0.002, 0.005, 0.0125]
 train:
   steps: 400
   batch: {rows: 32, length: 256}
   data: {max_tokens: 12000000}
+  optimizer: {learning_rate: 0.0125}
   validation: {every: 100, tokens: 65536, final_tokens: 262144}
   checkpoint: {keep: 1}
 arms:
