@@ -139,7 +139,7 @@ def _fields(kind):
 
 def _commands():
     root = command_line()
-    found = {"": root} | {n: c for n, c in leaves(root).items() if not n.startswith("bench ")}
+    found = {"": root} | leaves(root)
     return {
         f"longreach {name}".strip(): [word for one in command.params for word in _spellings(one)]
         for name, command in found.items()

@@ -133,6 +133,19 @@ commands:
   longreach inspect: [ARCH|MODEL, --size, --depth, --objective, --set, --context, --dtype, --json]
   longreach export: [MODEL, --out, --format, --dtype, --json]
   longreach doctor: [--device, --dtype, --json]
+  longreach bench experts: [--experts, --active, --width, --tokens, --plot, --device, --dtype,
+    --json]
+  longreach bench kernels: [--only, --peer, --device, --dtype, --json]
+  longreach bench train: [--arch, --size, --vocab-size, --form, --batch, --length, --steps,
+    --compile, --graphs, --recompute, --peer, --device, --json]
+  longreach bench cpu: [--threads, --peer, --json]
+  longreach bench decode: [MODEL..., --size, --vocab-size, --objective, --block-size, --context,
+    --batch, --steps, --steps-per-block, --prefill, --no-prefill, --out, --device, --dtype,
+    --json]
+  longreach bench serve: ['[MODEL]', --url, --api-key, $LONGREACH_API_KEY, --size, --requests,
+    --concurrency, --prompt-tokens, --max-tokens, --timeout, --device, --dtype, --json]
+  longreach bench coordinates: [--arch, --width, --depth, --doublings, --tied, --untied, --steps,
+    --learning-rate, --seeds, --plot, --device, --json]
 keys:
   architecture: [version=1, name=custom, vocab_size, width, blocks.mixer.kind, blocks.ffn.kind,
     norm=rms, norm_eps=1e-05, tie_embeddings=True, learned_residual=False, objective=ar, block_size=1,
