@@ -155,9 +155,9 @@ class DecodingBench:
 
     def _point(self, context: int, batch: int) -> Point:
         network, device, real = self._network, self._network.device, self._method.prefill
+        _peak_since_last(device)  # Before the rehearsal: a replayed graph allocates nothing.
         engine = self._engine(context, batch)
         self._submit(engine, context, batch, self._new_tokens)
-        _peak_since_last(device)
         prefill_seconds = seconds(engine.prefill_all, device)  # so that the batch starts in phase
         prefill_peak = _peak_since_last(device)
         seconds(lambda: _decode(engine, self._untimed), device)

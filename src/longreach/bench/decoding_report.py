@@ -104,17 +104,21 @@ def plot(report: Report, folder: Path) -> None:
         _against_context(axes, [LATENCY, MEMORY], sweeps)
     with panels(folder / "decode.png", columns=3, rows=2) as axes:
         _against_context(axes[:5], [LATENCY, MEMORY, PREFILL, THROUGHPUT, BANDWIDTH], sweeps)
-        for color, sweep in enumerate(sweeps):
-            context = max({p.context for p in sweep.points}, key=_batches_of(sweep))
-            points = sorted(
-                (p for p in sweep.points if p.context == context), key=lambda p: p.batch
-            )
-            rates = [point.tokens_per_second for point in points]
-            label = f"{sweep.model} at {tokens_label(context)}"
-            axes[5].plot([p.batch for p in points], rates, "o-", color=f"C{color}", label=label)
-        axes[5].set_xscale("log", base=2)
-        axes[5].set(xlabel="batch", ylabel=THROUGHPUT.label, ylim=(0, None))
-        axes[5].legend()
+        if any(len({point.batch for point in sweep.points}) > 1 for sweep in sweeps):
+            _against_batch(axes[5], sweeps)
+        else:
+            axes[5].remove()
+
+
+def _against_batch(panel: Any, sweeps: Sequence[Sweep]) -> None:
+    for color, sweep in enumerate(sweeps):
+        context = max({p.context for p in sweep.points}, key=_batches_of(sweep))
+        line = sorted((p.batch, p.tokens_per_second) for p in sweep.points if p.context == context)
+        label = f"{sweep.model} at {tokens_label(context)}"
+        panel.plot(*zip(*line, strict=True), "o-", color=f"C{color}", label=label)
+    panel.set_xscale("log", base=2)
+    panel.set(xlabel="batch", ylabel=THROUGHPUT.label, ylim=(0, None))
+    panel.legend()
 
 
 def _batches_of(sweep: Sweep) -> Callable[[int], tuple[int, int]]:

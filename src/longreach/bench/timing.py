@@ -98,10 +98,14 @@ def release_memory() -> None:
 
 
 def copy_bandwidth(device: torch.device) -> float:
-    """Bytes read and written per second by a large copy."""
+    """Bytes read and written per second by a large copy, in the best of three timings."""
     source = torch.rand(2**28 if device.type == "cuda" else 2**26, device=device)
     target = torch.empty_like(source)
-    return 2e3 * source.nbytes / milliseconds(lambda: target.copy_(source), device)
+    return (
+        2e3
+        * source.nbytes
+        / min(milliseconds(lambda: target.copy_(source), device) for _ in range(3))
+    )
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
