@@ -77,6 +77,7 @@ class Context:
                 raise LongreachError(
                     f"attend needs {name!r}: {needed} in the spec's storage(), which has {declared}"
                 )
+        q, k = q.to(v.dtype), k.to(v.dtype)  # A position encoding may have widened them.
         source = KeyValues(k, v, window, self.storage.get("keys"), self.storage.get("values"))
         rows = None if len(q) == self.step.tokens else self.rows
         out = attention.attend(q, source, self.step, rows, scale or q.shape[-1] ** -0.5)
