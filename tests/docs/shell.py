@@ -60,6 +60,8 @@ def quick(command):
     """The command's words and more that shrink it, or None if it cannot be made quick."""
     given, shrink = command.words, []
     match command.name:
+        case "train" if "--resume" in given:  # The run is already small.
+            shrink = ["--no-sample"]
         case "train":
             shrink = [*_micro_run(given), "--no-sample"]
         case "compare":
