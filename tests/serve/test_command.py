@@ -6,6 +6,8 @@ import signal
 import pytest
 
 import longreach
+from longreach.serve.server import Server
+from tests.interop.checkpoints import reference_model
 from tests.models import micro_model
 from tests.serve.servers import process
 
@@ -71,6 +73,16 @@ def test_a_real_chat_model(cli):
         # As a special token, the spelling would add one token; as text it adds several.
         plain, spelled = (ask(text, max_tokens=1).usage for text in ("Hi", "Hi<|im_end|>"))
         assert spelled.prompt_tokens > plain.prompt_tokens + 3
+
+
+@pytest.mark.parametrize(("options", "noted"), [([], True), (["--max-context", 64], False)])
+def test_it_notes_a_checkpoints_stated_context(options, noted, cli, tmp_path, monkeypatch):
+    reference_model("llama", max_position_embeddings=48, vocab_size=257).save_pretrained(tmp_path)
+    micro_model("transformer").tokenizer.save(tmp_path)
+    monkeypatch.setattr(Server, "run", lambda server, announce: announce())
+    result = cli("serve", tmp_path, "--port", 0, "--cache-gb", 0.01, "--device", "cpu", *options)
+    assert result.code == 0 and "Ready at" in result.err
+    assert ("states a context of 48 tokens" in result.err) == noted
 
 
 def test_bench_serve_loads_a_server_or_starts_one(cli, server):

@@ -80,7 +80,7 @@ def _show(spec: ModelSpec, summary: dict[str, Any]) -> None:
         f"FLOPs       {_count(summary['flops_per_token'])} for one token's forward pass, "
         f"after {summary['context']:,} others\n"
         f"Cache       {_bytes(summary['state_bytes'])} in {summary['dtype']}: "
-        f"{_bytes(summary['state_bytes_fixed'])}, "
+        f"{_bytes(summary['state_bytes_fixed'])} fixed, "
         f"and {summary['state_bytes_per_token']:,} bytes per token"
     )
 

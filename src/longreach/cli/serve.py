@@ -66,6 +66,7 @@ def command(
     )
 
     from longreach.api import load
+    from longreach.interop import stated_context
     from longreach.serve.server import Server, Service, listen, url_of
 
     with listen(host, port) as listener:
@@ -77,6 +78,12 @@ def command(
             max_context=context,
             memory=None if cache_gb is None else int(cache_gb * 1e9),
         )
+        if context is None and (stated := stated_context(source)) and stated < engine.max_context:
+            stderr.print(
+                f"note: {source} states a context of {stated:,} tokens, and may answer longer "
+                f"prompts badly; --max-context {stated} refuses them",
+                soft_wrap=True,
+            )
         service = Service(model, engine, name or source, limits)
         stderr.print(
             f"Listening on {url}; warming up {service.name} on {model.device}", soft_wrap=True

@@ -28,6 +28,12 @@ def read_spec(source: str | Path, revision: str | None = None) -> ModelSpec:
     return identify(open_source(source, revision))[0]
 
 
+def stated_context(source: str | Path) -> int | None:
+    """The longest context that another library's checkpoint says that it suits, if it says so."""
+    stated = open_source(source).json("config.json").get("max_position_embeddings")
+    return stated if isinstance(stated, int) else None
+
+
 def identify(
     source: Source, changes: Mapping[str, Any] | None = None
 ) -> tuple[ModelSpec, Callable[[ModelSpec], Layout] | None]:
