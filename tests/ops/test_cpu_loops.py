@@ -106,6 +106,7 @@ def test_loops_run_where_nothing_can_be_cached(monkeypatch, caplog):
 
 
 THREADS = """
+import ctypes, sys
 import torch
 from longreach import ops
 from longreach.ops.compiled.recording import Replayer
@@ -124,6 +125,8 @@ torch.set_num_threads(2)
 replayer = Replayer()
 for x in torch.randn(12, 5, 80):
     assert torch.equal(replayer(0, lambda x: swiglu(swiglu(x)), x), swiglu(swiglu(x)))
+if sys.platform == "linux":  # Nested, each of torch's threads would start threads of its own.
+    assert not ctypes.CDLL(None).omp_get_nested()
 """
 
 
