@@ -19,18 +19,22 @@ from longreach.spec import ModelSpec
 Peer = Callable[..., Tensor]
 
 
-def transformers_model(spec: ModelSpec) -> nn.Module:
-    """transformers' model of this architecture, with random weights, on the default device."""
+def transformers_config(spec: ModelSpec) -> dict[str, Any]:
+    """The config of transformers' model of this architecture. Raises if there can be none."""
     family = plan_export(spec).family
     if family is None:
         raise LongreachError(f"transformers has no model like {spec.name}, so it has no peer")
     if find_spec("transformers") is None:
         raise LongreachError("--peer needs transformers; install Longreach's `hf` extra")
+    return family.config_json()
+
+
+def transformers_model(spec: ModelSpec) -> nn.Module:
+    """That model, with random weights, on the default device."""
+    config = transformers_config(spec)
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    model: nn.Module = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(**family.config_json())
-    )
+    model: nn.Module = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
     return model
 
 

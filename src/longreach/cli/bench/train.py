@@ -34,6 +34,7 @@ def command(
 ) -> None:
     """Time whole training steps on random tokens: bf16 autocast on a GPU, fp32 on a CPU."""
     from longreach.bench import training
+    from longreach.bench.peers import transformers_config
     from longreach.bench.timing import hardware, matrix_rate
     from longreach.objectives.choice import DiffusionForm
     from longreach.ops.placement import resolve_device, resolve_dtype
@@ -49,6 +50,8 @@ def command(
         shapes[name](name) if name in shapes else architecture(name, size, vocab_size=vocab_size)
         for name in arch.split(",")
     ]
+    for spec in specs if peer else ():  # Refused now, before any timing is lost.
+        transformers_config(spec)
     precision = "bf16" if place.type == "cuda" else "fp32"
     manner = {"compile": compiled, "graphs": graphs, "recompute": recompute}
     system = System.parse({"precision": precision, **manner})
