@@ -1,14 +1,12 @@
 """What `bench decode` measures, as a file and as plots."""
 
-import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
 from pydantic import PositiveFloat, PositiveInt
 
-from longreach.errors import LongreachError
-from longreach.spec.schema import Record, dotted
+from longreach.spec.schema import Record
 
 
 class Point(Record):
@@ -59,19 +57,6 @@ class Sweep(Record):
 class Report(Record):
     version: Literal[1] = 1
     sweeps: tuple[Sweep, ...]
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        try:
-            data = json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise LongreachError(f"{path} is not JSON: {error}") from None
-        return cls.parse(data, lambda place: f"{path}: {dotted(place)}".rstrip(": "))
-
-    def write(self, path: Path) -> None:
-        partial = path.with_suffix(".partial")
-        partial.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
-        partial.replace(path)
 
 
 def tokens_label(tokens: float) -> str:

@@ -18,8 +18,10 @@ R = TypeVar("R", bound=Record)
 def read_record(kind: type[R], path: Path) -> R:
     try:
         data = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise LongreachError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    except OSError as error:
+        raise LongreachError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise LongreachError(f"cannot read {path}, which is not JSON: {error}") from None
     return kind.parse(data, lambda place: f"{path}: {dotted(place)}".removesuffix(": "))
 
 

@@ -49,12 +49,13 @@ def command(
 ) -> None:
     """Sweep the engine over context and batch size, and write JSON and plots."""
     from longreach.bench.decoding_report import Report, plot
+    from longreach.data.stored import read_record, write_record
 
     contexts = None if context is None else sorted(set(token_counts(context, "--context")))
     batches = [_batch_size(item) for item in dict.fromkeys(items(batch, "--batch"))]
     settings = {"vocab_size": vocab_size, "objective": objective, "block_size": block_size}
     earlier = [Path(name) for name in models if name.endswith(".json")]
-    sweeps = [sweep for path in earlier for sweep in Report.read(path).sweeps]
+    sweeps = [sweep for path in earlier for sweep in read_record(Report, path).sweeps]
     specs = {name: _spec(name, size, settings) for name in models if not name.endswith(".json")}
     out.mkdir(parents=True, exist_ok=True)
 
@@ -82,12 +83,12 @@ def command(
 
         for name, spec in specs.items():
             for sweep in measure(name, spec):
-                Report(sweeps=(*sweeps, sweep)).write(out / "decode.json")
+                write_record(out / "decode.json", Report(sweeps=(*sweeps, sweep)))
                 stderr.print(f"{name}: {_progress(sweep, len(lengths) * len(batches))}")
             sweeps.append(sweep)
 
     report = Report(sweeps=tuple(sweeps))
-    report.write(out / "decode.json")
+    write_record(out / "decode.json", report)
     if as_json:
         print_json(report.model_dump())
     else:
