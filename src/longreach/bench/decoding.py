@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from longreach.bench.decoding_report import Point, Setting, Sweep
-from longreach.bench.timing import hardware, release_memory, seconds
+from longreach.bench.timing import hardware, peak_since_last, release_memory, seconds
 from longreach.engine import Engine, Sampling
 from longreach.engine.budget import Budget
 from longreach.engine.runner import EAGER_CHUNKS
@@ -155,11 +155,11 @@ class DecodingBench:
 
     def _point(self, context: int, batch: int) -> Point:
         network, device, real = self._network, self._network.device, self._method.prefill
-        _peak_since_last(device)  # Before the rehearsal: a replayed graph allocates nothing.
+        peak_since_last(device)  # Before the rehearsal: a replayed graph allocates nothing.
         engine = self._engine(context, batch)
         self._submit(engine, context, batch, self._new_tokens)
         prefill_seconds = seconds(engine.prefill_all, device)  # so that the batch starts in phase
-        prefill_peak = _peak_since_last(device)
+        prefill_peak = peak_since_last(device)
         seconds(lambda: _decode(engine, self._untimed), device)
         before = engine.statistics()
         elapsed = seconds(lambda: _decode(engine, self._timed), device)
@@ -177,7 +177,7 @@ class DecodingBench:
             read_bytes=needed,
             bandwidth_share=needed / step / self._bandwidth,
             state_bytes=batch * network.spec.state_bytes(context, network.dtype.itemsize),
-            peak_bytes=_peak_since_last(device),
+            peak_bytes=peak_since_last(device),
             prefill_seconds=prefill_seconds if real else None,
             prefill_peak_bytes=prefill_peak if real else None,
             graphs=after.graphs > 0,
@@ -211,12 +211,3 @@ def _decode(engine: Engine, steps: int) -> None:
         for error in filter(None, (event.error for event in engine.step())):
             out_of_memory = error.startswith(torch.OutOfMemoryError.__name__)
             raise torch.OutOfMemoryError(error) if out_of_memory else LongreachError(error)
-
-
-def _peak_since_last(device: torch.device) -> int | None:
-    """The most bytes that a GPU's tensors have held since the last call."""
-    if device.type != "cuda":
-        return None
-    peak = torch.cuda.max_memory_allocated(device)
-    torch.cuda.reset_peak_memory_stats(device)
-    return peak

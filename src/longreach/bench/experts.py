@@ -67,8 +67,8 @@ def expert_costs(
             layer = build_layer(spec, site).to(dtype)
         if name == INDEXED:
             cast(ProductKeyExperts, layer).mix = reference_mix
-        measured = cost(name, partial(layer, x, context), [x, *layer.parameters()])
-        yield Point(name, experts, *measured[1:])
+        measured = cost(partial(layer, x, context), [x, *layer.parameters()])
+        yield Point(name, experts, *measured)
         if name == INDEXED:
             yield from _gather_costs(cast(ProductKeyExperts, layer), x)
 
@@ -81,7 +81,7 @@ def _gather_costs(layer: ProductKeyExperts, x: Tensor) -> Iterator[Point]:
     tables = layer.down.weight, layer.up.weight
     for name, mix in GATHERS.items():
         run = partial(mix, x, *tables, picks.flatten(1), weights, layer.activation)
-        yield Point(name, layer.spec.experts, *cost(name, run, [x, *tables, weights])[1:])
+        yield Point(name, layer.spec.experts, *cost(run, [x, *tables, weights]))
 
 
 def plot(points: Sequence[Point], path: Path) -> None:

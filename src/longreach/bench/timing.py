@@ -48,13 +48,12 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
 class Cost(NamedTuple):
     """The device's own time, and as `eager_ms` that with backward including waits for the host."""
 
-    name: str
     forward_ms: float
     with_backward_ms: float
     eager_ms: float
 
 
-def cost(name: str, run: Callable[[], Tensor], leaves: list[Tensor]) -> Cost:
+def cost(run: Callable[[], Tensor], leaves: list[Tensor]) -> Cost:
     """Time `run` alone, and together with the gradients of all `leaves`."""
     with torch.no_grad():
         direction = torch.randn_like(run())
@@ -65,7 +64,7 @@ def cost(name: str, run: Callable[[], Tensor], leaves: list[Tensor]) -> Cost:
         return torch.autograd.grad(run(), leaves, direction)
 
     eager = milliseconds(both, device, budget=0.05)
-    return Cost(name, forward, _queued_milliseconds(both, device), eager)
+    return Cost(forward, _queued_milliseconds(both, device), eager)
 
 
 def _queued_milliseconds(work: Callable[[], object], device: torch.device) -> float:
@@ -97,15 +96,21 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
+def peak_since_last(device: torch.device) -> int | None:
+    """The most bytes that a GPU's tensors have held since the last call."""
+    if device.type != "cuda":
+        return None
+    peak = torch.cuda.max_memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak
+
+
 def copy_bandwidth(device: torch.device) -> float:
     """Bytes read and written per second by a large copy, in the best of three timings."""
     source = torch.rand(2**28 if device.type == "cuda" else 2**26, device=device)
     target = torch.empty_like(source)
-    return (
-        2e3
-        * source.nbytes
-        / min(milliseconds(lambda: target.copy_(source), device) for _ in range(3))
-    )
+    best = min(milliseconds(lambda: target.copy_(source), device) for _ in range(3))
+    return 2e3 * source.nbytes / best
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from longreach.bench.peers import transformers_model
-from longreach.bench.timing import release_memory, seconds
+from longreach.bench.timing import peak_since_last, release_memory, seconds
 from longreach.network import Network
 from longreach.objectives import Batch, objective_for
 from longreach.objectives.choice import DiffusionForm
@@ -87,8 +87,7 @@ def measure(
     Every call draws the same batches.
     """
     release_memory()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
+    peak_since_last(device)
     seeded = torch.Generator().manual_seed(0)
     batches = torch.randint(spec.vocab_size - 1, (steps + 3, rows, length + 1), generator=seeded)
     try:
@@ -100,5 +99,5 @@ def measure(
         "first_step_seconds": first,
         "step_ms": 1e3 * median(times),
         "tokens_per_second": rows * length / median(times),
-        "peak_bytes": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None,
+        "peak_bytes": peak_since_last(device),
     }
