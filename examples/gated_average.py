@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from longreach.extend import Layer, LinearRecurrence, MixerSpec, Slot, implements, precise
+from longreach.extend import Layer, LinearRecurrence, MixerSpec, Slot, implements, upcast
 
 
 class GatedAverage(MixerSpec):
@@ -40,8 +40,8 @@ class Average(LinearRecurrence):
         for doubling in range((sequences.longest - 1).bit_length()):
             h_back, a_back = (F.pad(t, (0, 0, 2**doubling, 0))[: len(t)] for t in (h, a))
             h, a = h + a * h_back, a * a_back
-        empty = (sequences.bounds.diff() == 0)[:, None]
-        return h, torch.where(empty, state, h[sequences.bounds[1:] - 1])
+        empty = (sequences.cu_seqlens.diff() == 0)[:, None]
+        return h, torch.where(empty, state, h[sequences.cu_seqlens[1:] - 1])
 
     def block_decays(self, inputs, size):
         return inputs[0].unflatten(0, (-1, size)).prod(1)
@@ -57,6 +57,6 @@ class GatedAverageMixer(Layer):
         self.out_proj = nn.Linear(channels, site.width, bias=False)
 
     def forward(self, x, context):
-        rate, v = precise(self.in_proj(x)).chunk(2, dim=-1)
+        rate, v = upcast(self.in_proj(x)).chunk(2, dim=-1)
         h = context.recur(Average(), "average", torch.sigmoid(rate + self.bias), v)
         return self.out_proj(h.to(x.dtype))

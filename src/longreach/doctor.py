@@ -10,7 +10,7 @@ from longreach import ops
 from longreach.api import Model
 from longreach.ops import gated_attention
 from longreach.ops.attention import KeyValues, attend, commit
-from longreach.ops.backend import forced, pick, precise, triton_obstacle
+from longreach.ops.backend import forced, pick, triton_obstacle, upcast
 from longreach.ops.conv import causal_conv
 from longreach.ops.cross_entropy import cross_entropy
 from longreach.ops.expert_gather import mix_experts
@@ -61,7 +61,7 @@ def _packed(like: Tensor) -> Sequences:
 
 def _scan(scan: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Tensor]:
     def run(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor) -> Tensor:
-        return scan(x, dt, -A.abs(), B, C, dt_softplus=True, cu_seqlens=_packed(x).bounds)[0]
+        return scan(x, dt, -A.abs(), B, C, dt_softplus=True, cu_seqlens=_packed(x).cu_seqlens)[0]
 
     return run
 
@@ -91,7 +91,7 @@ def _cached_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 def _gated_attention(q: Tensor, k: Tensor, v: Tensor, gates: Tensor) -> Tensor:
     step, masking = Step.whole(_packed(q), _TOKENS), Masking("additive", keep_window=32)
-    return gated_attention.attend(q, k, v, precise(gates).abs(), masking, {}, step, None, 0.125)
+    return gated_attention.attend(q, k, v, upcast(gates).abs(), masking, {}, step, None, 0.125)
 
 
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -104,7 +104,7 @@ def _norm(x: Tensor, weight: Tensor, gate: Tensor) -> Tensor:
 
 def _experts(x: Tensor, down: Tensor, up: Tensor, weights: Tensor) -> Tensor:
     picks = torch.arange(weights.numel(), device=x.device).view(weights.shape) * 7 % len(down)
-    return mix_experts(x / 8, down, up, picks, precise(weights), "silu")
+    return mix_experts(x / 8, down, up, picks, upcast(weights), "silu")
 
 
 def _loss(hidden: Tensor, head: Tensor) -> Tensor:

@@ -5,9 +5,11 @@ A spec class says what the layer costs and caches, and `@implements` ties a modu
 
 from longreach.layers import Context, Layer, implements
 from longreach.layers.recurrence import LinearRecurrence, Recurrence
-from longreach.ops.backend import precise
+from longreach.ops.backend import upcast
 from longreach.spec import FeedForwardSpec, MixerSpec, Page, Site, Slot
 from longreach.state.step import Sequences
+
+precise = upcast  # Its released name.
 
 __all__ = [
     "Context",
@@ -22,4 +24,5 @@ __all__ = [
     "Slot",
     "implements",
     "precise",
+    "upcast",
 ]

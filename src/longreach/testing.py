@@ -160,8 +160,8 @@ def neighbours_do_not_affect_each_other(model: Model) -> None:
     ids = _ids(model, 1, sum(lengths))
     documents = ids.split(lengths, dim=1)
     alone = torch.cat([model(document) for document in documents], dim=1)
-    bounds = Sequences.of_lengths(lengths, ids.device).bounds
-    assert_close(model(ids, cu_seqlens=bounds), alone, "packed documents against each alone")
+    cu_seqlens = Sequences.of_lengths(lengths, ids.device).cu_seqlens
+    assert_close(model(ids, cu_seqlens=cu_seqlens), alone, "packed documents against each alone")
     right = (torch.arange(65) < torch.tensor(lengths)[:, None]).to(ids.device)
     for side, mask in (("right", right), ("left", right.flip(1))):
         padded = ids.new_zeros(mask.shape).masked_scatter(mask, ids)
@@ -198,11 +198,11 @@ def a_noised_stream_sees_clean_blocks(model: Model) -> None:
 
 def everything_matches_float64(model: Model) -> None:
     exact = deepcopy(model).cpu().double()
-    ids, bounds = _ids(model, 1, 75), torch.tensor([0, 5, 75])
+    ids, cu_seqlens = _ids(model, 1, 75), torch.tensor([0, 5, 75])
     direction = torch.randn(75, model.spec.vocab_size, generator=torch.Generator().manual_seed(0))
 
     def run(model: Model) -> tuple[Tensor, tuple[Tensor, ...], State]:
-        logits = model(ids, cu_seqlens=bounds)
+        logits = model(ids, cu_seqlens=cu_seqlens)
         loss = (logits * direction.to(logits)).sum()
         gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
         state = model.new_state()

@@ -58,7 +58,7 @@ MEMBERS = {
     "longreach.extend:Context": "recur attend positions wanted reports",
     "longreach.extend:Recurrence": "scan outputs block_states",
     "longreach.extend:LinearRecurrence": "block_decays",
-    "longreach.extend:Sequences": "bounds longest count locate spans",
+    "longreach.extend:Sequences": "bounds cu_seqlens longest count locate spans",
     "longreach.extend:Site": "width index block_size norm_eps",
     "longreach.extend:Slot": None,
     "longreach.extend:Page": None,

@@ -77,10 +77,10 @@ def test_the_gather_equals_plain_indexing(shape, backend_device):
 
 def check_grouped(sizes, inputs, outputs, device, dtype=torch.float32, tolerance=1e-4):
     keys = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes)).flip(0).to(device)
-    order, bounds = group(keys, len(sizes))
-    assert bounds.diff().tolist() == sizes and (keys[order].diff() >= 0).all()
+    order, offsets = group(keys, len(sizes))
+    assert offsets.diff().tolist() == sizes and (keys[order].diff() >= 0).all()
     tensors = [torch.randn(sum(sizes), inputs), torch.randn(len(sizes), outputs, inputs)]
-    compare(lambda x, w: grouped_linear(x, w, bounds), tensors, device, [dtype] * 2, tolerance)
+    compare(lambda x, w: grouped_linear(x, w, offsets), tensors, device, [dtype] * 2, tolerance)
 
 
 @pytest.mark.parametrize("sizes", [[1], [0, 31, 0, 66, 1, 0]])

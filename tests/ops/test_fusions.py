@@ -9,7 +9,7 @@ from longreach.objectives import Batch, NextToken, score
 from longreach.ops.cross_entropy import chunked, cross_entropy
 from longreach.ops.gate import silu_gate, swiglu
 from longreach.ops.norm import add_norm, rms_norm
-from longreach.ops.replay import replaying
+from longreach.ops.recompute import recomputing
 from longreach.spec import MLP, ModelSpec
 from longreach.testing import random_model
 from tests.models import micro_model
@@ -89,7 +89,7 @@ def test_cross_entropy_in_chunks(rows, vocabulary, dtype, backend_device, monkey
 
 def test_replayed_activations_are_freed(kernel_device):
     x, weight = (torch.randn(4, 4, device=kernel_device, requires_grad=True) for _ in range(2))
-    with replaying():
+    with recomputing():
         gated = silu_gate(x, x)
         storage, loss = weakref.ref(gated.untyped_storage()), (gated @ weight).sum()
     expected = gated.detach().sum(0)
@@ -109,7 +109,7 @@ def test_replaying_changes_no_gradient(kernel_device):
     problem = NextToken().pose(Batch([torch.randint(256, (5,))], [0]), kernel_device)
     weights = [weight for weight in network.parameters() if weight is not network.head_weight]
     expected = torch.autograd.grad(score(network, problem).total, weights)
-    with replaying():
+    with recomputing():
         total = score(network, problem).total
     assert all(map(torch.equal, torch.autograd.grad(total, weights), expected))
 
@@ -119,7 +119,7 @@ def test_replaying_changes_no_gradient_under_autocast():
     network = micro_model("mamba").cuda().network
     problem = NextToken().pose(Batch([torch.randint(256, (40,))], [0]), network.device)
     weights, gradients = list(network.blocks.parameters()), []
-    for hooks in (nullcontext(), replaying()):
+    for hooks in (nullcontext(), recomputing()):
         with torch.autocast("cuda", torch.bfloat16), hooks:
             total = score(network, problem).total
         gradients.append(torch.autograd.grad(total, weights))

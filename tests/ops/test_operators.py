@@ -38,10 +38,10 @@ def test_outputs_may_go_unused_and_inputs_may_be_absent(used, expected):
 
 def test_the_compiler_traces_the_kernels_in_one_graph(kernel_device):
     sequences = Sequences.of_lengths([1, 2], kernel_device)
-    bounds = sequences.bounds.long()
+    cu_seqlens = sequences.cu_seqlens.long()
 
     def layers(x, taps, matrices, table):
-        x = grouped_linear(causal_conv(x, taps, None, None, sequences), matrices, bounds)
+        x = grouped_linear(causal_conv(x, taps, None, None, sequences), matrices, cu_seqlens)
         sums, picks = retrieve(x.view(3, 1, 2, 2), 2)
         x = mix_experts(x, table, 2 * table, picks[:, 0], sums[:, 0], "silu")
         return carry(x, x.sigmoid(), None, sequences)

@@ -65,8 +65,8 @@ def test_new_lengths_compile_nothing(scan, make, monkeypatch):
 
     def run(lengths):
         inputs = {name: tensor.cuda() for name, tensor in make(lengths).items()}
-        bounds = torch.tensor([0, *lengths]).cumsum(0)
-        results(scan, inputs, dt_softplus=True, cu_seqlens=bounds)
+        cu_seqlens = torch.tensor([0, *lengths]).cumsum(0)
+        results(scan, inputs, dt_softplus=True, cu_seqlens=cu_seqlens)
 
     run([100])
     run([2000])

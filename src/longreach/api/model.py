@@ -220,7 +220,7 @@ class Model(nn.Module):
     def _one_pass(self, tokens: Tensor, sequences: Sequences, last: int | None) -> Tensor:
         rows = None
         if last is not None:
-            lengths = sequences.bounds.diff().tolist()
+            lengths = sequences.cu_seqlens.diff().tolist()
             rows = Rows.last(inputs.wanted_counts(last, lengths), lengths, tokens.device)
         return self._logits(tokens, Step.whole(sequences, len(tokens), self.spec.block_size, rows))
 
@@ -234,7 +234,7 @@ class Model(nn.Module):
         last: int | None,
     ) -> Tensor:
         state.bind(self.spec, self.dtype, self.device, self._current_weights())
-        lengths = sequences.bounds.diff().tolist()
+        lengths = sequences.cu_seqlens.diff().tolist()
         kept = inputs.kept_counts(keep, lengths)
         if not state.batch_size == len(lengths) == len(kept):
             raise LongreachError(

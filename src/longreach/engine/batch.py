@@ -61,7 +61,7 @@ class Layout(NamedTuple):
 
     ids: Tensor
     positions: Tensor
-    bounds: Tensor
+    cu_seqlens: Tensor
     slots: Tensor
     lengths: Tensor
     keep: Tensor
@@ -139,12 +139,12 @@ def pack_pass(feeds: Sequence[Feed], shape: PassShape, vocabulary: int, stride: 
 def _layout(
     sequences: Sequence[CachedSequence], ids: list[int], counts: Sequence[int], keep: Sequence[int]
 ) -> list[np.ndarray]:
-    bounds = np.array([0, *accumulate(counts)], np.int32)
+    cu_seqlens = np.array([0, *accumulate(counts)], np.int32)
     lengths = np.array([sequence.length for sequence in sequences], np.int32)
     return [
         np.array(ids, np.int64),
-        np.arange(len(ids), dtype=np.int64) + np.repeat(lengths - bounds[:-1], counts),
-        bounds,
+        np.arange(len(ids), dtype=np.int64) + np.repeat(lengths - cu_seqlens[:-1], counts),
+        cu_seqlens,
         np.array([sequence.slot for sequence in sequences], np.int32),
         lengths,
         np.array(keep, np.int32),

@@ -150,8 +150,10 @@ class Runner:
 
     def _chunk(self, shape: ChunkShape, packed: Packed, buffer: Tensor) -> tuple[Tensor, ...]:
         layout = packed.layout(buffer)
-        no_rows = Rows(layout.positions[:0], Sequences(torch.zeros_like(layout.bounds), 0, True))
-        sequences = Sequences(layout.bounds, shape.tokens)
+        no_rows = Rows(
+            layout.positions[:0], Sequences(torch.zeros_like(layout.cu_seqlens), 0, True)
+        )
+        sequences = Sequences(layout.cu_seqlens, shape.tokens)
         self.network(layout.ids, self._step(layout, sequences, "all", no_rows))
         return ()
 
@@ -174,7 +176,7 @@ class Runner:
         if longest > shape.rows:
             draws = packed.draws(buffer)
             wanted = Rows(draws.wanted, Sequences(draws.row_bounds, shape.rows, uniform=True))
-        sequences = Sequences(layout.bounds, longest, uniform=min(shape.counts) == longest)
+        sequences = Sequences(layout.cu_seqlens, longest, uniform=min(shape.counts) == longest)
         ids = self._tokens.index_select(0, layout.ids)
         hidden = self.network(ids, self._step(layout, sequences, shape.keeps, wanted)).hidden
         return ids, hidden, self.network.logits(hidden)[:, : self._limit]

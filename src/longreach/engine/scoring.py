@@ -7,7 +7,7 @@ from torch import Tensor
 
 from longreach.engine.events import Logprob
 from longreach.network import Network
-from longreach.ops.backend import precise
+from longreach.ops.backend import upcast
 
 _TILE = 256
 
@@ -30,7 +30,7 @@ def score(network: Network, hidden: Tensor, tokens: Tensor, top: int, limit: int
     """
     ids, values = [], []
     for rows, chosen in zip(hidden.split(_TILE), tokens.split(_TILE), strict=True):
-        logprobs = precise(network.logits(rows)[:, : network.spec.mask_token_id]).log_softmax(1)
+        logprobs = upcast(network.logits(rows)[:, : network.spec.mask_token_id]).log_softmax(1)
         likeliest = logprobs[:, :limit].topk(min(top, limit)).indices
         ids.append(torch.cat([chosen[:, None], likeliest], dim=1))
         values.append(logprobs.gather(1, ids[-1]))

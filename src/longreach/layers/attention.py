@@ -42,10 +42,10 @@ class QueryMixer(Layer):
         self.differential = Differential(head_dim, site.index) if spec.differential else None
         self.out_proj = Linear(self.query_width, site.width, spec.out_bias)
 
-    def prepare(self, step: Step, rows: Rows | None) -> None:
-        attention.prepare(self.in_proj.weight, step, rows, self.window)
+    def prepare(self, like: Tensor, step: Step, rows: Rows | None) -> None:
+        attention.prepare(like, step, rows, self.window)
         if self.rotary:
-            self.rotary.table(step, self.in_proj.weight.dtype)
+            self.rotary.table(step, like.dtype)
 
     def read(self, q: Tensor, source: KeyValues, context: Context) -> Tensor:
         """Attend with q (R, heads × h), and return the heads side by side."""

@@ -25,8 +25,11 @@ class Layer(nn.Module):
 
     roles: ClassVar[Mapping[str, Role]] = {}
 
-    def prepare(self, step: Step, rows: Rows | None) -> None:
-        """Derive from the step what `forward` will need. Runs outside compiled code."""
+    def prepare(self, like: Tensor, step: Step, rows: Rows | None) -> None:
+        """Derive from the step what `forward` will need. Runs outside compiled code.
+
+        `like` has the model's type and device.
+        """
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         raise NotImplementedError

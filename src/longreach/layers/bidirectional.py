@@ -40,7 +40,7 @@ class RecurrentMixer(Layer):
         self.scans = nn.ModuleList(make_scan() for _ in range(spec.directions))
         self.out_proj = Linear(spec.directions * spec.scan_width, site.width, bias)
 
-    def prepare(self, step: Step, rows: Rows | None) -> None:
+    def prepare(self, like: Tensor, step: Step, rows: Rows | None) -> None:
         if len(self.scans) == 2:
             step.reversed_blocks()
 

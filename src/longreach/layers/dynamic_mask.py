@@ -17,7 +17,7 @@ from longreach.layers.context import Context
 from longreach.layers.linear import Linear
 from longreach.layers.norm import RMSNorm
 from longreach.ops import gated_attention
-from longreach.ops.backend import precise
+from longreach.ops.backend import upcast
 from longreach.ops.gated_attention import Masking
 from longreach.ops.rope import Rotary
 from longreach.spec.dynamic_mask import DynamicMaskAttention
@@ -42,10 +42,10 @@ class DynamicMask(Layer):
         self.A = nn.Parameter(torch.zeros(spec.gate_heads))
         self.out_proj = Linear(spec.heads * spec.head_dim, site.width, spec.bias)
 
-    def prepare(self, step: Step, rows: Rows | None) -> None:
-        gated_attention.prepare(self.in_proj.weight, step, rows, self.masking)
+    def prepare(self, like: Tensor, step: Step, rows: Rows | None) -> None:
+        gated_attention.prepare(like, step, rows, self.masking)
         if self.rotary:
-            self.rotary.table(step, self.in_proj.weight.dtype)
+            self.rotary.table(step, like.dtype)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         step, rows = context.step, context.rows
@@ -53,7 +53,7 @@ class DynamicMask(Layer):
         q = self._norm_and_rotate(context.wanted(q), self.q_norm, step, rows)
         k = self._norm_and_rotate(k, self.k_norm, step, None)
         delta = self._exact_delta(x) if self.gates_in_float64 else self.dt_proj(v.flatten(1))
-        gates = torch.exp(self.A * F.softplus(precise(delta)))
+        gates = torch.exp(self.A * F.softplus(upcast(delta)))
         gates = gates.to(torch.promote_types(v.dtype, torch.float32))
         heads = gated_attention.attend(
             q, k, v, gates, self.masking, context.storage, step, rows, self.scale

@@ -1,4 +1,11 @@
-"""The linear maps that layers use."""
+"""The linear maps that layers use.
+
+A user may wrap, hook or replace any of them, as LoRA does, so a layer calls its maps and leaves
+`.weight` alone. A shortcut on the weight first asks `is_plain`, and a product that no call can
+express takes its `matrix`.
+"""
+
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -30,3 +37,19 @@ class AlignedLinear(Linear):
         weight = F.pad(self.weight, (0, 0, 0, padding))
         bias = None if self.bias is None else F.pad(self.bias, (0, padding))
         return F.linear(input, weight, bias)[..., : self.out_features]
+
+
+_PLAIN = (nn.Linear, Linear, AlignedLinear)
+
+
+def is_plain(module: nn.Module) -> TypeGuard[nn.Linear]:
+    """Whether a call of `module` is the product with its own `weight`, plus `bias`, and no more."""
+    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+    return type(module) in _PLAIN and not hooked and "forward" not in vars(module)
+
+
+def matrix(module: nn.Module, like: Tensor) -> Tensor:
+    """The weight (outputs, inputs) of the map without bias that `module` applies to rows `like`."""
+    if is_plain(module):
+        return module.weight
+    return module(torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)).T.contiguous()

@@ -20,9 +20,9 @@ from longreach.layers.mamba_parts import FusedMixer, ShortConvolution, initial_d
 from longreach.layers.norm import RMSNorm
 from longreach.layers.scans import SelectiveScan
 from longreach.ops import fused
-from longreach.ops.backend import precise
+from longreach.ops.backend import upcast
 from longreach.ops.gate import silu_gate
-from longreach.ops.replay import replayable
+from longreach.ops.recompute import recomputable
 from longreach.spec.layer import Site
 from longreach.spec.mamba import Mamba
 from longreach.state.step import Step
@@ -45,7 +45,7 @@ class MambaScan(nn.Module):
     def forward(self, projected: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         u, z = projected.chunk(2, dim=-1)
         u = self.conv(u, context)
-        scan = SelectiveScan(-precise(self.A_log).exp(), self.D, self.dt_bias)
+        scan = SelectiveScan(-upcast(self.A_log).exp(), self.D, self.dt_bias)
         memory = context.recur(scan, "ssm", u, *self.select(u))
         return silu_gate(memory, z), memory
 
@@ -56,7 +56,7 @@ class MambaScan(nn.Module):
             delta, B, C = (norm(t) for norm, t in zip(self.norms, (delta, B, C), strict=True))
         dt, weight = self.dt_proj(delta), self.dt_proj.weight
         if dt.is_cuda:  # On a GPU it is cheaper to make this again than to hold it for backward.
-            replayable(dt, lambda: F.linear(delta, weight.to(delta.dtype)))
+            recomputable(dt, lambda: F.linear(delta, weight.to(delta.dtype)))
         return dt, B, C
 
 

@@ -21,7 +21,7 @@ from longreach.layers.mamba_parts import FusedMixer, ShortConvolution, initial_d
 from longreach.layers.norm import RMSNorm
 from longreach.layers.scans import SSD
 from longreach.ops import fused
-from longreach.ops.backend import precise
+from longreach.ops.backend import upcast
 from longreach.spec.layer import Site
 from longreach.spec.mamba import Mamba2
 from longreach.state.step import Step
@@ -45,10 +45,10 @@ class Mamba2Scan(nn.Module):
         x, B, C = self.conv(r, context).split(self.conv_sizes, dim=-1)
         x = x.unflatten(-1, (self.heads, -1))
         B, C = (t.unflatten(-1, (self.groups, -1)) for t in (B, C))
-        dt = F.softplus(precise(delta) + self.dt_bias)
+        dt = F.softplus(upcast(delta) + self.dt_bias)
         if self.limits != (0, math.inf):
             dt = dt.clamp(*self.limits)
-        scan = SSD(-precise(self.A_log).exp(), self.D)
+        scan = SSD(-upcast(self.A_log).exp(), self.D)
         memory = context.recur(scan, "ssm", x, dt, B, C).flatten(1)
         return self.norm(memory, z), memory
 

@@ -38,9 +38,9 @@ class FusedMixer(RecurrentMixer):
     Any other step takes the general path. Each scan has `conv`, `dt_bias`, `A_log` and `D`.
     """
 
-    def prepare(self, step: Step, rows: Rows | None) -> None:
-        if not fused.suits(self.in_proj.weight, step):
-            super().prepare(step, rows)
+    def prepare(self, like: Tensor, step: Step, rows: Rows | None) -> None:
+        if not fused.suits(like, step):
+            super().prepare(like, step, rows)
 
     def mix(self, projected: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         if not fused.suits(self.in_proj.weight, context.step):

@@ -16,7 +16,7 @@ from longreach.layers.context import Context
 from longreach.layers.expert_load import report_load
 from longreach.layers.linear import Linear
 from longreach.layers.ranked import Ranked
-from longreach.ops.backend import precise
+from longreach.ops.backend import upcast
 from longreach.ops.expert_gather import mix_experts
 from longreach.ops.expert_gather.reference import Activation
 from longreach.ops.product_keys import retrieve
@@ -64,7 +64,7 @@ class ProductKeyExperts(Layer):
 
 def _mean_probabilities(scores: Tensor) -> Tensor:
     """The softmax over all n² sums is the outer product of the softmaxes of α and of β."""
-    rows, columns = precise(scores).softmax(-1).flatten(0, 1).unbind(1)
+    rows, columns = upcast(scores).softmax(-1).flatten(0, 1).unbind(1)
     with torch.autocast(scores.device.type, enabled=False):
         return (rows.T @ columns).flatten() / len(rows)
 

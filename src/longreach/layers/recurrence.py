@@ -37,7 +37,7 @@ class Recurrence(ABC):
         name = type(self).__name__
         warn_slow(f"{name} trains under diffusion a block at a time; define its block_states")
         size = blocks.longest
-        one = Sequences.equal(1, size, blocks.bounds.device)
+        one = Sequences.equal(1, size, blocks.cu_seqlens.device)
         pieces = list(zip(*(tensor.split(size) for tensor in inputs), strict=True))
         entering = []
         for start, end in sequences.spans():
@@ -59,7 +59,7 @@ class LinearRecurrence(Recurrence):
     def block_states(self, inputs: Inputs, sequences: Sequences, blocks: Sequences) -> Tensor:
         size = blocks.longest
         added = self.scan(inputs, None, blocks)[1]
-        pieces = Sequences(sequences.bounds // size, sequences.longest // size)
+        pieces = Sequences(sequences.cu_seqlens // size, sequences.longest // size)
         return carry(added, self.block_decays(inputs, size), None, pieces)[0]
 
 
@@ -76,9 +76,9 @@ def run_cached(
     else:
         y = recurrence.outputs(inputs, initial, sequences)
         # Cut each sequence in two at `keep`; the first parts end in the states to store.
-        starts = sequences.bounds[:-1]
+        starts = sequences.cu_seqlens[:-1]
         cuts = torch.stack([starts, starts + history.keep], dim=1).flatten()
-        parts = Sequences(torch.cat([cuts, sequences.bounds[-1:]]), sequences.longest)
+        parts = Sequences(torch.cat([cuts, sequences.cu_seqlens[-1:]]), sequences.longest)
         state = recurrence.scan(inputs, initial.repeat_interleave(2, dim=0), parts)[1][::2]
     if state.shape != initial.shape:
         raise LongreachError(

@@ -18,7 +18,7 @@ from longreach.layers.bidirectional import RecurrentMixer
 from longreach.layers.context import Context
 from longreach.layers.mamba_parts import ShortConvolution, initial_dt_bias
 from longreach.layers.scans import SSD
-from longreach.ops.backend import precise
+from longreach.ops.backend import upcast
 from longreach.ops.rope import Rotary
 from longreach.spec.layer import Site
 from longreach.spec.rotary_ssd import RotarySSD
@@ -43,8 +43,8 @@ class RotaryScan(nn.Module):
         x, BC = x.unflatten(-1, (heads, -1)), BC.unflatten(-1, (2 * heads, -1))
         if self.rotary:
             BC = self.rotary(BC, context.step)
-        dt = F.softplus(precise(delta) + self.dt_bias)
-        scan = SSD(-precise(self.A_log).exp(), self.D)
+        dt = F.softplus(upcast(delta) + self.dt_bias)
+        scan = SSD(-upcast(self.A_log).exp(), self.D)
         y = context.recur(scan, "ssm", x, dt, *BC.chunk(2, dim=1)).flatten(1)
         return y, y
 
@@ -56,9 +56,9 @@ class RotarySSDMixer(RecurrentMixer):
         super().__init__(spec, site, lambda: RotaryScan(spec, rotary))
         self.rotary = rotary
 
-    def prepare(self, step: Step, rows: Rows | None) -> None:
-        super().prepare(step, rows)
+    def prepare(self, like: Tensor, step: Step, rows: Rows | None) -> None:
+        super().prepare(like, step, rows)
         if self.rotary:
-            self.rotary.table(step, self.in_proj.weight.dtype)
+            self.rotary.table(step, like.dtype)
             if len(self.scans) == 2:
-                self.rotary.table(step.reversed_blocks()[0], self.in_proj.weight.dtype)
+                self.rotary.table(step.reversed_blocks()[0], like.dtype)

@@ -16,7 +16,7 @@ from longreach.layers.context import Context
 from longreach.layers.expert_load import report_load
 from longreach.layers.linear import Linear
 from longreach.layers.ranked import Ranked
-from longreach.ops.backend import precise
+from longreach.ops.backend import upcast
 from longreach.ops.gate import swiglu
 from longreach.ops.grouped import group, grouped_linear
 from longreach.spec.experts import RoutedExperts
@@ -42,20 +42,20 @@ class Routed(Layer):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         experts, top_k = self.spec.experts, self.spec.top_k
         logits = self.ranked(self.router(x))
-        probabilities = precise(logits).softmax(-1)
+        probabilities = upcast(logits).softmax(-1)
         weights, picks = probabilities.topk(top_k)
         report_load(context, self.spec, picks, lambda: probabilities.mean(0))
 
-        order, bounds = group(picks, experts)
+        order, offsets = group(picks, experts)
         back = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=x.device))
         first, second = (
             p.weight.unflatten(0, (experts, -1)) for p in (self.in_proj, self.out_proj)
         )
         routes = order // top_k, back, top_k
         rows = _Dispatch.apply(x.to(logits.dtype), *routes)
-        hidden = swiglu(grouped_linear(rows, first, bounds))
+        hidden = swiglu(grouped_linear(rows, first, offsets))
         hidden = hidden * weights.flatten().gather(0, order)[:, None].to(hidden.dtype)
-        out = _Combine.apply(grouped_linear(hidden, second, bounds), *routes)
+        out = _Combine.apply(grouped_linear(hidden, second, offsets), *routes)
         if self.shared:
             out = out + self.shared_gate(x).sigmoid() * self.shared(x, context)
         return out

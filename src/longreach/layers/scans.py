@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from longreach.layers.recurrence import Inputs, LinearRecurrence, Recurrence
-from longreach.ops.backend import precise
+from longreach.ops.backend import upcast
 from longreach.ops.conv import causal_conv
 from longreach.ops.conv.tail import inputs_before
 from longreach.ops.scans.selective import packed_selective_scan
@@ -28,13 +28,17 @@ class Convolution(Recurrence):
     def scan(
         self, inputs: Inputs, state: Tensor | None, sequences: Sequences
     ) -> tuple[Tensor, Tensor]:
-        starts, ends, reach = sequences.bounds[:-1], sequences.bounds[1:], self.weight.shape[1] - 1
+        starts, ends, reach = (
+            sequences.cu_seqlens[:-1],
+            sequences.cu_seqlens[1:],
+            self.weight.shape[1] - 1,
+        )
         tail = inputs_before(inputs[0], starts, ends, reach, state)
         return self.outputs(inputs, state, sequences), tail
 
     def block_states(self, inputs: Inputs, sequences: Sequences, blocks: Sequences) -> Tensor:
-        ends = blocks.bounds[:-1]
-        starts = sequences.bounds[torch.bucketize(ends, sequences.bounds[1:-1], right=True)]
+        ends = blocks.cu_seqlens[:-1]
+        starts = sequences.cu_seqlens[torch.bucketize(ends, sequences.cu_seqlens[1:-1], right=True)]
         return inputs_before(inputs[0], starts, ends, self.weight.shape[1] - 1)
 
 
@@ -55,7 +59,7 @@ class SSD(LinearRecurrence):
         return self.scan(inputs, state, sequences, final=False)[0]
 
     def block_decays(self, inputs: Inputs, size: int) -> Tensor:
-        return torch.exp(precise(inputs[1]).unflatten(0, (-1, size)).sum(1) * self.A)
+        return torch.exp(upcast(inputs[1]).unflatten(0, (-1, size)).sum(1) * self.A)
 
 
 @dataclass(frozen=True)
@@ -79,5 +83,5 @@ class SelectiveScan(LinearRecurrence):
         return self.scan(inputs, state, sequences, final=False)[0]
 
     def block_decays(self, inputs: Inputs, size: int) -> Tensor:
-        dt = F.softplus(precise(inputs[1]) + self.dt_bias)
+        dt = F.softplus(upcast(inputs[1]) + self.dt_bias)
         return torch.exp(dt.unflatten(0, (-1, size)).sum(1)[..., None] * self.A)

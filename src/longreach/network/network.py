@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from longreach.network.block import Block, Stream, residual_norm
 from longreach.network.cross_decoder import first_narrowed_block
 from longreach.network.mup import initialize_block, initialize_embedding, initialize_head
-from longreach.ops.backend import precise
+from longreach.ops.backend import upcast
+from longreach.ops.cross_entropy import cross_entropy
 from longreach.ops.linear import linear
 from longreach.spec.model import ModelSpec
 from longreach.state.step import Step
@@ -64,11 +65,11 @@ class Network(nn.Module):
         return (self.head or self.embedding).weight
 
     def forward(self, ids: Tensor, step: Step) -> Output:
-        stream = Stream(precise(self.embedding(ids)), None, {})
+        stream = Stream(upcast(self.embedding(ids)), None, {})
         reports = defaultdict(list)
         for index, block in enumerate(self.blocks):
             rows = step.wanted if index >= self._first_narrowed else None
-            cast(Block, block).mixer.prepare(step, rows)
+            cast(Block, block).mixer.prepare(self.embedding.weight, step, rows)
             storage = step.history.storage[index] if step.history else {}
             stream, reported = block(stream, step, storage, rows)
             for name, value in reported.items():
@@ -82,3 +83,10 @@ class Network(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return linear(hidden, self.head_weight)
+
+    def cross_entropy(
+        self, hidden: Tensor, targets: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Σ weights · −log p(targets), and its detached terms. It never holds all logits."""
+        head, size = self.head_weight, self.spec.output_vocab_size
+        return cross_entropy(hidden, head if size == len(head) else head[:size], targets, weights)

@@ -20,7 +20,7 @@ from torch import Tensor
 from longreach.errors import LongreachError
 from longreach.network import Network
 from longreach.objectives.feeds import Feed, Noiser, Stage, next_token_stages, prefill_stages
-from longreach.ops.backend import precise
+from longreach.ops.backend import upcast
 from longreach.state.cache import Cache, CachedSequence, pages_for
 
 Pair = tuple[Sequence[int], Sequence[int]]
@@ -169,7 +169,7 @@ def _run(
     targets = on_device(feed.targets[r] for feed, r in zip(feeds, rows, strict=True))
     log_probs, likeliest = [], []
     for part, answers in zip(chosen.split(_HEAD_ROWS), targets.split(_HEAD_ROWS), strict=True):
-        logits = precise(network.logits(hidden[part]))[:, : network.spec.mask_token_id]
+        logits = upcast(network.logits(hidden[part]))[:, : network.spec.mask_token_id]
         log_probs.append(logits.log_softmax(1).gather(1, answers[:, None])[:, 0])
         likeliest.append(logits.argmax(1) == answers)
     return torch.cat(log_probs).cpu().numpy(), torch.cat(likeliest).cpu().numpy()

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from longreach.network import Network
-from longreach.ops.cross_entropy import cross_entropy
 from longreach.state.step import Step
 
 
@@ -40,7 +39,7 @@ class Problem:
         """Each document's sum of a score's `terms`, in float64."""
         sequences = (self.step.wanted or self.step).sequences
         running = F.pad(terms.double().cumsum(0), (1, 0))
-        return running[sequences.bounds].diff()
+        return running[sequences.cu_seqlens].diff()
 
 
 class Objective(Protocol):
@@ -63,7 +62,4 @@ class Score(NamedTuple):
 
 def score(network: Network, problem: Problem) -> Score:
     hidden, reports = network(problem.ids, problem.step)
-    head, mask_id = network.head_weight, network.spec.mask_token_id
-    if mask_id is not None:  # The mask token, the last of the vocabulary, is never a prediction.
-        head = head[:mask_id]
-    return Score(*cross_entropy(hidden, head, problem.targets, problem.weights), reports)
+    return Score(*network.cross_entropy(hidden, problem.targets, problem.weights), reports)

@@ -73,7 +73,7 @@ def warn_slow(message: str) -> None:
     _log.warning(message)
 
 
-def precise(tensor: Tensor) -> Tensor:
+def upcast(tensor: Tensor) -> Tensor:
     """`tensor` in fp32, or as it is if it is float64."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 

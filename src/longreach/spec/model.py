@@ -104,6 +104,11 @@ class ModelSpec(Record):
         return self.vocab_size - 1 if self.objective == "diffusion" else None
 
     @property
+    def output_vocab_size(self) -> int:
+        """Ids below this can be predicted: all but diffusion's mask token."""
+        return self.vocab_size - (self.objective == "diffusion")
+
+    @property
     def embedding_count(self) -> int:
         """Weights of the embedding and the head."""
         return self.vocab_size * self.width * (1 if self.tie_embeddings else 2)

@@ -19,12 +19,12 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Sequences:
-    """Sequence s holds the packed tokens `bounds[s]:bounds[s + 1]`, and may be empty.
+    """Sequence s holds the packed tokens `cu_seqlens[s]:cu_seqlens[s + 1]`, and may be empty.
 
     None is longer than `longest`; if `uniform`, each has exactly that length.
     """
 
-    bounds: Tensor
+    bounds: Tensor  # The released name of `cu_seqlens`.
     longest: int
     uniform: bool = False
 
@@ -60,18 +60,22 @@ class Sequences:
         return cls.of_lengths(lengths, device)
 
     @property
+    def cu_seqlens(self) -> Tensor:
+        return self.bounds
+
+    @property
     def count(self) -> int:
-        return self.bounds.shape[0] - 1
+        return self.cu_seqlens.shape[0] - 1
 
     def spans(self) -> list[tuple[int, int]]:
         """Each sequence's start and end. Waits for the device."""
-        return list(pairwise(self.bounds.tolist()))
+        return list(pairwise(self.cu_seqlens.tolist()))
 
     def locate(self, tokens: int) -> tuple[Tensor, Tensor]:
         """For each of the packed `tokens`, its sequence and its offset in that sequence."""
-        index = torch.arange(tokens, device=self.bounds.device)
-        owner = torch.bucketize(index, self.bounds[1:-1], right=True)
-        return owner, index - self.bounds[owner]
+        index = torch.arange(tokens, device=self.cu_seqlens.device)
+        owner = torch.bucketize(index, self.cu_seqlens[1:-1], right=True)
+        return owner, index - self.cu_seqlens[owner]
 
 
 @dataclass(frozen=True)
@@ -159,7 +163,7 @@ class Step:
             end = start + self.block_size
             if not self.two_streams:
                 owner, _ = self.sequences.locate(self.tokens)
-                end = torch.minimum(end, self.sequences.bounds[owner + 1])
+                end = torch.minimum(end, self.sequences.cu_seqlens[owner + 1])
             return start, end
 
         return self.derive("block spans", compute)

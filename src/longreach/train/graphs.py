@@ -85,10 +85,10 @@ def padded(problem: Problem, length: int) -> Problem:
     """The same problem, with empty documents added up to a power of two."""
 
     def pad(sequences: Sequences) -> Sequences:
-        bounds, count = sequences.bounds, sequences.count
+        cu_seqlens, count = sequences.cu_seqlens, sequences.count
         extra = (1 << (count - 1).bit_length()) - count
-        bounds = F.pad(bounds, (0, extra), value=int(bounds[-1]))
-        return Sequences(bounds, max(sequences.longest, length))
+        cu_seqlens = F.pad(cu_seqlens, (0, extra), value=int(cu_seqlens[-1]))
+        return Sequences(cu_seqlens, max(sequences.longest, length))
 
     step, wanted = problem.step, problem.step.wanted
     if step.sequences.uniform:
@@ -106,16 +106,16 @@ def _shape(problem: Problem) -> Hashable:
 
 def _tensors(problem: Problem) -> list[Tensor]:
     step = problem.step
-    wanted = [step.wanted.index, step.wanted.sequences.bounds] if step.wanted else []
+    wanted = [step.wanted.index, step.wanted.sequences.cu_seqlens] if step.wanted else []
     rows = [problem.ids, problem.targets, problem.weights, step.positions]
-    return [*rows, step.sequences.bounds, *wanted]
+    return [*rows, step.sequences.cu_seqlens, *wanted]
 
 
 def _with_tensors(problem: Problem, tensors: Sequence[Tensor]) -> Problem:
     """`problem` made of other `_tensors`, with nothing derived from them yet."""
-    ids, targets, weights, positions, bounds, *rest = tensors
+    ids, targets, weights, positions, cu_seqlens, *rest = tensors
     step, wanted = problem.step, problem.step.wanted
     wanted = wanted and Rows(rest[0], replace(wanted.sequences, bounds=rest[1]))
-    sequences = replace(step.sequences, bounds=bounds)
+    sequences = replace(step.sequences, bounds=cu_seqlens)
     step = replace(step, sequences=sequences, positions=positions, wanted=wanted)
     return Problem(ids, step, targets, weights)

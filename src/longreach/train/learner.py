@@ -22,7 +22,7 @@ from longreach.network import Network, parameter_groups
 from longreach.objectives import Batch, Objective, Problem, Score, score
 from longreach.ops.backend import triton_obstacle
 from longreach.ops.compiled.memory import keep_freed_memory
-from longreach.ops.replay import replaying
+from longreach.ops.recompute import recomputing
 from longreach.state.step import Sequences
 from longreach.train import sharding
 from longreach.train.config import Optimizer, System
@@ -137,7 +137,7 @@ class Learner:
 
     def _passes(self, problem: Problem, count: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Add the gradients of `count` of the step's `targets`, and return their sums to report."""
-        with self._autocast(), replaying():
+        with self._autocast(), recomputing():
             total, _, reports = self._synchronised(problem)
         parts = {"loss": total} | {name: count * value for name, value in reports.items()}
         extras = (value for name, value in parts.items() if name.endswith("_loss"))
@@ -200,8 +200,8 @@ def _for_compiling(problem: Problem, length: int) -> Problem:
     step, sequences = problem.step, problem.step.sequences
     if sequences.uniform:
         return problem
-    torch._dynamo.maybe_mark_dynamic(sequences.bounds, 0)
-    steady = Sequences(sequences.bounds, max(sequences.longest, length))
+    torch._dynamo.maybe_mark_dynamic(sequences.cu_seqlens, 0)
+    steady = Sequences(sequences.cu_seqlens, max(sequences.longest, length))
     wanted = step.wanted
     if wanted is not None and wanted.sequences is sequences:
         wanted = replace(wanted, sequences=steady)

@@ -52,5 +52,5 @@ def _plainly_causal(step: Step, rows: Rows | None, window: int | None) -> bool:
         and step.block_size == 1
         and not step.two_streams
         and (window is None or window >= sequences.longest)
-        and (sequences.uniform or sequences.bounds.is_cpu)
+        and (sequences.uniform or sequences.cu_seqlens.is_cpu)
     )

@@ -72,9 +72,9 @@ def cached_attention(
         most_keys = min(most_keys, source.window + queries.longest + step.block_size)
     (k, held_k), (v, held_v) = source.pairs()
     return paged_attention(
-        q, k, v, held_k, held_v, positions, queries.bounds, step.sequences.bounds, history.lengths,
-        source.table(history), bool(source.window), step.block_size, queries.longest, most_keys,
-        scale,
+        q, k, v, held_k, held_v, positions, queries.cu_seqlens, step.sequences.cu_seqlens,
+        history.lengths, source.table(history), bool(source.window), step.block_size,
+        queries.longest, most_keys, scale,
     )  # fmt: skip
 
 
@@ -95,7 +95,7 @@ def _in_place(
         ("query places", len(q)), lambda: (positions.int(), asking.locate(len(q))[0].int())
     )
     cpu.attend(
-        (v.shape[1], len(q)), q, k, v, held_k, held_v, out, *places, step.sequences.bounds,
+        (v.shape[1], len(q)), q, k, v, held_k, held_v, out, *places, step.sequences.cu_seqlens,
         history.lengths, source.table(history), source.window or 0, step.block_size, scale,
         q.shape[1] // v.shape[1],
     )  # fmt: skip
@@ -150,7 +150,7 @@ def commit(source: KeyValues, step: Step) -> None:
     if history is None or history.keeps == "none":
         return
     table, ring = source.table(history), bool(source.window)
-    layout = history.keep, step.sequences.bounds, history.lengths, table, ring
+    layout = history.keep, step.sequences.cu_seqlens, history.lengths, table, ring
     if pick(source.keys) == "triton":
         from longreach.ops.attention.kernel_paged import paged_commit
 

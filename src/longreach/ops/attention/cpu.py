@@ -13,7 +13,7 @@ from longreach.ops.compiled.vectors import LANES, splat, where
 def attend(
     head: int, query: int,
     q: Floats, k: Floats, v: Floats, held_k: Floats, held_v: Floats, out: Floats,
-    positions: Ints, owners: Ints, bounds: Ints, lengths: Ints, table: Ints,
+    positions: Ints, owners: Ints, cu_seqlens: Ints, lengths: Ints, table: Ints,
     window: int, block_size: int, scale: float, running: Tiles,
 ) -> None:  # fmt: skip
     """One query and one value head, with all the query heads that read it. `out` starts as zeros.
@@ -24,7 +24,7 @@ def attend(
     group, sharing, span = q.shape[1] // v.shape[1], q.shape[1] // k.shape[1], held_k.shape[1]
     s, block = owners[query], positions[query] // block_size * block_size
     at = max(0, block - window + 1) if window else 0
-    end = min(block + block_size, lengths[s] + bounds[s + 1] - bounds[s])
+    end = min(block + block_size, lengths[s] + cu_seqlens[s + 1] - cu_seqlens[s])
     products = new_tile()
     for g in range(group):
         running[g, 0], running[g, 1] = -3e38, 0
@@ -34,7 +34,7 @@ def attend(
             keys, values = held_k[entry, ...], held_v[entry, ...]
             count = min(LANES, min(span - first, min(lengths[s], end) - at))
         else:
-            keys, values, first, count = k, v, bounds[s] + at - lengths[s], min(LANES, end - at)
+            keys, values, first, count = k, v, cu_seqlens[s] + at - lengths[s], min(LANES, end - at)
         for g in range(group):
             reader = head * group + g
             source = reader // sharing
@@ -61,7 +61,7 @@ def attend(
 
 @loop
 def commit(
-    head: int, s: int, new: Floats, held: Floats, keep: Ints, bounds: Ints, lengths: Ints,
+    head: int, s: int, new: Floats, held: Floats, keep: Ints, cu_seqlens: Ints, lengths: Ints,
     table: Ints, ring: bool,
 ) -> None:  # fmt: skip
     span = held.shape[1]
@@ -69,4 +69,4 @@ def commit(
         at = lengths[s] + offset
         entry = table[s, 0 if ring else at // span]
         for c in range(0, new.shape[2], LANES):
-            held[entry, at % span, head, c:] = new[bounds[s] + offset, head, c:]
+            held[entry, at % span, head, c:] = new[cu_seqlens[s] + offset, head, c:]

@@ -21,16 +21,16 @@ from longreach.ops.attention.tiling import MOST_SPLITS, choose_splits, choose_ti
 from longreach.ops.gpu import await_inputs, launch, padded, token_rows
 from longreach.ops.operators import operator
 
-_LENGTHS = ["bounds", "lengths", "table", "table_stride", "count"]
+_LENGTHS = ["cu_seqlens", "lengths", "table", "table_stride", "count"]
 
 
 @triton.jit
-def _locate(bounds, count, tile, GROUP: tl.constexpr, ROWS: tl.constexpr):
+def _locate(cu_seqlens, count, tile, GROUP: tl.constexpr, ROWS: tl.constexpr):
     """The sequence that a tile of rows belongs to, or `count`, and the tile's place in it."""
     sequence, before, total = 0, 0, 0
     for first in range(0, count, 128):
         s = first + tl.arange(0, 128)
-        tokens = tl.load(bounds + s + 1, s < count, 0) - tl.load(bounds + s, s < count, 0)
+        tokens = tl.load(cu_seqlens + s + 1, s < count, 0) - tl.load(cu_seqlens + s, s < count, 0)
         tiles = (tokens * GROUP + ROWS - 1) // ROWS
         passed = (total + tl.cumsum(tiles, 0) <= tile) & (s < count)
         sequence += tl.sum(passed.to(tl.int32))
@@ -78,7 +78,7 @@ def _absorb(softmax, q, k, v, seen, scale, PRECISION: tl.constexpr):
 @triton.jit(do_not_specialize=[*_LENGTHS, "positions", "query_bounds", "splits"])
 def _attend(
     q, k, v, held_k, held_v, out, parts, log_sums,
-    positions, query_bounds, bounds, lengths, table, table_stride, count, splits,
+    positions, query_bounds, cu_seqlens, lengths, table, table_stride, count, splits,
     q_stride, k_stride, v_stride, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr,
     K_DIM: tl.constexpr, V_DIM: tl.constexpr, K_PAD: tl.constexpr, V_PAD: tl.constexpr,
@@ -93,10 +93,10 @@ def _attend(
     sequence, tile = _locate(query_bounds, count, tile, GROUP, ROWS)
     if sequence == count:
         return
-    first_query, start = tl.load(query_bounds + sequence), tl.load(bounds + sequence)
+    first_query, start = tl.load(query_bounds + sequence), tl.load(cu_seqlens + sequence)
     last_row = (tl.load(query_bounds + sequence + 1) - first_query) * GROUP - 1
     length = tl.load(lengths + sequence)
-    end = length + tl.load(bounds + sequence + 1) - start
+    end = length + tl.load(cu_seqlens + sequence + 1) - start
     entries = table + sequence.to(tl.int64) * table_stride
 
     rows = tile * ROWS + tl.arange(0, ROWS)
@@ -183,13 +183,13 @@ def _merge(
 
 @triton.jit(do_not_specialize=[*_LENGTHS, "keep"])
 def _commit(
-    k, v, held_k, held_v, keep, bounds, lengths, table, table_stride, count, k_stride, v_stride,
+    k, v, held_k, held_v, keep, cu_seqlens, lengths, table, table_stride, count, k_stride, v_stride,
     K_WIDTH: tl.constexpr, V_WIDTH: tl.constexpr, SPAN: tl.constexpr, RING: tl.constexpr,
     CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
-    sequence, offset = _locate(bounds, count, tl.program_id(0), 1, 1)
+    sequence, offset = _locate(cu_seqlens, count, tl.program_id(0), 1, 1)
     to_go = tl.load(keep + sequence, sequence < count, 0) - offset
     kept = to_go > 0
     if RING:  # Earlier tokens would race with the later ones that replace them.
@@ -207,7 +207,7 @@ def _commit(
 @operator("paged_attention", lambda q, k, v, *_: q.new_empty(*q.shape[:2], v.shape[-1]))
 def paged_attention(
     q: Tensor, k: Tensor, v: Tensor, held_k: Tensor, held_v: Tensor,
-    positions: Tensor, query_bounds: Tensor, bounds: Tensor, lengths: Tensor, table: Tensor,
+    positions: Tensor, query_bounds: Tensor, cu_seqlens: Tensor, lengths: Tensor, table: Tensor,
     ring: bool, block_size: int, most_queries: int, most_keys: int, scale: float,
 ) -> Tensor:  # fmt: skip
     """`table` has each sequence's pages, or for a `ring` its slot. `positions` are the queries'.
@@ -231,7 +231,7 @@ def paged_attention(
     stages = tiles.stages if ring else 2 * tiles.stages - 1  # Looking up pages takes half.
     launch(
         _attend, (row_tiles * heads, splits), q, k, v, held_k, held_v, out, parts, log_sums,
-        positions, query_bounds, bounds, lengths, table, table.stride(0), count, splits,
+        positions, query_bounds, cu_seqlens, lengths, table, table.stride(0), count, splits,
         q.stride(0), k.stride(0), v.stride(0), scale * math.log2(math.e),
         HEADS=heads, GROUP=group, HEAD_DIM=head_dim, K_DIM=k_dim, V_DIM=v_dim,
         K_PAD=k_pad, V_PAD=v_pad, SPAN=span, RING=ring, BLOCK=block_size,
@@ -250,7 +250,7 @@ def paged_attention(
 @operator("paged_commit", lambda *_: None, mutates=("held_k", "held_v"))
 def paged_commit(
     k: Tensor, v: Tensor, held_k: Tensor, held_v: Tensor,
-    keep: Tensor, bounds: Tensor, lengths: Tensor, table: Tensor, ring: bool,
+    keep: Tensor, cu_seqlens: Tensor, lengths: Tensor, table: Tensor, ring: bool,
 ) -> None:  # fmt: skip
     k, v = map(token_rows, (k, v))
     k_width, v_width = k[0].numel(), v[0].numel()
@@ -258,6 +258,6 @@ def paged_commit(
     channels = min(1024, triton.next_power_of_2(width))
     launch(
         _commit, (len(k), triton.cdiv(width, channels)), k, v, held_k, held_v,
-        keep, bounds, lengths, table, table.stride(0), len(lengths), k.stride(0), v.stride(0),
+        keep, cu_seqlens, lengths, table, table.stride(0), len(lengths), k.stride(0), v.stride(0),
         K_WIDTH=k_width, V_WIDTH=v_width, SPAN=held_k.shape[1], RING=ring, CHANNELS=channels,
     )  # fmt: skip

@@ -50,7 +50,7 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scal
     if sequences.uniform:
         q, k, v = (t.unflatten(0, (sequences.count, -1)) for t in (q, k, v))
         return fused_attention(q, k, v, scale, causal=True).flatten(0, 1)
-    lengths = [length for length in sequences.bounds.diff().tolist() if length]
+    lengths = [length for length in sequences.cu_seqlens.diff().tolist() if length]
     parts = zip(*(t[None].split(lengths, dim=1) for t in (q, k, v)), strict=True)
     return torch.cat([fused_attention(q, k, v, scale, causal=True)[0] for q, k, v in parts])
 

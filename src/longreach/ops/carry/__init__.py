@@ -19,4 +19,4 @@ def carry(
         return reference_carry(added, decay, state, pieces)
     from longreach.ops.carry.kernel import triton_carry
 
-    return triton_carry(added, decay, state, pieces.bounds, False)
+    return triton_carry(added, decay, state, pieces.cu_seqlens, False)

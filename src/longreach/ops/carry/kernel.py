@@ -15,13 +15,13 @@ _TILE = 512
 
 @triton.jit
 def _carry(
-    added, decay, state, bounds, entering, final,
+    added, decay, state, cu_seqlens, entering, final,
     SIZE: tl.constexpr, REPEAT: tl.constexpr, REVERSE: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     sequence = tl.program_id(0).to(tl.int64)
     index = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = index < SIZE
-    start, end = tl.load(bounds + sequence), tl.load(bounds + sequence + 1)
+    start, end = tl.load(cu_seqlens + sequence), tl.load(cu_seqlens + sequence + 1)
     S = tl.zeros([TILE], tl.float32)
     if state is not None:
         S = tl.load(state + sequence * SIZE + index, inside)
@@ -35,34 +35,34 @@ def _carry(
 
 
 def _outputs(
-    added: Tensor, decay: Tensor, state: Tensor | None, bounds: Tensor, reverse: bool
+    added: Tensor, decay: Tensor, state: Tensor | None, cu_seqlens: Tensor, reverse: bool
 ) -> tuple[Tensor, Tensor]:
-    return added.new_empty(added.shape), added.new_empty(bounds.shape[0] - 1, *added.shape[1:])
+    return added.new_empty(added.shape), added.new_empty(cu_seqlens.shape[0] - 1, *added.shape[1:])
 
 
 def _saves(inputs: tuple[Any, ...], outputs: tuple[Tensor, Tensor]) -> tuple[Any, ...]:
-    _, decay, _, bounds, reverse = inputs
-    return decay, bounds, reverse, outputs[0]
+    _, decay, _, cu_seqlens, reverse = inputs
+    return decay, cu_seqlens, reverse, outputs[0]
 
 
 def _gradients(
-    decay: Tensor, bounds: Tensor, reverse: bool, entering: Tensor,
+    decay: Tensor, cu_seqlens: Tensor, reverse: bool, entering: Tensor,
     dentering: Tensor, dfinal: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The gradients obey the same recurrence, in the other direction."""
-    dadded, dstate = triton_carry(dentering, decay, dfinal, bounds, not reverse)
+    dadded, dstate = triton_carry(dentering, decay, dfinal, cu_seqlens, not reverse)
     return dadded, (dadded * entering).view(*decay.shape, -1).sum(-1), dstate
 
 
 @operator("carry", _outputs, backward=_gradients, saves=_saves)
 def triton_carry(
-    added: Tensor, decay: Tensor, state: Tensor | None, bounds: Tensor, reverse: bool
+    added: Tensor, decay: Tensor, state: Tensor | None, cu_seqlens: Tensor, reverse: bool
 ) -> tuple[Tensor, Tensor]:
-    entering, final = _outputs(added, decay, state, bounds, reverse)
+    entering, final = _outputs(added, decay, state, cu_seqlens, reverse)
     size = math.prod(added.shape[1:])
     launch(
         _carry, (len(final), tile_count(size, _TILE)),
-        added.contiguous(), decay.contiguous(), dense(state), bounds, entering, final,
+        added.contiguous(), decay.contiguous(), dense(state), cu_seqlens, entering, final,
         SIZE=size, REPEAT=added.numel() // decay.numel(), REVERSE=reverse, TILE=_TILE,
     )  # fmt: skip
     return entering, final

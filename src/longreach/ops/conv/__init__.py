@@ -20,12 +20,12 @@ def causal_conv(
     if backend == "triton" and x.shape[0]:
         from longreach.ops.conv.kernel import triton_conv
 
-        return triton_conv(x, weight, bias, tail, sequences.bounds)
+        return triton_conv(x, weight, bias, tail, sequences.cu_seqlens)
     if tail is None:
         tail = x.new_zeros(sequences.count, weight.shape[1] - 1, x.shape[1])
     if loops_suit(x, weight, bias, tail):
         from longreach.ops.conv.cpu import cpu_conv
 
-        return cpu_conv(x, weight, bias, tail, sequences.bounds)
+        return cpu_conv(x, weight, bias, tail, sequences.cu_seqlens)
     convolve = reference_conv if backend == "reference" else portable_conv
     return convolve(x, weight, bias, tail, sequences)

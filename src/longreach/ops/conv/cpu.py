@@ -24,10 +24,10 @@ def _load_taps(weight: Floats, first: int, last: int, taps: Tiles) -> None:
 @loop
 def _forward(
     part: int, s: int, x: Floats, weight: Floats, bias: Floats, y: Floats, tails: Floats,
-    bounds: Ints, slots: Ints, keep: Ints, reverse_block: int, taps: Tiles,
+    cu_seqlens: Ints, slots: Ints, keep: Ints, reverse_block: int, taps: Tiles,
 ) -> None:  # fmt: skip
     first, last = part * _WIDTH, min(part * _WIDTH + _WIDTH, len(weight))
-    start, length, reach = bounds[s], bounds[s + 1] - bounds[s], weight.shape[1] - 1
+    start, length, reach = cu_seqlens[s], cu_seqlens[s + 1] - cu_seqlens[s], weight.shape[1] - 1
     tail = tails[slots[s], ...]
     _load_taps(weight, first, last, taps)
     for i in range(length):
@@ -50,14 +50,14 @@ def _forward(
 
 @loop
 def _backward(
-    part: int, s: int, x: Floats, weight: Floats, bias: Floats, tails: Floats, bounds: Ints,
+    part: int, s: int, x: Floats, weight: Floats, bias: Floats, tails: Floats, cu_seqlens: Ints,
     dy: Floats, dx: Floats, dweights: Floats, dbiases: Floats, dtails: Floats, taps: Tiles,
 ) -> None:  # fmt: skip
     """Adds to the sequence's own dweights, dbiases and dtails."""
     first, last = part * _WIDTH, min(part * _WIDTH + _WIDTH, len(weight))
-    start, reach = bounds[s], weight.shape[1] - 1
+    start, reach = cu_seqlens[s], weight.shape[1] - 1
     _load_taps(weight, first, last, taps)
-    for t in range(start, bounds[s + 1]):
+    for t in range(start, cu_seqlens[s + 1]):
         for c in range(first, last, LANES):
             prefetch((x, dy, dx), (t + _AHEAD, c))
             z, v = bias[c:], (c - first) // LANES
@@ -79,31 +79,31 @@ def _backward(
 
 def advance(
     x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, tails: Tensor,
-    bounds: Tensor, slots: Tensor, keep: Tensor | None, reverse_block: int,
+    cu_seqlens: Tensor, slots: Tensor, keep: Tensor | None, reverse_block: int,
 ) -> None:  # fmt: skip
     """Fills y, and moves each sequence's slot of `tails` on by its first `keep` tokens.
 
     With a `reverse_block`, each block of that length is instead convolved backwards from zeros.
     """
-    grid, layout = (-(-len(weight) // _WIDTH), len(slots)), (bounds, slots, keep, reverse_block)
+    grid, layout = (-(-len(weight) // _WIDTH), len(slots)), (cu_seqlens, slots, keep, reverse_block)
     _forward(grid, x, weight, bias, y, tails, *layout, weight.shape[1])
 
 
 def _gradients(
-    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor, bounds: Tensor, dy: Tensor
+    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor, cu_seqlens: Tensor, dy: Tensor
 ) -> tuple[Tensor, ...]:
     count, (channels, size) = len(tail), weight.shape
     dx, dtail = x.new_empty(x.shape), x.new_zeros(tail.shape)
     dweights, dbiases = x.new_zeros(count, size, channels), x.new_zeros(count, channels)
     grid = -(-channels // _WIDTH), count
-    _backward(grid, x, weight, bias, tail, bounds, dy, dx, dweights, dbiases, dtail, size)
+    _backward(grid, x, weight, bias, tail, cu_seqlens, dy, dx, dweights, dbiases, dtail, size)
     return dx, dweights.sum(0).T.contiguous(), dbiases.sum(0), dtail
 
 
 @differentiable(_gradients)
 def cpu_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor, bounds: Tensor
+    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor, cu_seqlens: Tensor
 ) -> Tensor:
     y, slots = x.new_empty(x.shape), torch.arange(len(tail), dtype=torch.int32, device=x.device)
-    advance(x, weight, bias, y, tail, bounds, slots, None, 0)
+    advance(x, weight, bias, y, tail, cu_seqlens, slots, None, 0)
     return y

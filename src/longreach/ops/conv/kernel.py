@@ -84,12 +84,12 @@ def _weighted(window, taps, total, K: tl.constexpr):
 
 @triton.jit(do_not_specialize=["count"])
 def _convolve(
-    x, weight, bias, tail, bounds, count, y,
+    x, weight, bias, tail, cu_seqlens, count, y,
     STRIDE: tl.constexpr, C: tl.constexpr, K: tl.constexpr, CHUNK: tl.constexpr,
     LANES: tl.constexpr,
 ):  # fmt: skip
     tiles: tl.constexpr = (C + LANES - 1) // LANES
-    sequence, start, end, first = find_chunk(bounds, count, tl.program_id(0) // tiles, CHUNK)
+    sequence, start, end, first = find_chunk(cu_seqlens, count, tl.program_id(0) // tiles, CHUNK)
     if first >= end:
         return
     c = tl.program_id(0) % tiles * LANES + tl.arange(0, LANES)
@@ -110,7 +110,7 @@ def _convolve(
 
 @triton.jit(do_not_specialize=["count"])
 def _convolve_back(
-    x, weight, bias, tail, bounds, count, dy, dx, dtaps, dtail, DY_STRIDE: tl.constexpr,
+    x, weight, bias, tail, cu_seqlens, count, dy, dx, dtaps, dtail, DY_STRIDE: tl.constexpr,
     STRIDE: tl.constexpr, C: tl.constexpr, K: tl.constexpr, CHUNK: tl.constexpr,
     LANES: tl.constexpr,
 ):  # fmt: skip
@@ -121,7 +121,7 @@ def _convolve_back(
     """
     tiles: tl.constexpr = (C + LANES - 1) // LANES
     chunk = tl.program_id(0) // tiles
-    sequence, start, end, first = find_chunk(bounds, count, chunk, CHUNK)
+    sequence, start, end, first = find_chunk(cu_seqlens, count, chunk, CHUNK)
     c = tl.program_id(0) % tiles * LANES + tl.arange(0, LANES)
     inside = c < C
     zero = tl.zeros([LANES], tl.float32)
@@ -162,12 +162,12 @@ def _convolve_back(
 
 def _launch(
     kernel: Any, x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor | None,
-    bounds: Tensor, *rest: object,
+    cu_seqlens: Tensor, *rest: object,
 ) -> None:  # fmt: skip
     x, (channels, size) = token_rows(x), weight.shape
     launch(
-        kernel, (chunk_capacity(len(x), bounds, _CHUNK) * tile_count(channels, _LANES),),
-        x, dense(weight), dense(bias), dense(tail), bounds, len(bounds) - 1, *rest,
+        kernel, (chunk_capacity(len(x), cu_seqlens, _CHUNK) * tile_count(channels, _LANES),),
+        x, dense(weight), dense(bias), dense(tail), cu_seqlens, len(cu_seqlens) - 1, *rest,
         STRIDE=x.stride(0), C=channels, K=size, CHUNK=_CHUNK, LANES=_LANES,
         num_warps=2, num_stages=1,
     )  # fmt: skip
@@ -183,21 +183,26 @@ def _gradient_shapes(
 
 @operator("causal_conv_backward", _gradient_shapes)
 def _gradients(
-    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor | None, bounds: Tensor, dy: Tensor
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    tail: Tensor | None,
+    cu_seqlens: Tensor,
+    dy: Tensor,
 ) -> list[Tensor]:
     dy, dx = token_rows(dy), x.new_empty(x.shape)
-    chunks, (channels, size) = chunk_capacity(len(x), bounds, _CHUNK), weight.shape
+    chunks, (channels, size) = chunk_capacity(len(x), cu_seqlens, _CHUNK), weight.shape
     dtaps = x.new_empty(chunks, size + 1, channels, dtype=torch.float32)
     dtail = x.new_empty(0) if tail is None else tail.new_zeros(tail.shape)
-    _launch(_convolve_back, x, weight, bias, tail, bounds, dy, dx, dtaps, dtail, dy.stride(0))
+    _launch(_convolve_back, x, weight, bias, tail, cu_seqlens, dy, dx, dtaps, dtail, dy.stride(0))
     total = dtaps.sum(0)
     return [dx, total[:-1].T.contiguous(), total[-1].clone(), dtail]
 
 
 @operator("causal_conv", lambda x, *_: x.new_empty(x.shape), backward=_gradients)
 def triton_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor | None, bounds: Tensor
+    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor | None, cu_seqlens: Tensor
 ) -> Tensor:
     y = x.new_empty(x.shape)
-    _launch(_convolve, x, weight, bias, tail, bounds, y)
+    _launch(_convolve, x, weight, bias, tail, cu_seqlens, y)
     return y

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from longreach.ops.backend import precise
+from longreach.ops.backend import upcast
 from longreach.state.step import Sequences
 
 
@@ -20,7 +20,7 @@ def portable_conv(
         return F.silu(_depthwise(rows, weight, bias).flatten(0, 1))
     owner, _ = sequences.locate(tokens)
     window = torch.arange(tokens, device=x.device) + owner * reach
-    first = sequences.bounds[:-1] + torch.arange(count, device=x.device) * reach
+    first = sequences.cu_seqlens[:-1] + torch.arange(count, device=x.device) * reach
     tails = (first[:, None] + torch.arange(reach, device=x.device)).flatten()
     row = x.new_empty(tokens + count * reach, channels)
     row = row.index_copy_(0, window + reach, x).index_copy_(0, tails, tail.flatten(0, 1))
@@ -29,7 +29,7 @@ def portable_conv(
 
 def _depthwise(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Convolves (b, L, C) along L, as shifted products summed in at least fp32."""
-    wide, length = precise(rows), rows.shape[1] - weight.shape[1] + 1
+    wide, length = upcast(rows), rows.shape[1] - weight.shape[1] + 1
     y = wide.new_zeros(()) if bias is None else bias
     for k, tap in enumerate(weight.T.contiguous()):
         y = y + wide[:, k : k + length] * tap

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from longreach.ops.backend import precise
+from longreach.ops.backend import upcast
 from longreach.state.step import Sequences
 
 
@@ -13,7 +13,7 @@ def reference_conv(
 ) -> Tensor:
     outputs = []
     for before, (start, end) in zip(tail, sequences.spans(), strict=True):
-        inputs = precise(torch.cat([before, x[start:end]]))
+        inputs = upcast(torch.cat([before, x[start:end]]))
         taps = [inputs[k : k + end - start] * tap for k, tap in enumerate(weight.T)]
         outputs.append(torch.stack(taps).sum(0))
     y = torch.cat(outputs)

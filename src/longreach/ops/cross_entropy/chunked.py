@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from longreach.ops.backend import compute_dtype, pick, precise
+from longreach.ops.backend import compute_dtype, pick, upcast
 
 LOGITS_PER_CHUNK = {"cuda": 2**28, "cpu": 2**24}
 _ALIGNMENT = 64  # Matrix units run several times slower on a vocabulary of odd size.
@@ -27,7 +27,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
             from longreach.ops.cross_entropy.kernel import triton_losses as losses
 
             matrix = F.pad(matrix, (0, 0, 0, -vocabulary % _ALIGNMENT))
-        terms = precise(hidden.new_empty(len(hidden)))
+        terms = upcast(hidden.new_empty(len(hidden)))
         dhidden = hidden.new_empty(hidden.shape)
         dhead = terms.new_empty(matrix.shape if learning else 0)
         size = max(1, LOGITS_PER_CHUNK[hidden.device.type] // len(matrix) // 128) * 128
@@ -45,7 +45,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         dhidden, dhead = ctx.saved_tensors
-        return precise(dhidden) * gradients[0], dhead * gradients[0], None, None, None
+        return upcast(dhidden) * gradients[0], dhead * gradients[0], None, None, None
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, fresh: bool) -> None:
@@ -60,7 +60,7 @@ def _losses(
     logits: Tensor, vocabulary: int, targets: Tensor, weights: Tensor, learning: bool
 ) -> Tensor:
     """Each row's weighted loss. If `learning`, the logits are replaced by their gradients."""
-    log_probs = precise(logits[:, :vocabulary]).log_softmax(1)
+    log_probs = upcast(logits[:, :vocabulary]).log_softmax(1)
     chosen = torch.arange(len(targets), device=targets.device), targets
     losses = -weights * log_probs[chosen]
     if learning:

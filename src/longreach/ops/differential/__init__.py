@@ -6,7 +6,7 @@ out = (1 − λ₀) RMSNorm(first − λ second),    λ = exp(λq₁ · λk₁) 
 import torch
 from torch import Tensor
 
-from longreach.ops.backend import pick, precise
+from longreach.ops.backend import pick, upcast
 from longreach.ops.norm import rms_norm
 
 
@@ -18,7 +18,7 @@ def normed_difference(
         from longreach.ops.differential.kernel import triton_difference
 
         return triton_difference(maps.contiguous(), lambda_q, lambda_k, lambda_init, gain, eps)
-    first, second = precise(maps).unbind(2)
-    terms = (precise(lambda_q) * lambda_k).sum(-1).exp()
+    first, second = upcast(maps).unbind(2)
+    terms = (upcast(lambda_q) * lambda_k).sum(-1).exp()
     difference = (first - (terms[0] - terms[1] + lambda_init) * second).flatten(1, 2)
     return ((1 - lambda_init) * rms_norm(difference, gain, eps)).to(maps.dtype)

@@ -79,14 +79,14 @@ def _through(
 
 
 @triton.jit
-def _first_pick(bounds, expert, experts):
+def _first_pick(offsets, expert, experts):
     """Places among the picks fit 32 bits, since torch sorts no longer vector."""
-    return tl.load(bounds + tl.minimum(expert, experts)).to(tl.int32)
+    return tl.load(offsets + tl.minimum(expert, experts)).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["experts"])
 def _spread(
-    x, shares, order, bounds, out, experts,
+    x, shares, order, offsets, out, experts,
     K: tl.constexpr, WIDTH: tl.constexpr,
     EXPERTS: tl.constexpr, PICKS: tl.constexpr, CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -95,10 +95,10 @@ def _spread(
     expert = low + tl.arange(0, EXPERTS)[:, None]
     # Channels are the slower axis of the grid, so that their strip of x stays in the L2 cache.
     channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
-    starts, ends = _first_pick(bounds, expert, experts), _first_pick(bounds, expert + 1, experts)
-    last = _first_pick(bounds, low + EXPERTS, experts)
+    starts, ends = _first_pick(offsets, expert, experts), _first_pick(offsets, expert + 1, experts)
+    last = _first_pick(offsets, low + EXPERTS, experts)
     total = tl.zeros((EXPERTS, CHANNELS), tl.float32)
-    for first in range(_first_pick(bounds, low, experts), last, PICKS):
+    for first in range(_first_pick(offsets, low, experts), last, PICKS):
         place = first + tl.arange(0, PICKS)
         entry = tl.load(order + place, place < last, 0).to(tl.int32)
         token = (entry // K).to(tl.int64)[:, None]
@@ -124,7 +124,7 @@ def _walk(
 
 
 def _table_gradient(
-    table: Tensor, x: Tensor, shares: Tensor, order: Tensor, bounds: Tensor
+    table: Tensor, x: Tensor, shares: Tensor, order: Tensor, offsets: Tensor
 ) -> Tensor:
     (experts, width), out = table.shape, table.new_empty(table.shape)
     dense = len(order) > _DENSE_PICKS * experts or x.itemsize > 2
@@ -132,7 +132,7 @@ def _table_gradient(
     channels = min(channels, padded(width))
     launch(
         _spread, (tile_count(experts, some), tile_count(width, channels)),
-        x.contiguous(), shares, order, bounds, out, experts, K=shares.shape[1], WIDTH=width,
+        x.contiguous(), shares, order, offsets, out, experts, K=shares.shape[1], WIDTH=width,
         EXPERTS=some, PICKS=picks, CHANNELS=channels, num_warps=warps,
     )  # fmt: skip
     return out

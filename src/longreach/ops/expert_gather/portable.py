@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from longreach.ops.backend import precise
+from longreach.ops.backend import upcast
 from longreach.ops.expert_gather.reference import Activation
 from longreach.ops.grouped import group
 
@@ -26,7 +26,7 @@ def portable_mix(
 
 def _dots(x: Tensor, table: Tensor, picks: Tensor) -> Tensor:
     size = max(1, _MOST_GATHERED // (picks.shape[1] * x.shape[1]))
-    pieces = zip(precise(x).split(size), picks.split(size), strict=True)
+    pieces = zip(upcast(x).split(size), picks.split(size), strict=True)
     return torch.cat([(F.embedding(at, table) * rows[:, None]).sum(-1) for rows, at in pieces])
 
 
@@ -37,8 +37,8 @@ def _sums(weights: Tensor, table: Tensor, rows: Tensor, starts: Tensor | None = 
 
 def _spread(weights: Tensor, x: Tensor, picks: Tensor, table: Tensor) -> Tensor:
     """For each expert of `table`, Σ weights[t, k] · x[t] over its picks."""
-    order, bounds = group(picks, len(table))
-    return _sums(weights.flatten()[order], x.to(table.dtype), order // picks.shape[1], bounds[:-1])
+    order, offsets = group(picks, len(table))
+    return _sums(weights.flatten()[order], x.to(table.dtype), order // picks.shape[1], offsets[:-1])
 
 
 class _Dots(torch.autograd.Function):

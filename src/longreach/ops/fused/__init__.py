@@ -82,7 +82,7 @@ def mamba2(
 
 def _layout(step: Step) -> tuple[Tensor, Tensor, Tensor, int]:
     assert step.history is not None
-    return step.sequences.bounds, step.history.slots, step.history.keep, step.block_size
+    return step.sequences.cu_seqlens, step.history.slots, step.history.keep, step.block_size
 
 
 def _backend(x: Tensor) -> ModuleType:

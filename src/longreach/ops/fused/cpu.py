@@ -16,25 +16,27 @@ from longreach.ops.scans import cpu as scan
 
 def convolve(
     x: Tensor, weights: list[Tensor], biases: list[Tensor], tails: Tensor,
-    bounds: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
+    cu_seqlens: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
 ) -> Tensor:  # fmt: skip
     out = x.new_empty(x.shape)
     for d, weight in enumerate(weights):
         bias = biases[d] if biases else None
-        conv.advance(x[:, d], weight, bias, out[:, d], tails, bounds, slots, keep, d * block_size)
+        conv.advance(
+            x[:, d], weight, bias, out[:, d], tails, cu_seqlens, slots, keep, d * block_size
+        )
     return out
 
 
 def mamba(
     u: Tensor, z: Tensor, delta: list[Tensor], B: list[Tensor], C: list[Tensor],
     dt_bias: list[Tensor], A_log: list[Tensor], D: list[Tensor], states: Tensor,
-    bounds: Tensor, slots: Tensor, keep: Tensor, block_size: int,
+    cu_seqlens: Tensor, slots: Tensor, keep: Tensor, block_size: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     gated, memory = u.new_empty(u.shape), u.new_empty(u.shape)
     for d in range(len(D)):
         scan.advance(
             u[:, d], delta[d], _rates(A_log[d]), B[d], C[d], D[d], dt_bias[d], True, (0, math.inf),
-            memory[:, d], states, bounds, slots, keep, d * block_size,
+            memory[:, d], states, cu_seqlens, slots, keep, d * block_size,
         )  # fmt: skip
         gate_into(z[:, d], memory[:, d], gated[:, d])
     return gated, memory
@@ -45,10 +47,10 @@ def mamba2(
     weights: list[Tensor], biases: list[Tensor], tails: Tensor,
     dt_bias: list[Tensor], A_log: list[Tensor], D: list[Tensor], states: Tensor,
     dt_min: float, dt_max: float, norm_groups: int, eps: float,
-    bounds: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
+    cu_seqlens: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     (_, heads, head_dim, size), width = states.shape, tails.shape[2]
-    inner, layout = heads * head_dim, (bounds, slots, keep)
+    inner, layout = heads * head_dim, (cu_seqlens, slots, keep)
     z, inputs, delta = projected.split([inner, width, heads], dim=2)
     convolved = convolve(inputs, weights, biases, tails, *layout, block_size, longest)
     x = convolved[..., :inner].unflatten(2, (heads, head_dim))

@@ -21,14 +21,14 @@ from longreach.ops.gpu import await_inputs
 
 @triton.jit(do_not_specialize=LAYOUT)
 def convolve_step(
-    x, out, weights, biases, tails, bounds, slots, keep, stride, direction_stride,
+    x, out, weights, biases, tails, cu_seqlens, slots, keep, stride, direction_stride,
     WIDTH: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr,
     TOKENS: tl.constexpr, CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program takes one sequence's tokens, for some channels of one direction."""
     direction = tl.program_id(2)
     reverse = direction == 1
-    start, count, slot, kept = sequence_layout(bounds, slots, keep, tl.program_id(1))
+    start, count, slot, kept = sequence_layout(cu_seqlens, slots, keep, tl.program_id(1))
     t = tl.arange(0, TOKENS)[:, None]
     channels = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     live = channels < WIDTH

@@ -28,14 +28,14 @@ def _load_token(inputs, strides, token, live, in_state):
 
 @triton.jit(do_not_specialize=LAYOUT)
 def selective_step(
-    u, z, deltas, Bs, Cs, gated, memory, dt_biases, A_logs, Ds, states, bounds, slots, keep,
+    u, z, deltas, Bs, Cs, gated, memory, dt_biases, A_logs, Ds, states, cu_seqlens, slots, keep,
     z_stride, z_direction_stride, B_stride, C_stride,
     WIDTH: tl.constexpr, STATE: tl.constexpr, BLOCK: tl.constexpr,
     CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     direction = tl.program_id(2)
     reverse = direction == 1
-    start, count, slot, kept = sequence_layout(bounds, slots, keep, tl.program_id(1))
+    start, count, slot, kept = sequence_layout(cu_seqlens, slots, keep, tl.program_id(1))
     channels = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
     n = tl.arange(0, triton.next_power_of_2(STATE))
     live = channels < WIDTH

@@ -41,15 +41,15 @@ def _begin_convolution(tail, weight, bias, channels, live, WIDTH: tl.constexpr, 
 
 @triton.jit(do_not_specialize=LAYOUT)
 def token_step(
-    projected, gated, memory, weight, bias, tails, dt_bias, A_log, D, states, bounds, slots, keep,
-    stride, dt_min, dt_max,
+    projected, gated, memory, weight, bias, tails, dt_bias, A_log, D, states, cu_seqlens, slots,
+    keep, stride, dt_min, dt_max,
     HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, GROUPS: tl.constexpr, STATE: tl.constexpr,
     TAPS: tl.constexpr, CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The recurrence itself, for one token. All but the token is fetched before the wait."""
     INNER: tl.constexpr = HEADS * HEAD_DIM
     WIDTH: tl.constexpr = INNER + 2 * GROUPS * STATE
-    token, count, slot, kept = sequence_layout(bounds, slots, keep, tl.program_id(1))
+    token, count, slot, kept = sequence_layout(cu_seqlens, slots, keep, tl.program_id(1))
     head, channels, live = _head_channels(HEAD_DIM, CHANNELS)
     n = tl.arange(0, triton.next_power_of_2(STATE))
     of_B = INNER + head // (HEADS // GROUPS) * STATE + n
@@ -83,8 +83,8 @@ def token_step(
 
 @triton.jit(do_not_specialize=LAYOUT)
 def chunk_step(
-    projected, convolved, gated, memory, dt_biases, A_logs, Ds, states, bounds, slots, keep,
-    stride, direction_stride, dt_min, dt_max,
+    projected, convolved, gated, memory, dt_biases, A_logs, Ds, states, cu_seqlens, slots,
+    keep, stride, direction_stride, dt_min, dt_max,
     HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, GROUPS: tl.constexpr, STATE: tl.constexpr,
     BLOCK: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr, STATES: tl.constexpr,
     OPERAND: tl.constexpr, PRECISION: tl.constexpr, OVERLAP: tl.constexpr,
@@ -94,7 +94,7 @@ def chunk_step(
     WIDTH: tl.constexpr = INNER + 2 * GROUPS * STATE
     direction = tl.program_id(2)
     reverse = direction == 1
-    start, count, slot, kept = sequence_layout(bounds, slots, keep, tl.program_id(1))
+    start, count, slot, kept = sequence_layout(cu_seqlens, slots, keep, tl.program_id(1))
     head, channels, live = _head_channels(HEAD_DIM, CHANNELS)
     t, n = tl.arange(0, TOKENS), tl.arange(0, STATES)[None, :]
     fed = (t < count)[:, None]
@@ -154,7 +154,7 @@ def chunk_step(
 
 @triton.jit(do_not_specialize=[*LAYOUT, "runs"])
 def norm_step(
-    gated, out, gains, inputs, tails, bounds, slots, keep, runs, stride, eps,
+    gated, out, gains, inputs, tails, cu_seqlens, slots, keep, runs, stride, eps,
     RUN: tl.constexpr, GROUPS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr,
     CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -170,7 +170,7 @@ def norm_step(
         tl.store(out + program.to(tl.int64) * RUN + run, x, run < RUN)
     else:
         parts = (WIDTH + CHANNELS - 1) // CHANNELS
-        start, _, slot, kept = sequence_layout(bounds, slots, keep, (program - runs) // parts)
+        start, _, slot, kept = sequence_layout(cu_seqlens, slots, keep, (program - runs) // parts)
         channels = (program - runs) % parts * CHANNELS + tl.arange(0, CHANNELS)[None, :]
         await_inputs(OVERLAP)
         if kept > 0:

@@ -6,7 +6,7 @@ import triton.language as tl
 from longreach.ops.gpu import sigmoid
 
 # Triton would compile again whenever the alignment of one of these pointers changed.
-LAYOUT = ["bounds", "slots", "keep"]
+LAYOUT = ["cu_seqlens", "slots", "keep"]
 
 
 @triton.jit
@@ -19,10 +19,10 @@ def of_direction(pointers, reverse):
 
 
 @triton.jit
-def sequence_layout(bounds, slots, keep, sequence):
+def sequence_layout(cu_seqlens, slots, keep, sequence):
     """A sequence's first token, number of tokens, slot, and number of tokens to keep."""
-    start = tl.load(bounds + sequence)
-    count = tl.load(bounds + sequence + 1) - start
+    start = tl.load(cu_seqlens + sequence)
+    count = tl.load(cu_seqlens + sequence + 1) - start
     slot = tl.load(slots + sequence).to(tl.int64)
     return start.to(tl.int64), count, slot, tl.load(keep + sequence)
 

@@ -29,14 +29,14 @@ def _tile(longest: int) -> int:
 @operator("convolve_step", lambda x, *_: x.new_empty(x.shape), mutates=("tails",))
 def convolve(
     x: Tensor, weights: list[Tensor], biases: list[Tensor], tails: Tensor,
-    bounds: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
+    cu_seqlens: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
 ) -> Tensor:  # fmt: skip
     (width, taps), tokens = weights[0].shape, _tile(longest)
     out, channels = x.new_empty(x.shape), _CONVOLVED[tokens]
     launch(
         convolve_step, (tile_count(width, channels), len(slots), len(weights)),
-        x, out, tuple(weights), tuple(biases) or None, tails, bounds, slots, keep, *x.stride()[:2],
-        WIDTH=width, TAPS=taps, BLOCK=block_size, TOKENS=tokens, CHANNELS=channels,
+        x, out, tuple(weights), tuple(biases) or None, tails, cu_seqlens, slots, keep,
+        *x.stride()[:2], WIDTH=width, TAPS=taps, BLOCK=block_size, TOKENS=tokens, CHANNELS=channels,
     )  # fmt: skip
     return out
 
@@ -49,14 +49,14 @@ def _mamba_outputs(u: Tensor, *_: object) -> tuple[Tensor, Tensor]:
 def mamba(
     u: Tensor, z: Tensor, delta: list[Tensor], B: list[Tensor], C: list[Tensor],
     dt_bias: list[Tensor], A_log: list[Tensor], D: list[Tensor], states: Tensor,
-    bounds: Tensor, slots: Tensor, keep: Tensor, block_size: int,
+    cu_seqlens: Tensor, slots: Tensor, keep: Tensor, block_size: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     gated, memory = _mamba_outputs(u)
     _, width, state = states.shape
     launch(
         selective_step, (tile_count(width, _SELECTED), len(slots), len(D)),
         u, z, tuple(delta), tuple(B), tuple(C), gated, memory,
-        tuple(dt_bias), tuple(A_log), tuple(D), states, bounds, slots, keep,
+        tuple(dt_bias), tuple(A_log), tuple(D), states, cu_seqlens, slots, keep,
         *z.stride()[:2], B[0].stride(0), C[0].stride(0),
         WIDTH=width, STATE=state, BLOCK=block_size, CHANNELS=_SELECTED,
     )  # fmt: skip
@@ -74,10 +74,10 @@ def mamba2(
     weights: list[Tensor], biases: list[Tensor], tails: Tensor,
     dt_bias: list[Tensor], A_log: list[Tensor], D: list[Tensor], states: Tensor,
     dt_min: float, dt_max: float, norm_groups: int, eps: float,
-    bounds: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
+    cu_seqlens: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     count, (heads, head_dim, state), (width, taps) = len(slots), states.shape[1:], weights[0].shape
-    inner, directions, layout = heads * head_dim, len(D), (bounds, slots, keep)
+    inner, directions, layout = heads * head_dim, len(D), (cu_seqlens, slots, keep)
     inputs = projected[..., inner : inner + width]
     out, memory = _mamba2_outputs(projected, gains)
     gated = torch.empty_like(out, dtype=torch.float32)

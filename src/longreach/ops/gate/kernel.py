@@ -9,7 +9,7 @@ from torch import Tensor
 
 from longreach.ops.gpu import await_inputs, launch, sigmoid, tile_count, token_rows
 from longreach.ops.operators import differentiable
-from longreach.ops.replay import replayable
+from longreach.ops.recompute import recomputable
 
 _TILE = 1024
 
@@ -72,4 +72,4 @@ def _gated(*inputs: Tensor) -> Tensor:
 def triton_gate(*inputs: Tensor) -> Tensor:
     """Takes the gate and x, or one tensor that holds them side by side."""
     inputs = tuple(map(token_rows, inputs))
-    return replayable(_gated(*inputs), lambda: _gated(*inputs))
+    return recomputable(_gated(*inputs), lambda: _gated(*inputs))

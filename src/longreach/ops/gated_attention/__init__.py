@@ -72,7 +72,7 @@ def attend(
 
         expiry = None
         if window:
-            expiry = expiries(gates.detach().T, sequences.bounds, sequences.longest, window)
+            expiry = expiries(gates.detach().T, sequences.cu_seqlens, sequences.longest, window)
         return flash_attention(q, k, v, schedule(*reach), scale, gates.T, expiry)
     if window:
         expiry = portable.expiries(gates.T, sequences, window)
@@ -111,7 +111,7 @@ def _continue_window(
     return continue_window(
         q, k, v, gates, storage["keys"], storage["values"], storage["gates"], storage["lives"],
         step.positions if rows is None else step.positions[rows.index],
-        queries.bounds, step.sequences.bounds, history.slots, history.lengths, history.keep,
+        queries.cu_seqlens, step.sequences.cu_seqlens, history.slots, history.lengths, history.keep,
         queries.longest, step.sequences.longest, step.block_size, keep_own,
         history.keeps != "none", scale,
     )  # fmt: skip

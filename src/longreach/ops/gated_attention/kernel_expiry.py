@@ -64,12 +64,12 @@ def contest(strength, index, lives, own, rivals, count):
 
 @triton.jit(do_not_specialize=["tokens", "tiles", "window"])
 def _expiries(
-    gates, bounds, expiry, tokens, tiles, window, TILE: tl.constexpr, OVERLAP: tl.constexpr
+    gates, cu_seqlens, expiry, tokens, tiles, window, TILE: tl.constexpr, OVERLAP: tl.constexpr
 ):
     await_inputs(OVERLAP)
     sequence, own = tl.program_id(0) // tiles, tl.program_id(0) % tiles * TILE
-    start = tl.load(bounds + sequence)
-    count = tl.load(bounds + sequence + 1) - start
+    start = tl.load(cu_seqlens + sequence)
+    count = tl.load(cu_seqlens + sequence + 1) - start
     if (own < count) & (count > window):
         first = tl.program_id(1).to(tl.int64) * tokens + start
         index = own + tl.arange(0, TILE)
@@ -80,11 +80,11 @@ def _expiries(
 
 
 @operator("expiries", lambda gates, *_: gates.new_empty(gates.shape, dtype=torch.int32))
-def expiries(gates: Tensor, bounds: Tensor, longest: int, window: int) -> Tensor:
+def expiries(gates: Tensor, cu_seqlens: Tensor, longest: int, window: int) -> Tensor:
     (heads, tokens), tiles = gates.shape, tile_count(longest, TILE)
     expiry = gates.new_full(gates.shape, tokens, dtype=torch.int32)
     launch(
-        _expiries, ((len(bounds) - 1) * tiles, heads), gates.contiguous(), bounds, expiry,
+        _expiries, ((len(cu_seqlens) - 1) * tiles, heads), gates.contiguous(), cu_seqlens, expiry,
         tokens, tiles, window, TILE=TILE, num_warps=1,
     )  # fmt: skip
     return expiry

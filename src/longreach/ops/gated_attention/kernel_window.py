@@ -19,11 +19,11 @@ _QUERY_BYTES = 2**14  # in a tile: more would not fit the smallest cards' shared
 
 
 @triton.jit
-def _sequence(bounds, tiles):
+def _sequence(cu_seqlens, tiles):
     """This program's sequence, its tile in that sequence, and the sequence's start and length."""
     sequence = tl.program_id(0) // tiles
-    start = tl.load(bounds + sequence)
-    return sequence, tl.program_id(0) % tiles, start, tl.load(bounds + sequence + 1) - start
+    start = tl.load(cu_seqlens + sequence)
+    return sequence, tl.program_id(0) % tiles, start, tl.load(cu_seqlens + sequence + 1) - start
 
 
 @triton.jit
@@ -35,12 +35,12 @@ def _places(entry, WINDOW: tl.constexpr):
 @triton.jit(do_not_specialize=["tokens", "tiles"])
 def _judge(
     gates, held_gates, held_lives, held_expiry, expiry, new_lives, evicted,
-    bounds, slots, lengths, keeps, tokens, tiles,
+    cu_seqlens, slots, lengths, keeps, tokens, tiles,
     WINDOW: tl.constexpr, TILE: tl.constexpr, PLACES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The places of the cache count as keys at the indices −WINDOW … −1."""
     await_inputs(OVERLAP)
-    sequence, tile, start, count = _sequence(bounds, tiles)
+    sequence, tile, start, count = _sequence(cu_seqlens, tiles)
     own = (tile - (WINDOW + TILE - 1) // TILE) * TILE
     if (own < count) & (count > 0):
         first = tl.program_id(1).to(tl.int64) * tokens + start
@@ -97,7 +97,7 @@ def _absorb_keys(
 @triton.jit(do_not_specialize=["tokens", "tiles"])
 def _read(
     q, k, v, gates, expiry, held_keys, held_values, held_gates, held_expiry, out,
-    positions, query_bounds, bounds, slots, lengths, scale, tokens, tiles,
+    positions, query_bounds, cu_seqlens, slots, lengths, scale, tokens, tiles,
     q_stride, k_stride, v_stride,
     WINDOW: tl.constexpr, BLOCK: tl.constexpr, KEEP_OWN: tl.constexpr, GROUP: tl.constexpr,
     DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
@@ -106,8 +106,8 @@ def _read(
     await_inputs(OVERLAP)
     sequence, tile, first_query, queries = _sequence(query_bounds, tiles)
     if tile * ROWS < queries * GROUP:
-        gate_head, start = tl.program_id(1), tl.load(bounds + sequence).to(tl.int64)
-        count, length = tl.load(bounds + sequence + 1) - start, tl.load(lengths + sequence)
+        gate_head, start = tl.program_id(1), tl.load(cu_seqlens + sequence).to(tl.int64)
+        count, length = tl.load(cu_seqlens + sequence + 1) - start, tl.load(lengths + sequence)
         row = tile * ROWS + tl.arange(0, ROWS)
         query = first_query.to(tl.int64) + tl.minimum(row // GROUP, queries - 1)
         head, channel = (gate_head * GROUP + row % GROUP)[:, None], tl.arange(0, PADDED)[None, :]
@@ -138,12 +138,12 @@ def _read(
 @triton.jit(do_not_specialize=["tokens", "tiles"])
 def _admit(
     k, v, gates, new_lives, evicted, held_keys, held_values, held_gates, held_lives,
-    bounds, slots, keeps, tokens, tiles, k_stride, v_stride,
+    cu_seqlens, slots, keeps, tokens, tiles, k_stride, v_stride,
     WINDOW: tl.constexpr, DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
-    sequence, tile, start, _ = _sequence(bounds, tiles)
+    sequence, tile, start, _ = _sequence(cu_seqlens, tiles)
     first = tl.program_id(1).to(tl.int64) * tokens + start
     index = tile * ROWS + tl.arange(0, ROWS)
     lives = tl.load(new_lives + first + index, index < tl.load(keeps + sequence), 0)
@@ -168,11 +168,11 @@ _HELD = ("held_keys", "held_values", "held_gates", "held_lives")
 def continue_window(
     q: Tensor, k: Tensor, v: Tensor, gates: Tensor,
     held_keys: Tensor, held_values: Tensor, held_gates: Tensor, held_lives: Tensor,
-    positions: Tensor, query_bounds: Tensor, bounds: Tensor,
+    positions: Tensor, query_bounds: Tensor, cu_seqlens: Tensor,
     slots: Tensor, lengths: Tensor, keep: Tensor,
     most_queries: int, longest: int, block_size: int, keep_own: bool, commits: bool, scale: float,
 ) -> Tensor:  # fmt: skip
-    """`positions` and `query_bounds` describe the rows of q, and `bounds` those of k and v."""
+    """`positions` and `query_bounds` describe the rows of q, and `cu_seqlens` those of k and v."""
     q, k, v = (t if t[:1].is_contiguous() else t.contiguous() for t in (q, k, v))
     gates, out = gates.contiguous(), q.new_empty(q.shape)
     (heads, tokens), window, sequences = gates.shape, held_lives.shape[2], len(slots)
@@ -184,7 +184,7 @@ def continue_window(
     tiles = tile_count(window, TILE) + tile_count(longest, TILE)
     launch(
         _judge, (sequences * tiles, heads), gates, held_gates, held_lives, held_expiry,
-        expiry, new_lives, evicted, bounds, slots, lengths, keep, tokens, tiles,
+        expiry, new_lives, evicted, cu_seqlens, slots, lengths, keep, tokens, tiles,
         WINDOW=window, TILE=TILE, PLACES=min(2048, padded(window, 1)), num_warps=1,
     )  # fmt: skip
     if len(q):
@@ -195,7 +195,7 @@ def continue_window(
         launch(
             _read, (sequences * tiles, heads), q, k, v, gates, expiry,
             held_keys, held_values, held_gates, held_expiry, out,
-            positions, query_bounds, bounds, slots, lengths, scale, tokens, tiles,
+            positions, query_bounds, cu_seqlens, slots, lengths, scale, tokens, tiles,
             q.stride(0), k.stride(0), v.stride(0), **shapes,
             BLOCK=block_size, KEEP_OWN=keep_own, GROUP=group, ROWS=rows,
             KEYS=64 if head_bytes <= 256 else 16,
@@ -204,7 +204,7 @@ def continue_window(
         tiles = tile_count(longest, 16)
         launch(
             _admit, (sequences * tiles, heads), k, v, gates, new_lives, evicted,
-            held_keys, held_values, held_gates, held_lives, bounds, slots, keep, tokens, tiles,
+            held_keys, held_values, held_gates, held_lives, cu_seqlens, slots, keep, tokens, tiles,
             k.stride(0), v.stride(0), **shapes, ROWS=16,
         )  # fmt: skip
     return out

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from longreach.ops.attention.visibility import Visibility, tile_map
-from longreach.ops.backend import precise
+from longreach.ops.backend import upcast
 from longreach.state.step import Rows, Sequences, Step
 
 _TILE = 128
@@ -27,15 +27,15 @@ class _Keys(NamedTuple):
 def _attend(q: Tensor, parts: Sequence[_Keys], scale: float) -> Tensor:
     """One softmax over the keys of all `parts`, for q (R, H, h)."""
     with torch.autocast(q.device.type, enabled=False):
-        grouped = (scale * precise(q)).unflatten(1, (len(parts[0].keys), -1)).permute(1, 2, 0, 3)
+        grouped = (scale * upcast(q)).unflatten(1, (len(parts[0].keys), -1)).permute(1, 2, 0, 3)
         scores = [
-            torch.einsum("gmid,gjd->gmij", grouped, precise(part.keys))
+            torch.einsum("gmid,gjd->gmij", grouped, upcast(part.keys))
             + part.gates[:, None].where(part.visible, -torch.inf)[:, None]
             for part in parts
         ]
         weights = torch.cat(scores, -1).softmax(-1).split([s.shape[-1] for s in scores], -1)
         outputs = [
-            torch.einsum("gmij,gjd->igmd", weight, precise(part.values))
+            torch.einsum("gmij,gjd->igmd", weight, upcast(part.values))
             for weight, part in zip(weights, parts, strict=True)
         ]
         return sum(outputs[1:], outputs[0]).flatten(1, 2).to(q.dtype)

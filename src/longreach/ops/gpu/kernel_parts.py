@@ -7,7 +7,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def find_chunk(bounds, count, chunk, SIZE: tl.constexpr):
+def find_chunk(cu_seqlens, count, chunk, SIZE: tl.constexpr):
     """The sequence of a chunk, that sequence's start and end, and the chunk's start.
 
     `chunk_capacity` says how chunks are numbered.
@@ -16,11 +16,11 @@ def find_chunk(bounds, count, chunk, SIZE: tl.constexpr):
     high = low + count
     while high - low > 1:
         middle = (low + high) // 2
-        reached = tl.load(bounds + middle) // SIZE + middle <= chunk
+        reached = tl.load(cu_seqlens + middle) // SIZE + middle <= chunk
         low = tl.where(reached, middle, low)
         high = tl.where(reached, high, middle)
-    start = tl.load(bounds + low)
-    return low, start, tl.load(bounds + low + 1), start + (chunk - start // SIZE - low) * SIZE
+    start = tl.load(cu_seqlens + low)
+    return low, start, tl.load(cu_seqlens + low + 1), start + (chunk - start // SIZE - low) * SIZE
 
 
 @triton.jit

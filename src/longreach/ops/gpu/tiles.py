@@ -29,10 +29,10 @@ def padded(width: int, least: int = 16) -> int:
     return max(least, 1 << (width - 1).bit_length())
 
 
-def chunk_capacity(tokens: int, bounds: Tensor, size: int) -> int:
+def chunk_capacity(tokens: int, cu_seqlens: Tensor, size: int) -> int:
     """An upper bound on the chunks of `size` tokens that the sequences fall into.
 
-    Chunk c of sequence s has the number `bounds[s] // size + s + c`. That needs no prefix sum and
+    Chunk c of sequence s has the number `cu_seqlens[s] // size + s + c`. That needs no scan and
     no knowledge of the lengths on the host, at the price of one empty chunk a sequence at most.
     """
-    return tokens // size + bounds.shape[0] - 1
+    return tokens // size + cu_seqlens.shape[0] - 1

@@ -8,20 +8,20 @@ from longreach.ops.backend import pick
 
 
 def group(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The order that sorts the flattened `keys`, which are below `count`, and their bounds.
+    """The order that sorts the flattened `keys`, which are below `count`, and their offsets.
 
-    Key e fills the places `bounds[e]:bounds[e + 1]` of that order.
+    Key e fills the places `offsets[e]:offsets[e + 1]` of that order.
     """
     ordered, order = keys.flatten().int().sort(stable=True)
     edges = torch.arange(count + 1, dtype=torch.int32, device=keys.device)
     return order, torch.searchsorted(ordered, edges)
 
 
-def grouped_linear(x: Tensor, weights: Tensor, bounds: Tensor) -> Tensor:
-    """Rows `bounds[e]:bounds[e + 1]` of x (R, in), each through `weights[e]` (out, in)."""
+def grouped_linear(x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
+    """Rows `offsets[e]:offsets[e + 1]` of x (R, in), each through `weights[e]` (out, in)."""
     if pick(x) == "triton":
         from longreach.ops.grouped.kernel import triton_grouped_linear
 
-        return triton_grouped_linear(x, weights.to(x.dtype), bounds)
-    runs = x.split(bounds.diff().tolist())
+        return triton_grouped_linear(x, weights.to(x.dtype), offsets)
+    runs = x.split(offsets.diff().tolist())
     return torch.cat([F.linear(run, weight) for run, weight in zip(runs, weights, strict=True)])

@@ -1,6 +1,6 @@
 """Grouped matrix products whose group sizes never leave the device.
 
-Group e gets the row tiles from bounds[e] // ROWS + e on, which is always enough of them. So the
+Group e gets the row tiles from offsets[e] // ROWS + e on, which is always enough of them. So the
 grid is known on the host, and a program finds its group by bisection. Torch's own grouped product
 reads the sizes back for every type but bfloat16, which a CUDA graph cannot capture.
 """
@@ -20,13 +20,13 @@ _LARGE_GROUP = 64  # the mean rows of a group from which the large tile pays
 
 @triton.jit(do_not_specialize=["groups"])
 def _products(
-    x, weights, bounds, out, groups, group_stride, out_stride, in_stride,
+    x, weights, offsets, out, groups, group_stride, out_stride, in_stride,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     across: tl.constexpr = (OUTPUTS + WIDTH - 1) // WIDTH
-    group, _, end, first = find_chunk(bounds, groups, tl.program_id(0) // across, HEIGHT)
+    group, _, end, first = find_chunk(offsets, groups, tl.program_id(0) // across, HEIGHT)
     if first < end:
         row = first + tl.arange(0, HEIGHT)[:, None]
         column = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]
@@ -43,7 +43,7 @@ def _products(
 
 @triton.jit
 def _weight_gradients(
-    dy, x, bounds, out,
+    dy, x, offsets, out,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -53,9 +53,9 @@ def _weight_gradients(
     group = tl.program_id(0).to(tl.int64) // (across * down)
     output = tl.program_id(0) // across % down * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     column = tl.program_id(0) % across * WIDTH + tl.arange(0, WIDTH)[None, :]
-    end = tl.load(bounds + group + 1)
+    end = tl.load(offsets + group + 1)
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
-    for first in range(tl.load(bounds + group), end, DEPTH):
+    for first in range(tl.load(offsets + group), end, DEPTH):
         row = first + tl.arange(0, DEPTH)
         left = tl.load(dy + row * OUTPUTS + output, (row < end) & (output < OUTPUTS), 0)
         row = row[:, None]
@@ -74,31 +74,31 @@ def _tile(x: Tensor, groups: int, outputs: int) -> dict[str, int]:
 
 @operator(
     "grouped_weight_gradients",
-    lambda dy, x, bounds: x.new_empty(bounds.shape[0] - 1, dy.shape[1], x.shape[1]),
+    lambda dy, x, offsets: x.new_empty(offsets.shape[0] - 1, dy.shape[1], x.shape[1]),
 )
-def _dweights(dy: Tensor, x: Tensor, bounds: Tensor) -> Tensor:
-    groups, outputs, inputs = len(bounds) - 1, dy.shape[1], x.shape[1]
+def _dweights(dy: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+    groups, outputs, inputs = len(offsets) - 1, dy.shape[1], x.shape[1]
     tile, out = _tile(x, groups, outputs), x.new_empty(groups, outputs, inputs)
     programs = groups * tile_count(outputs, tile["HEIGHT"]) * tile_count(inputs, tile["WIDTH"])
-    launch(_weight_gradients, (programs,), dy.contiguous(), x.contiguous(), bounds, out, **tile)
+    launch(_weight_gradients, (programs,), dy.contiguous(), x.contiguous(), offsets, out, **tile)
     return out
 
 
-def _gradients(x: Tensor, weights: Tensor, bounds: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
-    return triton_grouped_linear(dy, weights.mT, bounds), _dweights(dy, x, bounds)
+def _gradients(x: Tensor, weights: Tensor, offsets: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+    return triton_grouped_linear(dy, weights.mT, offsets), _dweights(dy, x, offsets)
 
 
 @operator(
     "grouped_linear",
-    lambda x, weights, bounds: x.new_empty(x.shape[0], weights.shape[1]),
+    lambda x, weights, offsets: x.new_empty(x.shape[0], weights.shape[1]),
     backward=_gradients,
 )
-def triton_grouped_linear(x: Tensor, weights: Tensor, bounds: Tensor) -> Tensor:
+def triton_grouped_linear(x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
     groups, outputs, _ = weights.shape
     tile, out = _tile(x, groups, outputs), x.new_empty(len(x), outputs)
-    programs = chunk_capacity(len(x), bounds, tile["HEIGHT"]) * tile_count(outputs, tile["WIDTH"])
+    programs = chunk_capacity(len(x), offsets, tile["HEIGHT"]) * tile_count(outputs, tile["WIDTH"])
     launch(
-        _products, (programs,), x.contiguous(), weights, bounds, out, groups, *weights.stride(),
+        _products, (programs,), x.contiguous(), weights, offsets, out, groups, *weights.stride(),
         **tile,
     )  # fmt: skip
     return out

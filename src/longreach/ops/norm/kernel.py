@@ -14,7 +14,7 @@ from torch import Tensor
 from longreach.ops.backend import compute_dtype
 from longreach.ops.gpu import await_inputs, dense, launch, padded, sigmoid, tile_count, token_rows
 from longreach.ops.operators import differentiable
-from longreach.ops.replay import replayable
+from longreach.ops.recompute import recomputable
 
 _BACKWARD_PROGRAMS = 1024
 
@@ -168,7 +168,7 @@ def triton_add_norm(
     residual, update = token_rows(residual), dense(update)
     y, total = _norm(residual, update, None, weight, bias, settings)
     total = residual if total is None else total
-    return replayable(y, lambda: _norm(total, None, None, weight, bias, settings)[0]), total
+    return recomputable(y, lambda: _norm(total, None, None, weight, bias, settings)[0]), total
 
 
 def triton_rms_norm(
@@ -177,4 +177,4 @@ def triton_rms_norm(
     rows = token_rows(x.reshape(-1, x.shape[-1]))
     gate = None if gate is None else token_rows(gate.reshape(rows.shape))
     arguments = (rows, None, gate, weight.contiguous(), None, _Settings(eps, x.dtype, groups))
-    return replayable(_norm(*arguments)[0], lambda: _norm(*arguments)[0]).view(x.shape)
+    return recomputable(_norm(*arguments)[0], lambda: _norm(*arguments)[0]).view(x.shape)

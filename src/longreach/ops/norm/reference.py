@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from longreach.ops.backend import compute_dtype, precise
+from longreach.ops.backend import compute_dtype, upcast
 
 
 def reference_add_norm(
@@ -18,15 +18,15 @@ def reference_add_norm(
     if update is not None:
         residual = torch.add(residual, update, alpha=multiplier)
     if bias is None:
-        normed = F.rms_norm(residual, weight.shape, precise(weight), eps)
+        normed = F.rms_norm(residual, weight.shape, upcast(weight), eps)
     else:
-        normed = F.layer_norm(residual, weight.shape, precise(weight), precise(bias), eps)
+        normed = F.layer_norm(residual, weight.shape, upcast(weight), upcast(bias), eps)
     return normed.to(compute_dtype(weight)), residual
 
 
 def reference_rms_norm(
     x: Tensor, weight: Tensor, eps: float, gate: Tensor | None = None, groups: int = 1
 ) -> Tensor:
-    wide = precise(x) if gate is None else precise(x) * F.silu(precise(gate))
+    wide = upcast(x) if gate is None else upcast(x) * F.silu(upcast(gate))
     grouped = wide.unflatten(-1, (groups, -1))
     return (F.rms_norm(grouped, grouped.shape[-1:], eps=eps).flatten(-2) * weight).to(x.dtype)

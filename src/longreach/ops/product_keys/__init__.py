@@ -7,7 +7,7 @@ theirs. So the pairs with a · c ≤ k, of which there are about k ln k, hold th
 import torch
 from torch import Tensor
 
-from longreach.ops.backend import pick, precise
+from longreach.ops.backend import pick, upcast
 from longreach.ops.operators import operator
 from longreach.ops.product_keys.candidates import candidates
 from longreach.ops.product_keys.reference import reference_picks
@@ -21,7 +21,7 @@ def retrieve(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
         return triton_retrieve(scores, k)
     picks = (reference_picks if backend == "reference" else _picks)(scores.detach(), k)
-    terms = precise(scores).gather(-1, torch.stack([picks // side, picks % side], dim=-2))
+    terms = upcast(scores).gather(-1, torch.stack([picks // side, picks % side], dim=-2))
     return terms.sum(-2), picks
 
 
@@ -32,5 +32,5 @@ def _picks(scores: Tensor, k: int) -> Tensor:
     side = scores.shape[-1]
     ranks = candidates(k, side, scores.device).expand(*scores.shape[:2], -1, -1)
     terms = scores.topk(min(k, side)).indices.gather(-1, ranks)
-    winners = precise(scores.gather(-1, terms)).sum(-2).topk(k).indices
+    winners = upcast(scores.gather(-1, terms)).sum(-2).topk(k).indices
     return (terms[:, :, 0] * side + terms[:, :, 1]).gather(-1, winners)

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from longreach.ops.backend import precise
+from longreach.ops.backend import upcast
 
 
 def reference_picks(scores: Tensor, k: int) -> Tensor:
-    rows, columns = precise(scores).unbind(-2)
+    rows, columns = upcast(scores).unbind(-2)
     return (rows[..., :, None] + columns[..., None, :]).flatten(-2).topk(k).indices

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from longreach.ops.backend import precise
+from longreach.ops.backend import upcast
 
 
 def portable_sample(
     logits: Tensor, keys: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
 ) -> tuple[Tensor, Tensor]:
-    logits = scores = precise(logits)
+    logits = scores = upcast(logits)
     if temperature.any():
         hot = (temperature > 0)[:, None]
         scaled = (logits - logits.amax(1, keepdim=True)) / temperature[:, None].where(hot, 1)

@@ -16,7 +16,7 @@ from longreach.ops.scans import cpu_loops
 def advance(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None,
     dt_bias: Tensor | None, softplus: bool, dt_limits: tuple[float, float],
-    y: Tensor, states: Tensor, bounds: Tensor, slots: Tensor, keep: Tensor, reverse_block: int,
+    y: Tensor, states: Tensor, cu_seqlens: Tensor, slots: Tensor, keep: Tensor, reverse_block: int,
 ) -> None:  # fmt: skip
     """Fills y, and moves each sequence's slot of `states` on by its first `keep` tokens."""
     inputs, per_head = _by_head(x, dt, A, B, C, D, dt_bias), A.ndim == 1
@@ -24,7 +24,7 @@ def advance(
     _, heads, head_dim, size = states.shape
     cpu_loops.forward(
         (heads * vectors_in(head_dim), len(slots)), *inputs, per_head, softplus, *dt_limits,
-        y, states, bounds, slots, keep, reverse_block, *[vectors_in(size)] * 3,
+        y, states, cu_seqlens, slots, keep, reverse_block, *[vectors_in(size)] * 3,
     )  # fmt: skip
 
 
@@ -47,7 +47,7 @@ def _gradient_shapes(x: Tensor, *others: Tensor) -> list[Tensor]:
 @operator("cpu_scan_backward", _gradient_shapes)
 def _gradients(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None,
-    dt_bias: Tensor | None, state: Tensor, bounds: Tensor, softplus: bool,
+    dt_bias: Tensor | None, state: Tensor, cu_seqlens: Tensor, softplus: bool,
     dy: Tensor, dfinal: Tensor | None,
 ) -> list[Tensor]:  # fmt: skip
     inputs, per_head = _by_head(x, dt, A, B, C, D, dt_bias), A.ndim == 1
@@ -55,7 +55,7 @@ def _gradients(
     states, dstates, dy = (t if per_head else t[:, None] for t in (state, dstate, dy))
     (count, heads, head_dim, size), groups = states.shape, B.shape[1] if per_head else 1
     runs = -(-heads // groups * vectors_in(head_dim) // cpu_loops.RUN)
-    tiles, spans = vectors_in(size), int(bounds.diff().max()) // cpu_loops.SPAN + 1
+    tiles, spans = vectors_in(size), int(cu_seqlens.diff().max()) // cpu_loops.SPAN + 1
     # A head's ddt and dA are spread over whole vectors.
     dx = x.new_empty(dy.shape)
     ddt = x.new_empty(len(x), heads, vectors_in(head_dim) * LANES if per_head else head_dim)
@@ -63,7 +63,7 @@ def _gradients(
     dD = x.new_empty(count, heads, head_dim)
     dB, dC = x.new_zeros(2, groups * runs, len(x), size)
     cpu_loops.backward(
-        (groups * runs, count), *inputs, per_head, softplus, states, bounds, dy,
+        (groups * runs, count), *inputs, per_head, softplus, states, cu_seqlens, dy,
         dx, ddt, dA, dB, dC, dD, dstates,
         spans * tiles, tiles, tiles, tiles, cpu_loops.SPAN + 1, cpu_loops.SPAN,
     )  # fmt: skip
@@ -82,10 +82,15 @@ def _output_shapes(x: Tensor, *others: Tensor) -> tuple[Tensor, Tensor]:
 @operator("cpu_scan", _output_shapes, backward=_gradients)
 def cpu_scan(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None,
-    dt_bias: Tensor | None, state: Tensor, bounds: Tensor, softplus: bool,
+    dt_bias: Tensor | None, state: Tensor, cu_seqlens: Tensor, softplus: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     y, final = x.new_empty(x.shape), _copied(state)
-    layout = bounds, torch.arange(len(state), dtype=torch.int32, device=x.device), bounds.diff(), 0
+    layout = (
+        cu_seqlens,
+        torch.arange(len(state), dtype=torch.int32, device=x.device),
+        cu_seqlens.diff(),
+        0,
+    )
     advance(x, dt, A, B, C, D, dt_bias, softplus, (0, math.inf), y, final, *layout)
     return y, final
 

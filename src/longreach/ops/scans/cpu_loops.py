@@ -98,7 +98,7 @@ def forward(
     block: int, s: int,
     x: Floats, dt: Floats, A: Floats, B: Floats, C: Floats, D: Floats, dt_bias: Floats,
     per_head: bool, dt_softplus: bool, dt_min: float, dt_max: float,
-    y: Floats, states: Floats, bounds: Ints, slots: Ints, keep: Ints, reverse_block: int,
+    y: Floats, states: Floats, cu_seqlens: Ints, slots: Ints, keep: Ints, reverse_block: int,
     h: Tiles, rates: Tiles, pair: Tiles,
 ) -> None:  # fmt: skip
     """Starts from the sequence's slot, and leaves there the state reached at `keep`.
@@ -107,8 +107,8 @@ def forward(
     """
     blocks, tiles = -(-x.shape[2] // LANES), -(-B.shape[2] // LANES)
     head, first = block // blocks, block % blocks * LANES
-    group, length = head // (x.shape[1] // B.shape[1]), bounds[s + 1] - bounds[s]
-    origin = bounds[s + 1] - 1 if reverse_block else bounds[s]
+    group, length = head // (x.shape[1] // B.shape[1]), cu_seqlens[s + 1] - cu_seqlens[s]
+    origin = cu_seqlens[s + 1] - 1 if reverse_block else cu_seqlens[s]
     direction = -1 if reverse_block else 1
     state, skip, offset = states[slots[s], head, ...], D[head, first:], dt_bias[head, first:]
     xs, steps, written, shared, reads = new_tile(), new_tile(), new_tile(), new_tile(), new_tile()
@@ -226,7 +226,7 @@ def _unwind(
 def backward(
     run: int, s: int,
     x: Floats, dt: Floats, A: Floats, B: Floats, C: Floats, D: Floats, dt_bias: Floats,
-    per_head: bool, dt_softplus: bool, states: Floats, bounds: Ints, dy: Floats,
+    per_head: bool, dt_softplus: bool, states: Floats, cu_seqlens: Ints, dy: Floats,
     dx: Floats, ddt: Floats, dA: Floats, dB: Floats, dC: Floats, dD: Floats, dstates: Floats,
     marks: Tiles, rates: Tiles, drates: Tiles, dh: Tiles, trail: Tiles, decays: Tiles,
 ) -> None:  # fmt: skip
@@ -237,7 +237,7 @@ def backward(
     """
     blocks, tiles = -(-x.shape[2] // LANES), -(-B.shape[2] // LANES)
     in_group, runs = blocks * x.shape[1] // B.shape[1], len(dB) // B.shape[1]
-    group, spans = run // runs, -(-(bounds[s + 1] - bounds[s]) // SPAN)
+    group, spans = run // runs, -(-(cu_seqlens[s + 1] - cu_seqlens[s]) // SPAN)
     xs, raw, steps, written, shared = new_tile(), new_tile(), new_tile(), new_tile(), new_tile()
     dys, dwritten, dsteps = new_tile(), new_tile(), new_tile()
     for member in range(run % runs * RUN, min(run % runs * RUN + RUN, in_group)):
@@ -252,8 +252,8 @@ def backward(
         # Out to the last span, marking the state at the start of each, and then back.
         for turn in range(1 - spans, spans):
             index, returning = spans - 1 - abs(turn), turn >= 0
-            start = bounds[s] + index * SPAN
-            length = min(SPAN, bounds[s + 1] - start)
+            start = cu_seqlens[s] + index * SPAN
+            length = min(SPAN, cu_seqlens[s + 1] - start)
             for i in range(length):
                 xs[i] = x[start + i, head, first:]
                 raw[i] = _biased(dt[start + i, head, ...], first, offset, per_head)

@@ -29,11 +29,13 @@ class SegmentedScan(ABC):
     by_sequence: Tensor | None
 
     def __init__(
-        self, x: Tensor, A: Tensor, state_shape: tuple[int, ...], bounds: Tensor, length: int
+        self, x: Tensor, A: Tensor, state_shape: tuple[int, ...], cu_seqlens: Tensor, length: int
     ) -> None:
         self.x, self.A, self.state_shape = token_rows(x), A.contiguous(), state_shape
-        self.bounds, self.by_sequence = cut(bounds, len(x), length) if length else (bounds, None)
-        self.count = self.bounds.shape[0] - 1
+        self.cu_seqlens, self.by_sequence = (
+            cut(cu_seqlens, len(x), length) if length else (cu_seqlens, None)
+        )
+        self.count = self.cu_seqlens.shape[0] - 1
 
     @abstractmethod
     def walk(
@@ -95,10 +97,10 @@ def inputs_and_entering(
 
 
 def forward_shapes(
-    x: Tensor, state_shape: tuple[int, ...], bounds: Tensor, length: int, final: bool
+    x: Tensor, state_shape: tuple[int, ...], cu_seqlens: Tensor, length: int, final: bool
 ) -> tuple[Tensor, ...]:
     """Empty tensors like the results of `SegmentedScan.forward`."""
-    count = bounds.shape[0] - 1
+    count = cu_seqlens.shape[0] - 1
     counts = (count if final else 0, segment_count(x.shape[0], count, length) if length else 0)
     return x.new_empty(x.shape), *(
         x.new_empty(n, *state_shape, dtype=torch.float32) for n in counts

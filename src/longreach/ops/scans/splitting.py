@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from longreach.ops.backend import precise
+from longreach.ops.backend import upcast
 
 SHORTEST_SEGMENT = 512
 
@@ -14,7 +14,7 @@ SHORTEST_SEGMENT = 512
 class Segments(NamedTuple):
     """Bounds of the segments among tokens, and of the sequences among segments."""
 
-    bounds: Tensor
+    cu_seqlens: Tensor
     by_sequence: Tensor
 
 
@@ -36,12 +36,12 @@ def segment_count(tokens: int, sequences: int, length: int) -> int:
     return sequences + (tokens - 1) // length
 
 
-def cut(bounds: Tensor, tokens: int, length: int) -> Segments:
-    """Cut at every multiple of `length` as well as at `bounds`. Some segments may be empty."""
-    cuts = torch.arange(length, tokens, length, dtype=bounds.dtype, device=bounds.device)
-    sequences = torch.arange(len(bounds), dtype=bounds.dtype, device=bounds.device)
-    by_sequence = sequences + (bounds // length).clamp_(max=len(cuts))
-    return Segments(torch.cat([bounds, cuts]).sort().values, by_sequence)
+def cut(cu_seqlens: Tensor, tokens: int, length: int) -> Segments:
+    """Cut at every multiple of `length` as well as at `cu_seqlens`. Some segments may be empty."""
+    cuts = torch.arange(length, tokens, length, dtype=cu_seqlens.dtype, device=cu_seqlens.device)
+    sequences = torch.arange(len(cu_seqlens), dtype=cu_seqlens.dtype, device=cu_seqlens.device)
+    by_sequence = sequences + (cu_seqlens // length).clamp_(max=len(cuts))
+    return Segments(torch.cat([cu_seqlens, cuts]).sort().values, by_sequence)
 
 
 def over_state_slices(
@@ -60,4 +60,4 @@ def over_state_slices(
         for n in range(0, state_dim, widest)
     ]
     outputs, states, *_ = zip(*parts, strict=True)
-    return precise(torch.stack(outputs)).sum(0).to(outputs[0].dtype), torch.cat(states, dim=-1)
+    return upcast(torch.stack(outputs)).sum(0).to(outputs[0].dtype), torch.cat(states, dim=-1)

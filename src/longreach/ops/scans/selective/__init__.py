@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from longreach.ops.backend import pick, precise
+from longreach.ops.backend import pick, upcast
 from longreach.ops.scans.selective.reference import reference_selective_scan
 from longreach.state.step import Sequences
 
@@ -34,14 +34,16 @@ def packed_selective_scan(
 
         return triton_selective_scan(u, dt, A, B, C, D, dt_bias, state, sequences, softplus, final)
     with torch.autocast(u.device.type, enabled=False):
-        wide = precise(u)
+        wide = upcast(u)
         dt, A, B, C = (tensor.to(wide.dtype) for tensor in (dt, A, B, C))
         D, dt_bias = (None if t is None else t.to(wide.dtype) for t in (D, dt_bias))
         state = wide.new_zeros(sequences.count, *A.shape) if state is None else state.to(wide.dtype)
         if backend == "portable" and wide.is_cpu and wide.dtype == torch.float32:
             from longreach.ops.scans.cpu import cpu_scan
 
-            y, state = cpu_scan(wide, dt, A, B, C, D, dt_bias, state, sequences.bounds, softplus)
+            y, state = cpu_scan(
+                wide, dt, A, B, C, D, dt_bias, state, sequences.cu_seqlens, softplus
+            )
             return y.to(u.dtype), state
         dt = dt if dt_bias is None else dt + dt_bias
         dt = F.softplus(dt) if softplus else dt

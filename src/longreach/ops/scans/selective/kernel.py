@@ -34,7 +34,7 @@ def triton_selective_scan(
     ) -> Sequence[Tensor]:
         BC, spare = torch.stack([B, C], dim=1).float(), _CELLS - A.shape[1]
         BC, settings = F.pad(BC, (0, spare)) if spare else BC, (sequences.longest, softplus, final)
-        return _scan(u, dt, A, BC, D, dt_bias, state, sequences.bounds, *settings)
+        return _scan(u, dt, A, BC, D, dt_bias, state, sequences.cu_seqlens, *settings)
 
     D, dt_bias, state = (None if t is None else t.float() for t in (D, dt_bias, state))
     return over_state_slices(scan, D, _CELLS, A.float(), B, C, state)
@@ -49,9 +49,9 @@ def _segment_length(u: Tensor, longest: int) -> int:
 class _Scan(SegmentedScan):
     def __init__(
         self, u: Tensor, dt: Tensor, A: Tensor, BC: Tensor, D: Tensor | None,
-        dt_bias: Tensor | None, bounds: Tensor, longest: int, softplus: bool,
+        dt_bias: Tensor | None, cu_seqlens: Tensor, longest: int, softplus: bool,
     ) -> None:  # fmt: skip
-        super().__init__(u, A, A.shape, bounds, _segment_length(u, longest))
+        super().__init__(u, A, A.shape, cu_seqlens, _segment_length(u, longest))
         self.dt, self.width, self.tiles = token_rows(dt), len(A), tile_count(len(A), LANES.value)
         self.inputs = (
             self.x,
@@ -60,7 +60,7 @@ class _Scan(SegmentedScan):
             self.A,
             dense(D),
             dense(dt_bias),
-            self.bounds,
+            self.cu_seqlens,
         )
         self.constants = {
             "U_STRIDE": self.x.stride(0), "DT_STRIDE": self.dt.stride(0), "WIDTH": self.width,
@@ -80,7 +80,7 @@ class _Scan(SegmentedScan):
         )  # fmt: skip
 
     def record(self, initial: Tensor | None, dy: Tensor, summary: Summary | None) -> Tensor:
-        spans = chunk_capacity(len(dy), self.bounds, _RECORD)
+        spans = chunk_capacity(len(dy), self.cu_seqlens, _RECORD)
         dtype = torch.bfloat16 if dy.dtype == torch.bfloat16 else torch.float32  # fp16 overflows
         records = self.A.new_empty(spans, self.width * _CELLS, dtype=dtype)
         if summary is None:
@@ -119,23 +119,23 @@ def _backward_shapes(
 @operator("selective_scan_backward", _backward_shapes)
 def _backward(
     u: Tensor, dt: Tensor, A: Tensor, BC: Tensor, D: Tensor | None, dt_bias: Tensor | None,
-    state: Tensor | None, bounds: Tensor, longest: int, softplus: bool, final: bool,
+    state: Tensor | None, cu_seqlens: Tensor, longest: int, softplus: bool, final: bool,
     entering: Tensor, dy: Tensor, dfinal: Tensor | None, dentering: Tensor | None,
 ) -> list[Tensor]:  # fmt: skip
-    scan = _Scan(u, dt, A, BC, D, dt_bias, bounds, longest, softplus)
+    scan = _Scan(u, dt, A, BC, D, dt_bias, cu_seqlens, longest, softplus)
     return scan.backward(state, entering, dy, dfinal if final else None)
 
 
 def _forward_shapes(
     u: Tensor, dt: Tensor, A: Tensor, BC: Tensor, D: Tensor | None, dt_bias: Tensor | None,
-    state: Tensor | None, bounds: Tensor, longest: int, softplus: bool, final: bool,
+    state: Tensor | None, cu_seqlens: Tensor, longest: int, softplus: bool, final: bool,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    return forward_shapes(u, A.shape, bounds, _segment_length(u, longest), final)
+    return forward_shapes(u, A.shape, cu_seqlens, _segment_length(u, longest), final)
 
 
 @operator("selective_scan", _forward_shapes, backward=_backward, saves=inputs_and_entering)
 def _scan(
     u: Tensor, dt: Tensor, A: Tensor, BC: Tensor, D: Tensor | None, dt_bias: Tensor | None,
-    state: Tensor | None, bounds: Tensor, longest: int, softplus: bool, final: bool,
+    state: Tensor | None, cu_seqlens: Tensor, longest: int, softplus: bool, final: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    return _Scan(u, dt, A, BC, D, dt_bias, bounds, longest, softplus).forward(state, final)
+    return _Scan(u, dt, A, BC, D, dt_bias, cu_seqlens, longest, softplus).forward(state, final)

@@ -74,7 +74,7 @@ def _spread(row):
 
 @triton.jit
 def walk(
-    u, dt, BC, A, D, dt_bias, bounds, initial, y, final, records, decays, dy, dinitial,
+    u, dt, BC, A, D, dt_bias, cu_seqlens, initial, y, final, records, decays, dy, dinitial,
     U_STRIDE: tl.constexpr, DT_STRIDE: tl.constexpr, DY_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr, N: tl.constexpr, CELLS: tl.constexpr, SPAN: tl.constexpr,
     SOFTPLUS: tl.constexpr, RECORD: tl.constexpr,
@@ -86,7 +86,7 @@ def walk(
     """
     tiles: tl.constexpr = (WIDTH + LANES - 1) // LANES
     sequence = tl.program_id(0) // tiles
-    start, end = tl.load(bounds + sequence), tl.load(bounds + sequence + 1)
+    start, end = tl.load(cu_seqlens + sequence), tl.load(cu_seqlens + sequence + 1)
     d, inside, cell, in_state, recorded = _layout(tl.program_id(0) % tiles, WIDTH, N, CELLS)
     own = sequence.to(tl.int64) * (WIDTH * N)
     BC += tl.arange(0, 2 * CELLS)
@@ -172,7 +172,7 @@ def _afresh(value, first, start):
 
 @triton.jit
 def walk_back(
-    u, dt, BC, A, D, dt_bias, bounds, records, dy, dfinal, du, ddt, dBC, dA, dvectors, dinitial,
+    u, dt, BC, A, D, dt_bias, cu_seqlens, records, dy, dfinal, du, ddt, dBC, dA, dvectors, dinitial,
     U_STRIDE: tl.constexpr, DT_STRIDE: tl.constexpr, DY_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr, N: tl.constexpr, CELLS: tl.constexpr, SPAN: tl.constexpr,
     SOFTPLUS: tl.constexpr,
@@ -185,7 +185,7 @@ def walk_back(
     OPERAND: tl.constexpr = records.dtype.element_ty
     tiles: tl.constexpr = (WIDTH + LANES - 1) // LANES
     sequence, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    start, end = tl.load(bounds + sequence), tl.load(bounds + sequence + 1)
+    start, end = tl.load(cu_seqlens + sequence), tl.load(cu_seqlens + sequence + 1)
     d, inside, cell, in_state, recorded = _layout(tile, WIDTH, N, CELLS)
     own = sequence.to(tl.int64) * (WIDTH * N)
     BC += tl.arange(0, 2 * CELLS)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from longreach.ops.backend import pick, precise
+from longreach.ops.backend import pick, upcast
 from longreach.ops.scans.ssd.chunked import chunked_ssd
 from longreach.ops.scans.ssd.reference import reference_ssd
 from longreach.state.step import Sequences
@@ -33,7 +33,7 @@ def packed_ssd(
 
         return triton_ssd(x, dt, A, B, C, D, state, sequences, softplus, final)
     with torch.autocast(x.device.type, enabled=False):
-        wide = precise(x)
+        wide = upcast(x)
         dt, A, B, C = (tensor.to(wide.dtype) for tensor in (dt, A, B, C))
         D = None if D is None else D.to(wide.dtype)
         shape = sequences.count, *x.shape[1:], B.shape[-1]
@@ -41,7 +41,7 @@ def packed_ssd(
         if backend == "portable" and wide.is_cpu and wide.dtype == torch.float32:
             from longreach.ops.scans.cpu import cpu_scan
 
-            y, state = cpu_scan(wide, dt, A, B, C, D, None, state, sequences.bounds, softplus)
+            y, state = cpu_scan(wide, dt, A, B, C, D, None, state, sequences.cu_seqlens, softplus)
             return y.to(x.dtype), state
         scan = reference_ssd if backend == "reference" else chunked_ssd
         y, state = scan(wide, F.softplus(dt) if softplus else dt, A, B, C, state, sequences)

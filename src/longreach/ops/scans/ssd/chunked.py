@@ -20,11 +20,11 @@ def chunked_ssd(
     if tokens == 0:
         return x, state
     size = min(sequences.longest, 64 if head_dim * state_dim >= 4096 else 32)
-    counts = (sequences.bounds.diff() + size - 1) // size
+    counts = (sequences.cu_seqlens.diff() + size - 1) // size
     chunks = Sequences.of_lengths(counts.tolist(), x.device)
-    count = int(chunks.bounds[-1])
+    count = int(chunks.cu_seqlens[-1])
     owner, offset = sequences.locate(tokens)
-    place = None if count * size == tokens else chunks.bounds[owner] * size + offset
+    place = None if count * size == tokens else chunks.cu_seqlens[owner] * size + offset
 
     def chunked(t: Tensor) -> Tensor:
         """(T, groups × k, ...) as (chunks, groups, size, k, ...)."""

@@ -48,7 +48,7 @@ def triton_ssd(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     def scan(D: Tensor | None, B: Tensor, C: Tensor, state: Tensor | None) -> Sequence[Tensor]:
         settings = (sequences.longest, softplus, final)
-        return _scan(x, dt, A.float(), B, C, D, state, sequences.bounds, *settings)
+        return _scan(x, dt, A.float(), B, C, D, state, sequences.cu_seqlens, *settings)
 
     D, state = (None if tensor is None else tensor.float() for tensor in (D, state))
     return over_state_slices(scan, D, _WIDEST_STATE, B.to(x.dtype), C.to(x.dtype), state)
@@ -62,26 +62,26 @@ def _segment_length(x: Tensor, longest: int) -> int:
 class _Scan(SegmentedScan):
     def __init__(
         self, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None,
-        bounds: Tensor, longest: int, softplus: bool,
+        cu_seqlens: Tensor, longest: int, softplus: bool,
     ) -> None:  # fmt: skip
         (tokens, H, P), (G, N) = x.shape, B.shape[1:]
-        super().__init__(x, A, (H, P, N), bounds, _segment_length(x, longest))
+        super().__init__(x, A, (H, P, N), cu_seqlens, _segment_length(x, longest))
         self.dt, self.B, self.C, self.D = dt.contiguous(), token_rows(B), token_rows(C), dense(D)
         Q, self.operand, precision = _ARITHMETIC[x.dtype]
-        self.chunks = chunk_capacity(tokens, self.bounds, Q)
+        self.chunks = chunk_capacity(tokens, self.cu_seqlens, Q)
         self.constants: dict[str, Any] = {
             "H": H, "G": G, "P": P, "N": N, "Q": Q, "PRECISION": precision,
             "OPERAND": tl.bfloat16 if self.operand == torch.bfloat16 else tl.float32,
         }  # fmt: skip
         self.step_grid = (self.chunks, tile_count(H, _HEADS_PER_STEP_TILE))
         self.step_constants = {"H": H, "Q": Q, "HEADS": _HEADS_PER_STEP_TILE, "SOFTPLUS": softplus}
-        self.spans = bounds.new_empty(self.chunks, 2)
+        self.spans = cu_seqlens.new_empty(self.chunks, 2)
         self.dts = A.new_empty(self.chunks, H, Q)
         # In fp32, differences of an fp32 running sum would be the largest error.
         self.logs = torch.empty_like(self.dts, dtype=torch.float64 if x.itemsize == 4 else None)
         launch(
             prepare_steps, self.step_grid,
-            self.dt, self.A, self.bounds, self.count, self.spans, self.dts, self.logs,
+            self.dt, self.A, self.cu_seqlens, self.count, self.spans, self.dts, self.logs,
             **self.step_constants,
         )  # fmt: skip
 
@@ -103,7 +103,7 @@ class _Scan(SegmentedScan):
         launch(
             walk, (self.count * H * tile_count(P, tile),),
             queries, keys, values, self.dts, self.logs, None if outputs is None else self.D,
-            self.bounds, dense(initial),
+            self.cu_seqlens, dense(initial),
             outputs, final, records, decays, queries.stride(0), keys.stride(0), values.stride(0),
             TILE_P=tile, TILE_N=padded(N), REVERSE=reverse, **self.constants,
             num_stages=self._stages(3 if outputs is None else 2 if reverse else 1),
@@ -173,24 +173,24 @@ def _backward_shapes(
 @operator("ssd_backward", _backward_shapes)
 def _backward(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
-    bounds: Tensor, longest: int, softplus: bool, final: bool,
+    cu_seqlens: Tensor, longest: int, softplus: bool, final: bool,
     entering: Tensor, dy: Tensor, dfinal: Tensor | None, dentering: Tensor | None,
 ) -> list[Tensor]:  # fmt: skip
-    scan = _Scan(x, dt, A, B, C, D, bounds, longest, softplus)
+    scan = _Scan(x, dt, A, B, C, D, cu_seqlens, longest, softplus)
     return scan.backward(state, entering, dy, dfinal if final else None)
 
 
 def _forward_shapes(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
-    bounds: Tensor, longest: int, softplus: bool, final: bool,
+    cu_seqlens: Tensor, longest: int, softplus: bool, final: bool,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     state_shape = (*x.shape[1:], B.shape[-1])
-    return forward_shapes(x, state_shape, bounds, _segment_length(x, longest), final)
+    return forward_shapes(x, state_shape, cu_seqlens, _segment_length(x, longest), final)
 
 
 @operator("ssd", _forward_shapes, backward=_backward, saves=inputs_and_entering)
 def _scan(
     x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, state: Tensor | None,
-    bounds: Tensor, longest: int, softplus: bool, final: bool,
+    cu_seqlens: Tensor, longest: int, softplus: bool, final: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    return _Scan(x, dt, A, B, C, D, bounds, longest, softplus).forward(state, final)
+    return _Scan(x, dt, A, B, C, D, cu_seqlens, longest, softplus).forward(state, final)

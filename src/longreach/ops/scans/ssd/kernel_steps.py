@@ -16,12 +16,12 @@ LEAST_LOG_DECAY = tl.constexpr(-64.0)
 
 @triton.jit(do_not_specialize=["count"])
 def prepare_steps(
-    raw, A, bounds, count, spans, dts, logs,
+    raw, A, cu_seqlens, count, spans, dts, logs,
     H: tl.constexpr, Q: tl.constexpr, HEADS: tl.constexpr, SOFTPLUS: tl.constexpr,
 ):  # fmt: skip
     """Also writes each chunk's first token and length to `spans`."""
     chunk = tl.program_id(0)
-    _, _, end, first = find_chunk(bounds, count, chunk, Q)
+    _, _, end, first = find_chunk(cu_seqlens, count, chunk, Q)
     tl.store(spans + 2 * chunk, first)
     tl.store(spans + 2 * chunk + 1, tl.minimum(end - first, Q))
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]

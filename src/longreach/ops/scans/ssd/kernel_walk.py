@@ -31,7 +31,7 @@ def decay(log):
 
 @triton.jit
 def walk(
-    queries, keys, values, dts, logs, D, bounds, initial, outputs, final, records, decays,
+    queries, keys, values, dts, logs, D, cu_seqlens, initial, outputs, final, records, decays,
     QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr,
     H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
     Q: tl.constexpr, TILE_P: tl.constexpr, TILE_N: tl.constexpr,
@@ -42,7 +42,7 @@ def walk(
     tiles: tl.constexpr = (P + TILE_P - 1) // TILE_P
     sequence = tl.program_id(0) // (H * tiles)
     head = tl.program_id(0) // tiles % H
-    start, end = tl.load(bounds + sequence), tl.load(bounds + sequence + 1)
+    start, end = tl.load(cu_seqlens + sequence), tl.load(cu_seqlens + sequence + 1)
     i = tl.arange(0, Q)
     p = tl.program_id(0) % tiles * TILE_P + tl.arange(0, TILE_P)
     n = tl.arange(0, TILE_N)

@@ -1,8 +1,8 @@
 """Forgets activations that one cheap kernel can make again.
 
 The outputs of norms, gates and low-rank products are up to a third of what a backward pass holds,
-and each follows from tensors that are held anyway. Inside `replaying()`, autograd keeps the recipe
-instead.
+and each follows from tensors that are held anyway. Inside `recomputing()`, autograd keeps the
+recipe instead.
 """
 
 from collections.abc import Callable
@@ -29,14 +29,14 @@ class _Recipe:
         return self._made.as_strided(shape, strides, offset)
 
 
-def replayable(output: Tensor, recipe: Callable[[], Tensor]) -> Tensor:
+def recomputable(output: Tensor, recipe: Callable[[], Tensor]) -> Tensor:
     """Note that `recipe` makes the new tensor `output` again, bit for bit."""
     if not torch.compiler.is_compiling() and output.requires_grad:
         setattr(output, _RECIPE, _Recipe(recipe))
     return output
 
 
-def replaying() -> AbstractContextManager[None]:
+def recomputing() -> AbstractContextManager[None]:
     """Wraps a forward pass, which must not write to a saved tensor or to a recipe's inputs."""
     return torch.autograd.graph.saved_tensors_hooks(_pack, lambda unpack: unpack())
 
