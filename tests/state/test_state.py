@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from torch.optim.optimizer import _global_optimizer_post_hooks
 
 import longreach
 from longreach import LongreachError
@@ -74,6 +75,40 @@ def test_a_training_step_outdates_a_state_unless_it_is_empty(fused, tmp_path):
     with pytest.raises(LongreachError, match="have changed"):
         state.save(tmp_path / "state")
     assert_close(model(IDS, empty), model(IDS), "an empty state")
+
+
+def test_weights_written_through_data_get_a_state_that_opens(tmp_path):
+    model = micro_model("mamba2")
+    before = started(model)
+    before.save(tmp_path / "before")
+    model.network.embedding.weight.data[3, 5] += 1
+    started(model).save(tmp_path / "after")
+    model.save(tmp_path / "model")
+    saved = longreach.load(tmp_path / "model")
+    assert saved.load_state(tmp_path / "after").lengths == [72, 4]
+    with pytest.raises(LongreachError, match="other weights"):
+        model.load_state(tmp_path / "before")
+    model.network.norm.weight.data *= 2
+    with pytest.raises(LongreachError, match="other weights"):
+        model(IDS, before)
+
+
+def test_a_state_installs_no_hook_on_the_optimisers_of_its_process():
+    micro_model("mamba2").new_state()
+    assert not _global_optimizer_post_hooks
+
+
+def test_each_layers_state_has_its_name_and_is_a_copy():
+    model = micro_model("samba-yoco")
+    state = started(model)
+    layers = state.layers(row=1)
+    assert [set(layer) for layer in layers] == [set(held) for held in model.spec.storage()]
+    assert [len(layer["keys"]) for layer in layers if "keys" in layer][-1] == 4
+    alone = model.new_state()
+    model(IDS[1:, :4], alone)
+    assert_close(layers[0]["ssm"], alone.layers()[0]["ssm"], "the first layer's state")
+    layers[0]["ssm"].zero_()
+    assert state.layers(1)[0]["ssm"].any()
 
 
 def test_a_state_that_an_interrupted_call_left_half_advanced_is_refused(tmp_path):

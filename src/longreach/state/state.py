@@ -1,18 +1,30 @@
-"""A batch of sequences with a cache of their own."""
+"""A batch of sequences with a cache of their own, and its file.
 
-from collections.abc import Iterator, Sequence
+The file is safetensors with what each sequence has committed, and no page layout.
+"""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 import torch
+from pydantic import Field, NonNegativeInt
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
 
 from longreach.errors import LongreachError
 from longreach.spec.layer import Page
 from longreach.spec.model import ModelSpec
+from longreach.spec.schema import Record
 from longreach.state.cache import Cache
-from longreach.state.file import Header, read_state, write_state
 from longreach.state.step import Step
 from longreach.state.weights import Weights, digest
+
+_KEY = "longreach.state"
 
 
 class State:
@@ -46,6 +58,15 @@ class State:
         spec, itemsize = self.cache.spec, self.cache.dtype.itemsize
         return sum(spec.state_bytes(length, itemsize) for length in self.lengths)
 
+    def layers(self, row: int = 0) -> list[dict[str, Tensor]]:
+        """Copies of what each block holds for one sequence, by the names in its spec's storage."""
+        state = self.select([row])
+        layers: list[dict[str, Tensor]] = [{} for _ in state.cache.storage]
+        for path, tensor in state.cache.read(state.sequences[0]).items():
+            index, name = path.split(".", 1)
+            layers[int(index)][name] = tensor
+        return layers
+
     def fork(self) -> "State":
         """A copy that advances on its own."""
         return self.select(range(self.batch_size))
@@ -74,20 +95,20 @@ class State:
             for row, sequence in enumerate(self.sequences)
             for name, tensor in self.cache.read(sequence).items()
         }
-        header = Header(
+        header = _Header(
             spec=self.cache.spec,
             dtype=str(self.cache.dtype),
             weights=weights,
             contents=digest(tensors),
             lengths=tuple(self.lengths),
         )
-        write_state(Path(path).expanduser(), header, tensors)
+        _write(Path(path).expanduser(), header, tensors)
 
     @classmethod
     def load(
         cls, path: Path, spec: ModelSpec, dtype: torch.dtype, device: torch.device, weights: Weights
     ) -> "State":
-        header, tensors = read_state(path)
+        header, tensors = _read(path)
         if header.spec != spec:
             raise LongreachError(f"{path} is the state of another architecture")
         if header.dtype != str(dtype):
@@ -148,3 +169,43 @@ class State:
         short = sum(map(cache.pages_needed, self.sequences, tokens)) - len(cache.free_pages)
         if short > 0:
             cache.grow(max(short, cache.page_count // 2))
+
+
+class _Header(Record):
+    """`weights` is the digest of the model's tensors, and `contents` that of the file's."""
+
+    version: Literal[1] = 1
+    spec: ModelSpec
+    dtype: str
+    weights: str
+    contents: str
+    lengths: tuple[NonNegativeInt, ...] = Field(min_length=1)
+
+
+def _write(path: Path, header: _Header, tensors: Mapping[str, Tensor]) -> None:
+    """Replaces `path` only once the new file is whole."""
+    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            save_file(dict(tensors), partial, {_KEY: header.model_dump_json()})
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except (OSError, SafetensorError) as error:
+        raise LongreachError(f"cannot write the state to {path}: {error}") from None
+
+
+def _read(path: Path) -> tuple[_Header, dict[str, Tensor]]:
+    try:
+        with safe_open(path, "pt") as file:
+            fields = json.loads((file.metadata() or {}).get(_KEY, "null"))
+            if not isinstance(fields, dict):
+                raise LongreachError("it is not a saved state")
+            header = _Header.parse(fields)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if digest(tensors) != header.contents:
+            raise LongreachError("it is damaged: its checksum does not match")
+    except (OSError, SafetensorError, ValueError) as error:
+        raise LongreachError(f"cannot read the state in {path}: {error}") from None
+    return header, tensors

@@ -2,56 +2,54 @@
 
 import hashlib
 from collections.abc import Mapping
-from functools import cache
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+_SAMPLES = 64
 
 
 class Weights:
     """Named tensors as they were when this was made. Their bytes are read only on demand."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        _count_fused_steps()
         self._tensors = dict(tensors)
         self._stamp = _stamp(tensors)
-        self._digest: str | None = None
 
     def are(self, tensors: Mapping[str, Tensor]) -> bool:
         """Whether these are the very tensors, not written to since."""
         return _stamp(tensors) == self._stamp
 
     def equal(self, current: "Weights") -> bool:
-        return self._stamp == current._stamp or self.digest() == current.digest()
+        if self._stamp == current._stamp:
+            return True
+        own = self.digest()
+        return own is not None and own == current.digest()
 
     def digest(self) -> str | None:
-        """A hash of every name and value; None if the tensors changed before it was taken."""
-        if self._digest is None and self.are(self._tensors):
-            self._digest = digest(self._tensors)
-        return self._digest
+        """A hash of every name and value; None if the tensors have changed."""
+        return digest(self._tensors) if self.are(self._tensors) else None
 
 
 def digest(tensors: Mapping[str, Tensor]) -> str:
     hasher = hashlib.sha256()
     for name in sorted(tensors):
         hasher.update(name.encode())
-        hasher.update(tensors[name].detach().flatten().cpu().view(torch.uint8).numpy().data)
+        hasher.update(_bytes(tensors[name]))
     return hasher.hexdigest()
 
 
-def _stamp(tensors: Mapping[str, Tensor]) -> list[tuple[int, int]]:
-    return [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors.values()]
+@torch.no_grad()
+def _stamp(tensors: Mapping[str, Tensor]) -> object:
+    """Each tensor's address and version, and a sample of its values.
+
+    Fused optimisers and writes through `.data` keep the version, but show in the sample.
+    """
+    held = tensors.values()
+    sample = torch.cat([t.flatten()[:: t.numel() // _SAMPLES | 1] for t in held])
+    versions = [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in held]
+    return versions, None if sample.is_meta else bytes(_bytes(sample))
 
 
-@cache
-def _count_fused_steps() -> None:
-    """Make fused optimisers raise the version of the weights that they write, as the others do."""
-
-    def count(optimizer: Optimizer, *_: object) -> None:
-        for group in optimizer.param_groups:
-            if group.get("fused"):
-                written = [weight for weight in group["params"] if weight.grad is not None]
-                torch.autograd.graph.increment_version(written)
-
-    register_optimizer_step_post_hook(count)
+def _bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().flatten().cpu().view(torch.uint8).numpy().data
