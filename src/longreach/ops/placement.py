@@ -33,8 +33,17 @@ def resolve_device(name: str | torch.device) -> torch.device:
 def resolve_dtype(name: str | torch.dtype, device: torch.device) -> torch.dtype:
     """A floating-point type; `auto` is bfloat16 on a GPU and float32 on a CPU."""
     if name == "auto":
-        return torch.bfloat16 if device.type == "cuda" else torch.float32
+        return runnable(torch.bfloat16, device)
     text = str(name).removeprefix("torch.")
     if text not in _DTYPES:
         raise unknown("dtype", text, ["auto", *_DTYPES])
     return _DTYPES[text]
+
+
+def runnable(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The type in which `device` runs weights of `dtype` by default: a CPU in at least float32, and
+    a card without bfloat16, such as a T4 or a V100, in float16."""
+    if device.type != "cuda":
+        return torch.promote_types(dtype, torch.float32)
+    lacking = dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) < (8, 0)
+    return torch.float16 if lacking else dtype
