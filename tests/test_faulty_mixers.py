@@ -62,6 +62,10 @@ class RunningSumMixer(Layer):
                 return context.attend(x[:, None], x[:, None], x[:, None])[:, 0]
             case "always fp32":
                 x = x.float()
+            case "NaN gradient":
+                x = torch.where(x > 0, x.sqrt(), 0)
+            case "reads a weight":
+                return context.recur(Sum(None), "sum", x) @ self.out_proj.weight.T
         y = self.out_proj(context.recur(Sum(self.fault), "sum", x))
         return y[:, :1] if self.fault == "output's shape" else y
 
@@ -84,6 +88,7 @@ def test_without_a_fault_the_mixer_passes():
         ("empty sequence", AssertionError, "partial keep equals feeding the prefix"),
         ("output's shape", AssertionError, r"RunningSumMixer.forward returned \(1, 1\)"),
         ("always fp32", RuntimeError, "everything matches float64"),
+        ("NaN gradient", AssertionError, "the gradient of .* holds NaN"),
         ("count", LongreachError, "has 64 parameters at width 8, but .* gives 72"),
         ("slot's name", LongreachError, "uses the storage 'sum', but .* declares 'total'"),
         ("state's shape", LongreachError, r"states of shape \(2, 1, 8\), but .* \(2, 8\)"),

@@ -6,13 +6,17 @@ weights and compares two of those paths, or one path with the float64 references
 
 from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from longreach.api import Model
+from longreach.errors import LongreachError
 from longreach.layers import Context, Layer
-from longreach.layers.ranked import pin_choices
+from longreach.layers.experts import Experts
+from longreach.layers.linear import is_plain
 from longreach.ops.backend import forced
 from longreach.spec.model import ModelSpec
 from longreach.state import Sequences, State, Step
@@ -25,6 +29,8 @@ _TOLERANCE = 1e-4
 
 def check_contract(spec: ModelSpec, device: str | torch.device = "cpu") -> None:
     """Raise `AssertionError`, naming the broken promise, unless `spec` keeps them all in fp32."""
+    if not __debug__:
+        raise LongreachError("check_contract works by assertions; run Python without -O")
     model = random_model(spec).to(device)
     pin_choices(model, _TOLERANCE)
     for module in model.modules():
@@ -56,6 +62,7 @@ def assert_close(
     """Equal within `tolerance`, relative to the norm of `expected`."""
     assert actual.shape == expected.shape, f"{what}: shape {actual.shape}, not {expected.shape}"
     actual, expected = (t.detach().cpu().double() for t in (actual, expected))
+    assert actual.isfinite().all() and expected.isfinite().all(), f"{what}: holds NaN or infinity"
     error, size = (actual - expected).norm(), expected.norm()
     assert error <= tolerance * size + 1e-30, f"{what}: relative error {error / size:.2e}"
 
@@ -67,6 +74,35 @@ def committed(state: State) -> dict[str, Tensor]:
         for row, sequence in enumerate(state.sequences)
         for name, tensor in state.cache.read(sequence).items()
     }
+
+
+def pin_choices(model: nn.Module, tolerance: float) -> None:
+    """From now on, experts' scores within `tolerance` of a token's earlier ones take those values.
+
+    Picking the k best is discontinuous. In about one pick of 100,000 the last winner and the first
+    loser differ by less than fp32's rounding, and two correct paths would choose differently.
+    """
+    for layer in model.modules():
+        if isinstance(layer, Experts):
+            vars(layer)["scores"] = partial(_pinning(tolerance), layer)
+
+
+def _pinning(tolerance: float) -> Callable[[Experts, Tensor], Tensor]:
+    seen: list[Tensor] = []  # Copies of the model share this.
+
+    def pinned(layer: Experts, x: Tensor) -> Tensor:
+        scores = type(layer).scores(layer, x)
+        rows = scores.detach().flatten(1).cpu().double()
+        if seen:
+            earlier = torch.cat(seen)
+            distance, nearest = torch.cdist(rows, earlier).min(1)
+            same = distance <= tolerance * rows.norm(dim=1)
+            rows = earlier[nearest].where(same[:, None], rows)
+        if len(rows):
+            seen.append(rows)
+        return rows.to(scores).view(scores.shape) + (scores - scores.detach())
+
+    return pinned
 
 
 def _check_update(layer: Layer, inputs: tuple[Tensor, Context], update: Tensor) -> None:
@@ -217,8 +253,48 @@ def everything_matches_float64(model: Model) -> None:
     names = dict(model.named_parameters())
     for name, actual, expected in zip(names, gradients, exact_gradients, strict=True):
         # A gradient that is zero but for rounding, such as a key bias's, has no relative error.
-        if expected.norm() > 1e-9:
+        if not (expected.norm() <= 1e-9 and actual.isfinite().all()):
             assert_close(actual, expected, f"the gradient of {name} against float64", 1e-3)
+
+
+class _Adapted(nn.Module):
+    """The same map in two parts, as after LoRA. As with peft's wrappers, `weight` is one part."""
+
+    def __init__(self, whole: nn.Linear, generator: torch.Generator) -> None:
+        super().__init__()
+        change = torch.randn(whole.weight.shape, generator=generator) * whole.in_features**-0.5
+        self.base, self.change = deepcopy(whole), nn.Parameter(change.to(whole.weight))
+        self.base.weight.data -= self.change
+
+    def __getattr__(self, name: str) -> Any:
+        own = name in ("base", "change")
+        return super().__getattr__(name) if own else getattr(self.base, name)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + x @ self.change.T
+
+
+def wrapped_projections_act_on_every_path(model: Model) -> None:
+    adapted, generator = deepcopy(model), torch.Generator().manual_seed(0)
+    wrappers = {
+        name: _Adapted(module, generator)
+        for name, module in adapted.named_modules(remove_duplicate=False)
+        if isinstance(module, nn.Linear) and is_plain(module)
+    }
+    for name, wrapper in wrappers.items():
+        adapted.set_submodule(name, wrapper)
+    start, size = _blocks(model, 5), model.spec.block_size
+    ids = _ids(model, 2, start + 2 * size)
+    expected, logits = model(ids), adapted(ids)
+    logits.sum().backward()
+    for name, wrapper in wrappers.items():
+        bypassed = wrapper.change.grad is None and wrapper.base.weight.grad is not None
+        assert not bypassed, f"{name} is never called, so an adapter would not act on its weight"
+    assert_close(logits, expected, "one pass with every projection wrapped")
+    state = adapted.new_state(2)
+    cached = [adapted(ids[:, :start], state, last=1)]
+    cached += [adapted(piece, state) for piece in ids[:, start:].split(size, dim=1)]
+    assert_close(torch.cat(cached, 1), expected[:, start - 1 :], "cached, every projection wrapped")
 
 
 # Simpler promises come first, so that the first failure is the most telling.

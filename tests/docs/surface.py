@@ -42,7 +42,7 @@ MEMBERS = {
     "longreach:ModelSpec": "parse replace depth mask_token_id parameter_count flops_per_token "
     "state_bytes",
     "longreach:Sampling": "parse replace",
-    "longreach:State": "batch_size lengths nbytes fork select save",
+    "longreach:State": "batch_size lengths nbytes layers fork select save",
     "longreach.engine:Engine": "submit step drain cancel busy max_context warm_up statistics",
     "longreach.engine:Completion": "text token_ids finish logprobs prompt_logprobs cached_tokens",
     "longreach.engine:Event": None,

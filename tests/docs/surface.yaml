@@ -28,11 +28,12 @@ python:
   longreach.evals.harness: [HarnessModel]
   longreach.evals.harness.HarnessModel: [pretrained, '*', source=None, batch_size=16, max_length=None,
     truncation='left', samples=32, seed=0, device='auto', dtype='auto']
-  Model: [tokenizer, spec, device, dtype, new_state, load_state, forward, generate, complete,
-    events, sampling, engine, likelihoods, parameter_groups, save]
+  Model: [tokenizer, spec, device, dtype, new_state, load_state, forward, hidden_states, generate,
+    complete, events, sampling, engine, likelihoods, parameter_groups, save]
   Model.new_state: [batch_size=1]
   Model.load_state: [path]
   Model.forward: [ids, state=None, keep=None, '*', mask=None, cu_seqlens=None, last=None]
+  Model.hidden_states: [ids, '*', mask=None, cu_seqlens=None]
   Model.generate: [prompt, '*', stream=False, state=None, draft=None, '**settings']
   Model.complete: [prompts, sampling, '**options']
   Model.events: [prompts, sampling, '*', state=None, draft=None, watch=False, '**options']
@@ -50,7 +51,8 @@ python:
   Sampling: [parse, replace]
   Sampling.parse: [data]
   Sampling.replace: ['**changes']
-  State: [batch_size, lengths, nbytes, fork, select, save]
+  State: [batch_size, lengths, nbytes, layers, fork, select, save]
+  State.layers: [row=0]
   State.fork: []
   State.select: [rows]
   State.save: [path]
@@ -149,9 +151,10 @@ commands:
     --learning-rate, --seeds, --plot, --device, --json]
 keys:
   architecture: [version=1, name=custom, vocab_size, width, blocks.mixer.kind, blocks.ffn.kind,
-    norm=rms, norm_eps=1e-05, tie_embeddings=True, learned_residual=False, objective=ar, block_size=1,
-    parameterization.kind=sp, parameterization.base_width=256, parameterization.base_depth=8,
-    parameterization.base_learning_rate, parameterization.deviation, parameterization.untied_deviation]
+    norm=rms, norm_eps=1e-05, tie_embeddings=True, learned_residual=False, embedding_multiplier=1.0,
+    residual_multiplier=1.0, logit_multiplier=1.0, objective=ar, block_size=1, parameterization.kind=sp,
+    parameterization.base_width=256, parameterization.base_depth=8, parameterization.base_learning_rate,
+    parameterization.deviation, parameterization.untied_deviation]
   run config: [arch, size, depth, objective, model, init, tokenizer, seed=0, steps, data.field,
     data.encoding, data.path=python-docs, data.validation, data.held_out=0.05, data.max_tokens,
     batch.rows, batch.length, batch.micro_rows, optimizer.learning_rate, optimizer.betas, optimizer.eps=1e-08,
@@ -207,13 +210,14 @@ keys:
     inner, rank, state=16, inner_norms=False]
   mixer mamba2: [kind=mamba2, bidirectional=False, export_memory, conv=4, conv_bias=True, bias=False,
     heads, head_dim=64, state=128, groups=1, norm_per_group=True, dt_min=0.0, dt_max]
+  mixer parallel: [kind=parallel, mixers.kind]
   mixer rotary-ssd: [kind=rotary-ssd, bidirectional=False, export_memory, heads, head_dim, state,
     rope.base=10000.0, rope.fraction=1.0, rope.ntk_factor=1.0, rope.scaling.factor, rope.scaling.kind=linear,
     rope.scaling.context, rope.scaling.slow_turns=1.0, rope.scaling.fast_turns=4.0, rope.scaling.kind=llama3,
     rope.scaling.fast_turns=32.0, rope.scaling.kind=yarn, rope.scaling.rounded=True, rope.scaling.amplitude=1.0,
     rope.scaling.kind=dynamic, conv, skip=False]
   ffn cdmoe: [kind=cdmoe, experts, top_k=8, balance=0.0, heads=4, key_dim=64, hidden, bias=False]
-  ffn mlp: [kind=mlp, hidden, bias=False, export_memory]
+  ffn mlp: [kind=mlp, hidden, activation=swiglu, bias=False, export_memory]
   ffn peer: [kind=peer, experts, top_k=8, balance=0.0, heads=4, key_dim=64]
   ffn routed: [kind=routed, experts, top_k=2, balance=0.0, hidden, shared]
   task mqar: [name=mqar, pairs, vocab_size=256]

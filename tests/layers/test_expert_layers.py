@@ -6,10 +6,9 @@ from torch.nn import functional as F
 
 from longreach.errors import LongreachError
 from longreach.layers import Context
-from longreach.layers.ranked import pin_choices
 from longreach.spec import PEER, CrossDomainExperts, RoutedExperts, preset
 from longreach.state import Sequences, Step
-from longreach.testing import assert_close, check_contract, random_model
+from longreach.testing import assert_close, check_contract, pin_choices, random_model
 from tests.models import micro_spec
 
 TOKENS = 9

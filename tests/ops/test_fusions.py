@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from longreach.objectives import Batch, NextToken, score
-from longreach.ops.cross_entropy import chunked, cross_entropy
+from longreach.ops.cross_entropy import LOGITS_PER_CHUNK, cross_entropy
 from longreach.ops.gate import silu_gate, swiglu
 from longreach.ops.norm import add_norm, rms_norm
 from longreach.ops.recompute import recomputing
@@ -76,7 +76,7 @@ def test_gates(width, dtype, kernel_device):
 @dtypes
 @pytest.mark.parametrize(("rows", "vocabulary"), [(129, 11), (3, 9001)])
 def test_cross_entropy_in_chunks(rows, vocabulary, dtype, backend_device, monkeypatch):
-    monkeypatch.setitem(chunked.LOGITS_PER_CHUNK, backend_device.type, 1)
+    monkeypatch.setitem(LOGITS_PER_CHUNK, backend_device.type, 1)
     targets, weights = torch.randint(vocabulary, (rows,)), torch.rand(rows)
 
     def loss(hidden, head):
@@ -87,7 +87,7 @@ def test_cross_entropy_in_chunks(rows, vocabulary, dtype, backend_device, monkey
     assert_matches_float64(loss, inputs, backend_device, 2 * TOLERANCE[dtype])
 
 
-def test_replayed_activations_are_freed(kernel_device):
+def test_recomputed_activations_are_freed(kernel_device):
     x, weight = (torch.randn(4, 4, device=kernel_device, requires_grad=True) for _ in range(2))
     with recomputing():
         gated = silu_gate(x, x)
@@ -99,7 +99,25 @@ def test_replayed_activations_are_freed(kernel_device):
     torch.testing.assert_close(torch.autograd.grad(loss, weight)[0][:, 0], expected)
 
 
-def test_replaying_changes_no_gradient(kernel_device):
+def test_recomputing_keeps_autograds_check_on_overwritten_tensors():
+    x = torch.randn(4, requires_grad=True)
+    with recomputing():
+        h = x.sigmoid()
+        h *= 3
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        h.sum().backward()
+
+
+def test_an_activation_that_was_overwritten_is_kept_and_not_recomputed(kernel_device):
+    x, weight = (torch.randn(4, 4, device=kernel_device, requires_grad=True) for _ in range(2))
+    with recomputing():
+        gated = silu_gate(x, x)
+        gated *= 3
+        loss = (gated @ weight).sum()
+    torch.testing.assert_close(torch.autograd.grad(loss, weight)[0][:, 0], gated.detach().sum(0))
+
+
+def test_recomputing_changes_no_gradient(kernel_device):
     block = {
         "mixer": {"kind": "mamba2", "heads": 1, "head_dim": 8, "state": 4},
         "ffn": MLP(hidden=8),
@@ -115,7 +133,7 @@ def test_replaying_changes_no_gradient(kernel_device):
 
 
 @pytest.mark.gpu
-def test_replaying_changes_no_gradient_under_autocast():
+def test_recomputing_changes_no_gradient_under_autocast():
     network = micro_model("mamba").cuda().network
     problem = NextToken().pose(Batch([torch.randint(256, (40,))], [0]), network.device)
     weights, gradients = list(network.blocks.parameters()), []

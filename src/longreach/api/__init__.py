@@ -1,6 +1,5 @@
 """The public model, and loading one."""
 
-from longreach.api.loading import load
-from longreach.api.model import Model
+from longreach.api.model import Model, load
 
 __all__ = ["Model", "load"]

@@ -35,6 +35,13 @@ def pack(ids: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None) -> tuple[T
     return ids[mask], Sequences.of_lengths(mask.sum(1).tolist(), ids.device)
 
 
+def unpack(rows: Tensor, shape: torch.Size, mask: Tensor | None) -> Tensor:
+    """A row for each packed token, back in the batch's `shape`, with zeros at its padding."""
+    if mask is None:
+        return rows.unflatten(0, shape)
+    return rows.new_zeros(*shape, rows.shape[-1]).index_put((mask,), rows)
+
+
 def check_vocabulary(tokens: Tensor, size: int) -> None:
     """The check reads the tokens on the host, which tracing and graph capture do not allow."""
     if torch.compiler.is_compiling() or tokens.is_meta:

@@ -1,6 +1,6 @@
 """A network with its tokenizer, for batches of ids and for text."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, overload
@@ -14,6 +14,7 @@ from longreach.checkpoint import write_model
 from longreach.engine import Completion, Engine, Event, Sampling
 from longreach.engine.settings import Options
 from longreach.errors import LongreachError
+from longreach.interop.loading import load_network
 from longreach.network import Network, parameter_groups
 from longreach.objectives import Likelihood, likelihoods
 from longreach.spec.model import ModelSpec
@@ -38,7 +39,6 @@ class Model(nn.Module):
             )
         self.network = spec if isinstance(spec, Network) else Network(spec)
         self.tokenizer = tokenizer or byte_tokenizer(self.spec)
-        self._weights: Weights | None = None
 
     @property
     def spec(self) -> ModelSpec:
@@ -99,9 +99,19 @@ class Model(nn.Module):
             raise LongreachError("keep needs a state")
         if last is not None:
             return logits.unflatten(0, (sequences.count, last))
-        if mask is None:
-            return logits.unflatten(0, ids.shape)
-        return logits.new_zeros(*ids.shape, logits.shape[-1]).index_put((mask,), logits)
+        return inputs.unpack(logits, ids.shape, mask)
+
+    def hidden_states(
+        self, ids: Tensor, *, mask: Tensor | None = None, cu_seqlens: Tensor | None = None
+    ) -> list[Tensor]:
+        """The residual stream after each block, (batch, length, width), in at least fp32."""
+        ids = inputs.as_ids(ids, self.device)
+        mask = None if mask is None else inputs.as_mask(mask, ids)
+        tokens, sequences = inputs.pack(ids, mask, cu_seqlens)
+        inputs.check_vocabulary(tokens, self.spec.vocab_size)
+        with self.network.recording() as streams:
+            self.network(tokens, Step.whole(sequences, len(tokens), self.spec.block_size))
+        return [inputs.unpack(stream, ids.shape, mask) for stream in streams[1:-1]]
 
     @overload
     def generate(self, prompt: str, *, stream: Literal[False] = ..., **settings: Any) -> str: ...
@@ -208,11 +218,7 @@ class Model(nn.Module):
         return draft.network
 
     def _current_weights(self) -> Weights:
-        """The same object until a weight changes, so that its digest is computed once."""
-        tensors = dict(self.network.named_parameters())
-        if self._weights is None or not self._weights.are(tensors):
-            self._weights = Weights(tensors)
-        return self._weights
+        return Weights(dict(self.network.named_parameters()))
 
     def _logits(self, tokens: Tensor, step: Step) -> Tensor:
         return self.network.logits(self.network(tokens, step).hidden)
@@ -244,3 +250,31 @@ class Model(nn.Module):
         wanted = None if last is None else inputs.wanted_counts(last, lengths)
         with state.advancing(lengths, kept, wanted) as step:
             return self._logits(tokens, step)
+
+
+def load(
+    source: str | Path,
+    device: str | torch.device = "cpu",
+    dtype: str | torch.dtype | None = None,
+    *,
+    revision: str | None = None,
+    tokenizer: str | Path | Tokenizer | None = None,
+    config: Mapping[str, Any] | None = None,
+    ntk_factor: float | None = None,
+) -> Model:
+    """The model in a run folder, a saved model's folder or a hub repository.
+
+    `dtype` defaults to the stored type, and on a CPU to at least float32. `revision` is a branch,
+    tag or commit, and may also be written `name@revision`. `tokenizer` replaces the model's own,
+    and `config` some keys of its config.json. `ntk_factor` stretches RoPE's context.
+    """
+    network, chosen = load_network(
+        source,
+        device,
+        dtype,
+        revision=revision,
+        tokenizer=tokenizer,
+        config=config,
+        ntk_factor=ntk_factor,
+    )
+    return Model(network, chosen).eval()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from longreach.bench.timing import cost
 from longreach.layers import Context, build_layer
-from longreach.layers.product_keys import ProductKeyExperts
+from longreach.layers.experts import ProductKeyExperts
 from longreach.ops.expert_gather import mix_experts
 from longreach.ops.expert_gather.reference import reference_mix
 from longreach.ops.product_keys import retrieve

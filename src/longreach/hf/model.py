@@ -106,7 +106,7 @@ class LongreachForCausalLM(PreTrainedModel, GenerationMixin):
         return self.network.embedding
 
     def get_output_embeddings(self) -> nn.Module | None:
-        return self.network.head
+        return None if self.network.spec.tie_embeddings else self.network.head
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> None:
         raise LongreachError("a Longreach model's vocabulary is fixed by its spec")

@@ -3,15 +3,14 @@
 from longreach.layers import (  # noqa: F401 (they register themselves)
     attention,
     cross_attention,
-    cross_domain_experts,
     dynamic_mask,
+    experts,
     gated_memory,
     mamba,
     mamba2,
     mlp,
-    product_keys,
+    parallel,
     rotary_ssd,
-    routed_experts,
 )
 from longreach.layers.base import Layer, build_layer, implements
 from longreach.layers.context import Context

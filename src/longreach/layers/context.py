@@ -20,7 +20,7 @@ class Context:
 
     `storage` holds the mixer's cached tensors if the step has a history, and `declared` is what
     its spec says of them. `rows` is set where only the wanted tokens matter any more
-    (`network.cross_decoder`). `shared` holds exports by name. `reports` takes scalars for the
+    (`network.network`). `shared` holds exports by name. `reports` takes scalars for the
     training metrics; those whose name ends in `_loss` are also added to the loss.
     """
 

@@ -5,7 +5,7 @@ A user may wrap, hook or replace any of them, as LoRA does, so a layer calls its
 express takes its `matrix`.
 """
 
-from typing import TypeGuard
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -39,11 +39,19 @@ class AlignedLinear(Linear):
         return F.linear(input, weight, bias)[..., : self.out_features]
 
 
-_PLAIN = (nn.Linear, Linear, AlignedLinear)
+class TiedHead(nn.Module):
+    """The product with the embedding's table. Not being an `nn.Linear`, it gets no adapter, whose
+    merging would change the embedding too."""
+
+    def forward(self, input: Tensor, weight: Tensor) -> Tensor:
+        return linear(input, weight)
 
 
-def is_plain(module: nn.Module) -> TypeGuard[nn.Linear]:
-    """Whether a call of `module` is the product with its own `weight`, plus `bias`, and no more."""
+_PLAIN = (nn.Linear, Linear, AlignedLinear, TiedHead)
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether a call of `module` is the product with its weight, plus its bias, and no more."""
     hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
     return type(module) in _PLAIN and not hooked and "forward" not in vars(module)
 
@@ -51,5 +59,5 @@ def is_plain(module: nn.Module) -> TypeGuard[nn.Linear]:
 def matrix(module: nn.Module, like: Tensor) -> Tensor:
     """The weight (outputs, inputs) of the map without bias that `module` applies to rows `like`."""
     if is_plain(module):
-        return module.weight
+        return cast(Tensor, module.weight)
     return module(torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)).T.contiguous()

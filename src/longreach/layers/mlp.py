@@ -1,4 +1,10 @@
-"""SwiGLU: out = W_out (SiLU(g) ⊙ u), where (g, u) = W_in x, each (T, hidden)."""
+"""The dense feed-forward layer.
+
+swiglu:  out = W_out (SiLU(g) ⊙ u)      (g, u) = W_in x, each (T, hidden)
+relu2:   out = W_out ReLU(u)²           u = W_in x
+"""
+
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -10,16 +16,24 @@ from longreach.spec.layer import Site
 from longreach.spec.mlp import MLP
 
 
+def squared_relu(u: Tensor) -> Tensor:
+    return u.relu().square()
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"swiglu": swiglu, "relu2": squared_relu}
+
+
 @implements(MLP)
-class SwiGLU(Layer):
+class FeedForward(Layer):
     def __init__(self, spec: MLP, site: Site) -> None:
         super().__init__()
-        self.export_memory = spec.export_memory
-        self.in_proj = Linear(site.width, 2 * spec.hidden, spec.bias)
+        self.hidden, self.export_memory = spec.hidden, spec.export_memory
+        self.activation = ACTIVATIONS[spec.activation]
+        self.in_proj = Linear(site.width, spec.projected_width, spec.bias)
         self.out_proj = Linear(spec.hidden, site.width, spec.bias)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         projected = self.in_proj(x)
         if self.export_memory:
-            context.shared[self.export_memory] = projected.chunk(2, dim=-1)[1]
-        return self.out_proj(swiglu(projected))
+            context.shared[self.export_memory] = projected[:, -self.hidden :]
+        return self.out_proj(self.activation(projected))

@@ -1,18 +1,32 @@
-"""The language model: embedding, blocks, norm, head."""
+"""The language model: embedding, blocks, norm, head; and why it can read a prompt in linear time.
+
+A step has T tokens and wants the logits of R of them. In a prefill R is 1, or 0 for a chunk that
+is not the prompt's last. Let block c be the last that caches anything:
+
+    blocks before c    the self-decoder     all T rows
+    block c            the full attention   keys and values for T rows; all else for R rows
+    blocks after c     the cross-decoder    R rows
+
+A mixer that caches nothing reads only its own token's row and what earlier blocks export: a gated
+memory unit a memory, and cross-attention keys and values. So from block c's output on, an unwanted
+row affects no other and can be dropped. If the self-decoder has only scans and windows, no layer is
+left that costs T × T. In a transformer, c is simply the top block.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
+from longreach.layers.linear import Linear, TiedHead, is_plain
+from longreach.layers.norm import ResidualNorm
 from longreach.network.block import Block, Stream, residual_norm
-from longreach.network.cross_decoder import first_narrowed_block
 from longreach.network.mup import initialize_block, initialize_embedding, initialize_head
 from longreach.ops.backend import upcast
-from longreach.ops.cross_entropy import cross_entropy
-from longreach.ops.linear import linear
+from longreach.ops.cross_entropy import cross_entropy, cross_entropy_through
 from longreach.spec.model import ModelSpec
 from longreach.state.step import Step
 
@@ -35,7 +49,7 @@ def build_parts(spec: ModelSpec) -> Iterator[tuple[str, nn.Module]]:
         yield f"blocks.{site.index}", initialize_block(Block(spec, block, site), spec)
     yield "norm", residual_norm(spec)
     if not spec.tie_embeddings:
-        yield "head", initialize_head(nn.Linear(spec.width, spec.vocab_size, bias=False), spec)
+        yield "head", initialize_head(Linear(spec.width, spec.vocab_size, bias=False), spec)
 
 
 class Network(nn.Module):
@@ -47,10 +61,11 @@ class Network(nn.Module):
         parts = dict(build_parts(spec))
         self.embedding = cast(nn.Embedding, parts["embedding"])
         self.blocks = nn.ModuleList(parts[f"blocks.{index}"] for index in range(spec.depth))
-        self.norm = parts["norm"]
-        self.head = cast(nn.Linear | None, parts.get("head"))
-        self._logit_multiplier = spec.parameterization.width_multiplier(spec.width)
-        self._first_narrowed = first_narrowed_block(spec)
+        self.norm = cast(ResidualNorm, parts["norm"])
+        self.head = TiedHead() if spec.tie_embeddings else parts["head"]
+        by_width = spec.parameterization.width_multiplier(spec.width)
+        self._logit_multiplier = spec.logit_multiplier * by_width
+        self._last_cached = max((c for c, held in enumerate(spec.storage()) if held), default=0)
 
     @property
     def device(self) -> torch.device:
@@ -62,31 +77,57 @@ class Network(nn.Module):
 
     @property
     def head_weight(self) -> Tensor:
-        return (self.head or self.embedding).weight
+        return cast(Tensor, (self.embedding if self.spec.tie_embeddings else self.head).weight)
 
     def forward(self, ids: Tensor, step: Step) -> Output:
-        stream = Stream(upcast(self.embedding(ids)), None, {})
+        embedded = _scaled(upcast(self.embedding(ids)), self.spec.embedding_multiplier)
+        stream = Stream(embedded, None, {})
         reports = defaultdict(list)
         for index, block in enumerate(self.blocks):
-            rows = step.wanted if index >= self._first_narrowed else None
-            cast(Block, block).mixer.prepare(self.embedding.weight, step, rows)
+            rows = step.wanted if index >= self._last_cached else None
+            if (mixer := cast(Block, block).mixer) is not None:
+                mixer.prepare(self.embedding.weight, step, rows)
             storage = step.history.storage[index] if step.history else {}
             stream, reported = block(stream, step, storage, rows)
             for name, value in reported.items():
                 reports[name].append(value)
             if stream.residual.shape[0] == 0:
                 break
-        hidden, _ = self.norm(stream.residual, stream.update)
-        if self._logit_multiplier != 1:
-            hidden = hidden * self._logit_multiplier
+        hidden = _scaled(self.norm(stream.residual, stream.update)[0], self._logit_multiplier)
         return Output(hidden, {name: torch.stack(v).mean(0) for name, v in reports.items()})
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return linear(hidden, self.head_weight)
+        if self.spec.tie_embeddings:
+            return self.head(hidden, self.embedding.weight)
+        return self.head(hidden)
 
     def cross_entropy(
         self, hidden: Tensor, targets: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Σ weights · −log p(targets), and its detached terms. It never holds all logits."""
-        head, size = self.head_weight, self.spec.output_vocab_size
+        size = self.spec.output_vocab_size
+        if not is_plain(self.head):
+            return cross_entropy_through(self.logits, size, hidden, targets, weights)
+        head = self.head_weight
         return cross_entropy(hidden, head if size == len(head) else head[:size], targets, weights)
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Tensor]]:
+        """Collects from a pass the stream before the first block and after each, and its norm."""
+        found: list[Tensor] = []
+
+        def after_block(block: nn.Module, inputs: tuple[Stream], output: tuple[Stream]) -> None:
+            if block is self.blocks[0]:
+                found.append(inputs[0].residual)
+            residual, update, _ = output[0]
+            found.append(residual.add(cast(Tensor, update), alpha=self.norm.multiplier))
+
+        with ExitStack() as hooks:
+            for block in self.blocks:
+                hooks.enter_context(block.register_forward_hook(after_block))
+            hooks.enter_context(self.norm.register_forward_hook(lambda *io: found.append(io[2][0])))
+            yield found
+
+
+def _scaled(x: Tensor, multiplier: float) -> Tensor:
+    return x if multiplier == 1 else x * multiplier

@@ -9,7 +9,7 @@ from longreach.spec.learning_rate import default_learning_rate
 from longreach.spec.lookup import architecture
 from longreach.spec.mamba import Mamba, Mamba2
 from longreach.spec.mlp import MLP
-from longreach.spec.model import BlockSpec, ModelSpec
+from longreach.spec.model import BlockSpec, ModelSpec, Parallel
 from longreach.spec.mup import Parameterization
 from longreach.spec.presets import preset, preset_names
 from longreach.spec.rope import Rope
@@ -30,6 +30,7 @@ __all__ = [
     "MixerSpec",
     "ModelSpec",
     "Page",
+    "Parallel",
     "Parameterization",
     "Rope",
     "RotarySSD",

@@ -1,6 +1,7 @@
 """A whole architecture as data, and the figures that follow from it."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -11,6 +12,7 @@ from longreach.spec.layer import (
     AnyMixer,
     Export,
     LayerSpec,
+    MixerSpec,
     Page,
     Site,
     Slot,
@@ -23,20 +25,79 @@ from longreach.spec.schema import MisplacedError, Place, Record
 Objective = Literal["ar", "diffusion"]
 
 
-class BlockSpec(Record):
-    """A mixer, then optionally a feed-forward layer, each pre-normed and residual."""
+class Parallel(MixerSpec):
+    """Mixers that read one input, and whose outputs are summed."""
 
-    mixer: AnyMixer
+    kind: Literal["parallel"] = "parallel"
+    mixers: tuple[AnyMixer, ...] = Field(min_length=2)
+
+    def check(self, site: Site) -> None:
+        _check_layers({("mixers", index): mixer for index, mixer in enumerate(self.mixers)}, site)
+
+    def parameter_count(self, site: Site) -> int:
+        return sum(mixer.parameter_count(site) for mixer in self.mixers)
+
+    def flops_per_token(self, site: Site, context: int) -> int:
+        return sum(mixer.flops_per_token(site, context) for mixer in self.mixers)
+
+    def storage(self, site: Site) -> dict[str, Storage]:
+        return {
+            f"{index}.{name}": entry
+            for index, mixer in enumerate(self.mixers)
+            for name, entry in mixer.storage(site).items()
+        }
+
+    def exports(self, site: Site) -> dict[str, Export]:
+        return {name: kind for mixer in self.mixers for name, kind in mixer.exports(site).items()}
+
+    def describe(self) -> str:
+        return " + ".join(mixer.describe() for mixer in self.mixers)
+
+
+class BlockSpec(Record):
+    """A mixer and then a feed-forward layer, each pre-normed and residual. One may be absent."""
+
+    mixer: AnyMixer | None = None
     ffn: AnyFeedForward | None = None
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.layers():
+            raise MisplacedError(["mixer"], "a block needs a mixer, an ffn or both")
+        return self
+
     def layers(self) -> dict[str, LayerSpec]:
-        return {"mixer": self.mixer} | ({"ffn": self.ffn} if self.ffn else {})
+        return {role: layer for role, layer in self if layer}
+
+    def map_mixers(self, change: Callable[[MixerSpec], MixerSpec]) -> Self:
+        """The block with each of its mixers, parallel ones too, passed through `change`."""
+
+        def changed(mixer: MixerSpec) -> MixerSpec:
+            if isinstance(mixer, Parallel):
+                return mixer.replace(mixers=[changed(inner) for inner in mixer.mixers])
+            return change(mixer)
+
+        return self.replace(mixer=self.mixer and changed(self.mixer))
+
+
+def _check_layers(layers: Mapping[Place, LayerSpec], site: Site) -> None:
+    names = set(site.shared)
+    for place, layer in layers.items():
+        try:
+            layer.check(site)
+            for name in layer.exports(site):
+                if name in names:
+                    raise LongreachError(f"{name!r} is exported twice")
+                names.add(name)
+        except LongreachError as error:
+            raise MisplacedError((*place, *getattr(error, "place", ())), error) from None
 
 
 class ModelSpec(Record):
     """Everything that fixes a model's function, apart from its weights.
 
     Under diffusion the last id of the vocabulary is the mask token. Autoregression is block size 1.
+    The multipliers scale the embeddings, each layer's update and the logits, as µP's factors do.
     """
 
     version: Literal[1] = 1
@@ -48,6 +109,9 @@ class ModelSpec(Record):
     norm_eps: PositiveFloat = 1e-5
     tie_embeddings: bool = True
     learned_residual: bool = False
+    embedding_multiplier: PositiveFloat = 1.0
+    residual_multiplier: PositiveFloat = 1.0
+    logit_multiplier: PositiveFloat = 1.0
     objective: Objective = "ar"
     block_size: PositiveInt = 1
     parameterization: Parameterization = Parameterization()
@@ -57,18 +121,15 @@ class ModelSpec(Record):
         if self.objective == "ar" and self.block_size != 1:
             raise MisplacedError(["block_size"], "only the diffusion objective has blocks")
         for block, site in self.sites():
-            names = set(site.shared)
-            for role, layer in block.layers().items():
-                try:
-                    layer.check(site)
-                    for name in layer.exports(site):
-                        if name in names:
-                            raise LongreachError(f"{name!r} is exported twice")
-                        names.add(name)
-                except LongreachError as error:
-                    place: Place = ("blocks", site.index, role, *getattr(error, "place", ()))
-                    raise MisplacedError(place, error) from None
+            layers = block.layers().items()
+            _check_layers({("blocks", site.index, role): layer for role, layer in layers}, site)
         return self
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, object]]:
+        kinds = Counter(layer.kind for block in self.blocks for layer in block.layers().values())
+        yield None, self.name
+        yield from {"parameters": self.parameter_count(), "width": self.width}.items()
+        yield from {"depth": self.depth, "objective": self.objective, "layers": dict(kinds)}.items()
 
     def sites(self) -> Iterator[tuple[BlockSpec, Site]]:
         """Each block with its place in the model."""
@@ -84,16 +145,16 @@ class ModelSpec(Record):
     def with_ntk_factor(self, factor: float) -> Self:
         """The same model with every RoPE stretched `factor` times. Its weights still fit."""
 
-        def stretched(layer: LayerSpec) -> LayerSpec:
-            ropes = {key: value for key, value in layer if isinstance(value, Rope)}
-            return layer.replace(
-                **{k: rope.replace(ntk_factor=factor) for k, rope in ropes.items()}
-            )
+        def stretched(mixer: MixerSpec) -> MixerSpec:
+            ropes = {key: value for key, value in mixer if isinstance(value, Rope)}
+            found.extend(ropes)
+            return mixer.replace(**{k: r.replace(ntk_factor=factor) for k, r in ropes.items()})
 
-        mixers = [block.mixer for block in self.blocks]
-        if factor != 1 and not any(isinstance(v, Rope) for mixer in mixers for _, v in mixer):
+        found: list[str] = []
+        spec = self.replace(blocks=[block.map_mixers(stretched) for block in self.blocks])
+        if factor != 1 and not found:
             raise LongreachError(f"{self.name} has no RoPE for an NTK factor to stretch")
-        return self.replace(blocks=[b.replace(mixer=stretched(b.mixer)) for b in self.blocks])
+        return spec
 
     @property
     def depth(self) -> int:
@@ -135,7 +196,7 @@ class ModelSpec(Record):
 
     def storage(self) -> list[dict[str, Storage]]:
         """What each block caches."""
-        return [block.mixer.storage(site) for block, site in self.sites()]
+        return [block.mixer.storage(site) if block.mixer else {} for block, site in self.sites()]
 
     def slot_bytes(self, itemsize: int = 2) -> int:
         """Cache bytes of a sequence that do not depend on its length."""
