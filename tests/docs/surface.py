@@ -17,8 +17,8 @@ from pydantic import BaseModel
 from longreach.evals.tasks import TASKS
 from longreach.extend import FeedForwardSpec, MixerSpec
 from longreach.interop.registry import FAMILIES
-from longreach.serve.app import build_app
-from longreach.serve.metrics import Metrics
+from longreach.serve.server import build_app
+from longreach.serve.worker import Metrics
 from longreach.spec.presets.registry import PRESETS
 from longreach.spec.presets.shape import Settings
 from tests.docs.shell import command_line, leaves
@@ -78,8 +78,8 @@ RECORDS = {
     "comparison plan": "longreach.evals.compare.plan:Plan",
     "sampling": "longreach:Sampling",
     "engine options": "longreach.engine.settings:Options",
-    "completion request": "longreach.serve.bodies:CompletionBody",
-    "chat request": "longreach.serve.bodies:ChatBody",
+    "completion request": "longreach.serve.protocol:CompletionBody",
+    "chat request": "longreach.serve.protocol:ChatBody",
 }
 
 

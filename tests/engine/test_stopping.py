@@ -2,8 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longreach import Sampling
-from longreach.engine.transcript import MessageText, Transcript
-from longreach.text import ByteTokenizer
+from longreach.engine.transcript import Transcript
+from longreach.text import ByteTokenizer, MessageText
 
 
 def transcribe(tokens, stride, **settings):

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from longreach import LongreachError
-from longreach.evals.compare import Plan, jobs, load_plan, report, run_plan, saved_plan
+from longreach.evals.compare import Plan, campaign, load_plan, report, run_plan, saved_plan
 from longreach.evals.compare.entries import settle
 from longreach.evals.compare.report import write_report
 from longreach.evals.compare.results import BITS_PER_BYTE, Comparison, Group
@@ -162,7 +162,7 @@ def test_the_search_picks_the_best_rate_that_does_not_diverge(text, tmp_path, mo
             raise Diverged("the loss is nan")
         return result
 
-    monkeypatch.setattr(jobs, "train", fragile)
+    monkeypatch.setattr(campaign, "train", fragile)
     settings = {"arms": {"a": {}}, "seeds": 1, "learning_rates": [0.02, 1e-5, 0.01]}
     result = run_plan(Plan.parse(settings | {"train": MICRO | {"data": text}}), tmp_path, jobs=1)
     assert result.groups[0].learning_rate == 0.01

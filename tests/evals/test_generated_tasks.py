@@ -7,8 +7,7 @@ import tokenizers
 import torch
 
 from longreach.errors import LongreachError
-from longreach.evals.accuracy import measure_accuracy, pooled
-from longreach.evals.solver import ModelSolver, TaskBatches
+from longreach.evals.solver import ModelSolver, TaskBatches, measure_accuracy, pooled
 from longreach.evals.tasks import TASKS, Example, Haystack, Materials, task_named
 from longreach.text import ByteTokenizer, SubwordTokenizer
 from tests.models import micro_model, micro_spec

@@ -3,8 +3,7 @@ import pytest
 
 from longreach.errors import LongreachError
 from longreach.evals.compare.results import ACCURACY
-from longreach.evals.scaling import fit_scaling_law
-from longreach.evals.statistics import critical_t, difference, holm, mean, ratio
+from longreach.evals.statistics import critical_t, difference, fit_scaling_law, holm, mean, ratio
 
 stats = pytest.importorskip("scipy.stats")
 

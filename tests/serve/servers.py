@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import httpx
 import openai
 
-from longreach.serve.limits import Limits
+from longreach.serve.protocol import Limits
 from longreach.serve.server import Server, Service, listen, url_of
 
 

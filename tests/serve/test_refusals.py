@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from longreach.serve.bodies import ChatBody, CompletionBody
+from longreach.serve.protocol import ChatBody, CompletionBody
 from tests.serve.servers import running, wait_until
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from longreach.api import Model
-from longreach.bench.cpu_peer import peer_speeds
+from longreach.bench.peers import peer_speeds
 from longreach.bench.timing import matrix_rate, milliseconds, seconds
 from longreach.engine import Engine, Sampling
 from longreach.objectives import Batch, objective_for, score

@@ -27,7 +27,7 @@ _ROUTED_HIDDEN = 16  # The narrowest expert that still fills a matrix unit.
 _MOST_ROUTED = 2**14  # Its router scores every expert for every token.
 
 
-class Point(NamedTuple):
+class Timing(NamedTuple):
     layer: str
     experts: int
     forward_ms: float
@@ -54,7 +54,7 @@ def expert_costs(
     tokens: int,
     device: torch.device,
     dtype: torch.dtype,
-) -> Iterator[Point]:
+) -> Iterator[Timing]:
     """Whole layers, routing included, with random weights on random tokens."""
     site = Site(width, 0, 1, 1e-6, Parameterization(), {})
     cases = [(n, *case) for n in counts for case in layer_specs(n, active, width).items()]
@@ -68,12 +68,12 @@ def expert_costs(
         if name == INDEXED:
             cast(ProductKeyExperts, layer).mix = reference_mix
         measured = cost(partial(layer, x, context), [x, *layer.parameters()])
-        yield Point(name, experts, *measured)
+        yield Timing(name, experts, *measured)
         if name == INDEXED:
             yield from _gather_costs(cast(ProductKeyExperts, layer), x)
 
 
-def _gather_costs(layer: ProductKeyExperts, x: Tensor) -> Iterator[Point]:
+def _gather_costs(layer: ProductKeyExperts, x: Tensor) -> Iterator[Timing]:
     """The part of the layer in which the fused path and plain indexing differ."""
     with torch.no_grad():
         sums, picks = retrieve(layer.scores(x), layer.spec.top_k)
@@ -81,10 +81,10 @@ def _gather_costs(layer: ProductKeyExperts, x: Tensor) -> Iterator[Point]:
     tables = layer.down.weight, layer.up.weight
     for name, mix in GATHERS.items():
         run = partial(mix, x, *tables, picks.flatten(1), weights, layer.activation)
-        yield Point(name, layer.spec.experts, *cost(run, [x, *tables, weights]))
+        yield Timing(name, layer.spec.experts, *cost(run, [x, *tables, weights]))
 
 
-def plot(points: Sequence[Point], path: Path) -> None:
+def plot(points: Sequence[Timing], path: Path) -> None:
     points = [point for point in points if point.layer not in GATHERS]
     with panels(path, columns=2) as axes:
         titles = {"forward_ms": "Forward", "with_backward_ms": "Forward and backward"}

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
+from statistics import median
 from typing import Any
 
 import torch
@@ -12,11 +13,14 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+from longreach.bench.timing import seconds
 from longreach.errors import LongreachError
 from longreach.interop.export import plan_export
 from longreach.spec import ModelSpec
 
 Peer = Callable[..., Tensor]
+_DECODED_TOKENS = 8
+_CPU = torch.device("cpu")
 
 
 def transformers_config(spec: ModelSpec) -> dict[str, Any]:
@@ -70,3 +74,36 @@ def flex(length: int, window: int, device: torch.device) -> Peer:
         return flex_attention(q, k, v, biased if bias else None, mask)
 
     return torch.compile(attend, dynamic=False)
+
+
+def peer_speeds(spec: ModelSpec, prompt: Tensor, document: Tensor) -> dict[str, float]:
+    """transformers' tokens a second on a CPU, at the work that `bench.cpu` times for ours.
+
+    The ids to prefill and to train on are (1, length). At the default shapes a pass takes up to
+    minutes, so prefill and training are timed once, with no warm-up.
+    """
+    model, cache = transformers_model(spec).eval(), None
+
+    @torch.no_grad()
+    def feed(ids: Tensor) -> None:
+        nonlocal cache
+        output = model(ids, cache_params=cache, use_cache=True, logits_to_keep=1)
+        cache = output.cache_params
+        output.logits.argmax(-1)
+
+    prefill = seconds(lambda: feed(prompt), _CPU)
+    decode = median(seconds(lambda: feed(prompt[:, :1]), _CPU) for _ in range(_DECODED_TOKENS))
+
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True)
+
+    def step() -> None:
+        model(document, labels=document, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    train = seconds(step, _CPU)
+    return {
+        "prefill": prompt.numel() / prefill,
+        "decode": 1 / decode,
+        "train": document.numel() / train,
+    }

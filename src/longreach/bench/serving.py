@@ -8,7 +8,7 @@ from typing import Any
 from longreach.api import Model
 from longreach.bench.load import Load, send
 from longreach.engine import Engine, Sampling
-from longreach.serve.limits import Limits
+from longreach.serve.protocol import Limits
 from longreach.serve.server import Server, Service, listen, url_of
 
 

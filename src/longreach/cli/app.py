@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from longreach import __version__
-from longreach.cli.plugins import load_plugin
+from longreach.cli.plugins import load_plugins
 from longreach.errors import LongreachError
 
 # Each names a module of this package that has `command`: a function, or a Typer of subcommands.
@@ -52,8 +52,7 @@ def _options(
     ] = None,
 ) -> None:
     """Train, compare and serve language models whose memory barely grows with context."""
-    for path in plugins or []:
-        load_plugin(path)
+    load_plugins(plugins or [])
 
 
 def build_app() -> typer.Typer:

@@ -9,8 +9,8 @@ from typing import Any
 from longreach.api import Model
 from longreach.cli.common import print_json, stderr
 from longreach.engine import Completion, Sampling
-from longreach.engine.transcript import MessageText
 from longreach.errors import LongreachError
+from longreach.text import MessageText
 
 _REPLY_TOKENS = 512
 _HELP = "/clear forgets the conversation, and /exit or Ctrl-D ends it. Ctrl-C stops a reply."

@@ -14,6 +14,18 @@ DeviceOption = Annotated[str, typer.Option(help="cpu, cuda, cuda:N, or auto for 
 DtypeOption = Annotated[
     str, typer.Option(help="float32, bfloat16, float16, or auto: bfloat16 on a GPU, else float32.")
 ]
+FieldOption = Annotated[str | None, typer.Option(help="The field that holds a record's text.")]
+EncodingOption = Annotated[
+    str | None,
+    typer.Option(help="The encoding of files without a byte-order mark. [default: utf-8]"),
+]
+TokenizerOption = Annotated[
+    str | None, typer.Option(help="bytes, bpe:SIZE, or a Hugging Face tokenizer. [default: bytes]")
+]
+# For commands in which a file may name the device instead.
+DeviceOverride = Annotated[
+    str | None, typer.Option(help="cpu, cuda, cuda:N, or auto for a GPU if any. [default: auto]")
+]
 
 # Markup is off, so that names from users stay text. Style with `rich.text.Text`.
 stdout = Console(markup=False, highlight=False, emoji=False)

@@ -1,6 +1,5 @@
 """`longreach compare`: which architecture is better on this text, with error bars."""
 
-from collections.abc import Sequence
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -9,10 +8,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.table import Table
 
-from longreach.cli import values
-from longreach.cli.common import JsonOption, print_json, stderr, stdout
-from longreach.cli.plugins import load_plugin
-from longreach.cli.settings import command_line, given, parse_settings, plugin_paths
+from longreach.cli.common import (
+    DeviceOverride,
+    JsonOption,
+    TokenizerOption,
+    print_json,
+    stderr,
+    stdout,
+)
+from longreach.cli.plugins import command_line, load_plugins, plugin_paths
+from longreach.cli.values import given, items, numbers, parse_settings
 from longreach.errors import LongreachError
 
 if TYPE_CHECKING:
@@ -44,10 +49,7 @@ def command(
     task: Annotated[
         str | None, typer.Option(help="Train and test on a generated task, not on text.")
     ] = None,
-    tokenizer: Annotated[
-        str | None,
-        typer.Option(help="bytes, bpe:SIZE, or a Hugging Face tokenizer. [default: bytes]"),
-    ] = None,
+    tokenizer: TokenizerOption = None,
     objective: Annotated[str | None, typer.Option(help="ar or diffusion.")] = None,
     learning_rates: Annotated[
         str | None, typer.Option(help="Rates for every arm to try first, such as 1e-3,3e-3,1e-2.")
@@ -62,10 +64,7 @@ def command(
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue under the plan saved in --out.")
     ] = False,
-    device: Annotated[
-        str | None,
-        typer.Option(help="cpu, cuda, cuda:N, or auto for a GPU if any. [default: auto]"),
-    ] = None,
+    device: DeviceOverride = None,
     as_json: JsonOption = False,
 ) -> None:
     """Train architectures on equal terms over several seeds, and report how they differ.
@@ -85,11 +84,11 @@ def command(
     changes = given(
         {
             "arms": _arms(arch, vary, shared),
-            "sizes": size and values.items(size, "--size"),
+            "sizes": size and items(size, "--size"),
             "match": match,
             "seeds": seeds,
             "task": task and {"name": task, "haystack": data},
-            "learning_rates": learning_rates and values.numbers(learning_rates, "--learning-rates"),
+            "learning_rates": learning_rates and numbers(learning_rates, "--learning-rates"),
         }
     )
     paths, out = [path.expanduser() for path in sources or []], out.expanduser()
@@ -107,10 +106,10 @@ def command(
             raise LongreachError(
                 "name what to compare: --arch a,b, --vary, a plan or finished runs"
             )
-        load_plugins = partial(_load_plugins, plugin_paths(context))
+        prepare = partial(load_plugins, plugin_paths(context))
         note = partial(stderr.print, soft_wrap=True)
         try:
-            comparison = run_plan(plan, out, jobs=jobs, note=note, prepare_worker=load_plugins)
+            comparison = run_plan(plan, out, jobs=jobs, note=note, prepare_worker=prepare)
         except KeyboardInterrupt:
             note("interrupted; the same command continues the comparison")
             raise
@@ -133,9 +132,9 @@ def _arms(arch: str | None, vary: str | None, shared: dict[str, Any]) -> dict[st
         arch = DEFAULT_ARCH
     axes = []  # Each lists its choices, as a name with the settings that it stands for.
     if arch is not None:
-        axes.append([(name, {"arch": name}) for name in values.items(arch, "--arch")])
+        axes.append([(name, {"arch": name}) for name in items(arch, "--arch")])
     if vary is not None:
-        assignments = [f"{key}={value}" for value in values.items(listed, "--vary")]
+        assignments = [f"{key}={value}" for value in items(listed, "--vary")]
         axes.append([(text, parse_settings([text])) for text in assignments])
     arms: dict[str, Any] = {}
     for choices in product(*axes):
@@ -143,11 +142,6 @@ def _arms(arch: str | None, vary: str | None, shared: dict[str, Any]) -> dict[st
             raise LongreachError("--arch or --vary has an entry twice")
         arms[name] = {k: value for _, own in choices for k, value in own.items()}
     return arms
-
-
-def _load_plugins(paths: Sequence[str]) -> None:
-    for path in paths:
-        load_plugin(Path(path))
 
 
 def _show(context: typer.Context, comparison: "Comparison", out: Path) -> None:

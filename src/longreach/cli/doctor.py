@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from longreach.cli.common import DeviceOption, DtypeOption, JsonOption, print_json, stderr, stdout
+from longreach.cli.values import placement
 
 
 def command(
@@ -20,10 +21,8 @@ def command(
     """
     from longreach import __version__, doctor
     from longreach.bench.timing import hardware
-    from longreach.ops.placement import resolve_device, resolve_dtype
 
-    place = resolve_device(device)
-    precision = resolve_dtype(dtype, place)
+    place, precision = placement(device, dtype)
     dtype_name = str(precision).removeprefix("torch.")
     versions = {"longreach": __version__, "python": platform.python_version()}
     versions |= {name: _version(name) for name in ("triton", "numba")}

@@ -5,8 +5,15 @@ from typing import Annotated
 
 import typer
 
-from longreach.cli.common import DeviceOption, DtypeOption, JsonOption, ModelArgument, print_json
-from longreach.cli.settings import EncodingOption, FieldOption
+from longreach.cli.common import (
+    DeviceOption,
+    DtypeOption,
+    EncodingOption,
+    FieldOption,
+    JsonOption,
+    ModelArgument,
+    print_json,
+)
 
 _TASK_HELP = (
     "ppl; gen-ppl; a generated task: mqar, phonebook, passkey, needle, multi-key, multi-value, "
@@ -47,7 +54,7 @@ def command(
     truncation: Annotated[
         str | None, typer.Option(help="What a prompt over --context loses: left or middle.")
     ] = None,
-    settings: Annotated[
+    set: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="A setting of the task, or of sampling."),
     ] = None,
@@ -62,32 +69,10 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Measure a model, with standard errors."""
-    from longreach.cli.evaluations import Request, evaluate
+    options = {name: value for name, value in locals().items() if name != "as_json"}
+    from longreach.cli.evaluations import EvalOptions, evaluate
 
-    request = Request(
-        model=model,
-        task=task,
-        data=data,
-        field=field,
-        encoding=encoding,
-        context=context,
-        max_tokens=max_tokens,
-        lengths=lengths,
-        depths=depths,
-        samples=samples,
-        judge=judge,
-        tasks=tasks,
-        shots=shots,
-        truncation=truncation,
-        set=settings or None,
-        plot=plot,
-        ntk_factor=ntk_factor,
-        batch_size=batch_size,
-        seed=seed,
-        device=device,
-        dtype=dtype,
-    )
-    outcome = evaluate(request)
+    outcome = evaluate(EvalOptions(**options))
     if as_json:
         print_json({"model": model, "task": task} | outcome.figures)
     else:

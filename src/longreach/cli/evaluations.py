@@ -12,17 +12,20 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from longreach.api import Model, load
-from longreach.cli import values
 from longreach.cli.common import stderr, stdout
-from longreach.cli.settings import parse_settings
+from longreach.cli.values import items, numbers, parse_settings, token_count, token_counts
 from longreach.data import Reading, read_documents
 from longreach.engine import Sampling
 from longreach.errors import LongreachError, unknown
-from longreach.evals.accuracy import STANDARD_DEPTHS, accuracy_json, measure_accuracy, pooled
 from longreach.evals.figures import plot_accuracy, plot_by_position, plot_task_scores
-from longreach.evals.judged import judge_samples
-from longreach.evals.perplexity import measure_perplexity
-from longreach.evals.solver import ModelSolver
+from longreach.evals.perplexity import judge_samples, measure_perplexity
+from longreach.evals.solver import (
+    STANDARD_DEPTHS,
+    ModelSolver,
+    accuracy_json,
+    measure_accuracy,
+    pooled,
+)
 from longreach.evals.statistics import Estimate
 from longreach.evals.suites import SUITES, Suite, load_tasks, run_tasks
 from longreach.evals.tasks import TASKS, Haystack, Materials, task_named
@@ -33,7 +36,7 @@ _DEFAULT_LENGTH = 1024
 
 
 @dataclass(frozen=True)
-class Request:
+class EvalOptions:
     """The command's options. Those that were not given are None."""
 
     model: str
@@ -58,16 +61,16 @@ class Request:
     device: str
     dtype: str
 
-    def allow(self, *options: str) -> None:
+    def allow(self, *names: str) -> None:
         """Refuse any option that would have no effect on this task."""
         shared = ("model", "task", "plot", "ntk_factor", "batch_size", "seed", "device", "dtype")
         for name, value in vars(self).items():
-            if value is not None and name not in (*shared, *options):
+            if value not in (None, []) and name not in (*shared, *names):
                 raise LongreachError(f"--{name.replace('_', '-')} does not apply to {self.task}")
 
     def count(self, option: str) -> int | None:
         text = getattr(self, option)
-        return None if text is None else values.token_count(text, f"--{option.replace('_', '-')}")
+        return None if text is None else token_count(text, f"--{option.replace('_', '-')}")
 
     def reading(self) -> Reading:
         return Reading.parse({"field": self.field, "encoding": self.encoding})
@@ -116,34 +119,34 @@ class Outcome:
         stdout.print(self.headline, soft_wrap=True)
 
 
-def evaluate(request: Request) -> Outcome:
+def evaluate(options: EvalOptions) -> Outcome:
     kinds = {
         "ppl": _perplexity,
         "gen-ppl": _judged,
         **dict.fromkeys(TASKS, _generated),
         **dict.fromkeys(["harness", *SUITES], _harness),
     }
-    if request.task not in kinds:
-        raise unknown("task", request.task, kinds)
-    if (request.field or request.encoding) and request.data is None:
+    if options.task not in kinds:
+        raise unknown("task", options.task, kinds)
+    if (options.field or options.encoding) and options.data is None:
         raise LongreachError("--field and --encoding say how to read --data, which is not given")
-    if (plot := request.plot) is not None:
+    if (plot := options.plot) is not None:
         if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise LongreachError(f"--plot must end in .png, .svg or .pdf, got {plot.name!r}")
         if not plot.parent.is_dir():
             raise LongreachError(f"--plot: there is no folder {plot.parent}")
     try:
-        return kinds[request.task](request)
+        return kinds[options.task](options)
     except torch.OutOfMemoryError:
         raise LongreachError(
-            f"out of GPU memory; choose a --batch-size below {request.batch_size}, or fewer tokens"
+            f"out of GPU memory; choose a --batch-size below {options.batch_size}, or fewer tokens"
         ) from None
 
 
-def _perplexity(request: Request) -> Outcome:
-    request.allow("data", "field", "encoding", "context", "max_tokens")
-    context, limit = request.count("context"), request.count("max_tokens")
-    documents, model, trained = request.documents(), request.load(), request.trained_length()
+def _perplexity(options: EvalOptions) -> Outcome:
+    options.allow("data", "field", "encoding", "context", "max_tokens")
+    context, limit = options.count("context"), options.count("max_tokens")
+    documents, model, trained = options.documents(), options.load(), options.trained_length()
     usual = trained or _DEFAULT_LENGTH
     with _progress("tokens", limit) as advance:
         result = measure_perplexity(
@@ -151,12 +154,12 @@ def _perplexity(request: Request) -> Outcome:
             documents,
             context or usual + -usual % model.spec.block_size,
             max_tokens=limit,
-            batch_size=request.batch_size,
-            seed=request.seed,
+            batch_size=options.batch_size,
+            seed=options.seed,
             progress=advance,
         )
-    if request.plot:
-        plot_by_position(result, trained, request.plot)
+    if options.plot:
+        plot_by_position(result, trained, options.plot)
     bits = result.in_bits_per_byte
     return Outcome(
         result.as_json(),
@@ -171,56 +174,56 @@ def _perplexity(request: Request) -> Outcome:
     )
 
 
-def _judged(request: Request) -> Outcome:
-    request.allow("judge", "samples", "context", "set")
-    if request.judge is None:
+def _judged(options: EvalOptions) -> Outcome:
+    options.allow("judge", "samples", "context", "set")
+    if options.judge is None:
         raise LongreachError("gen-ppl needs --judge, a model that scores the samples")
-    sampling = Sampling.parse({"max_tokens": 256} | parse_settings(request.set))
+    sampling = Sampling.parse({"max_tokens": 256} | parse_settings(options.set))
     if sampling.seed is not None:
         raise LongreachError("each sample gets a seed of its own, from --seed; use that option")
     result = judge_samples(
-        request.load(),
-        load(request.judge, request.device, request.dtype),
+        options.load(),
+        load(options.judge, options.device, options.dtype),
         sampling,
-        samples=request.samples or 32,
-        context=request.count("context") or _DEFAULT_LENGTH,
-        batch_size=request.batch_size,
-        seed=request.seed,
+        samples=options.samples or 32,
+        context=options.count("context") or _DEFAULT_LENGTH,
+        batch_size=options.batch_size,
+        seed=options.seed,
     )
-    if request.plot:
-        plot_by_position(result.judged, None, request.plot)
+    if options.plot:
+        plot_by_position(result.judged, None, options.plot)
     return Outcome(
-        result.as_json() | {"judge": request.judge},
-        f"generative perplexity {_shown(result.judged.perplexity)} under {request.judge}, token "
+        result.as_json() | {"judge": options.judge},
+        f"generative perplexity {_shown(result.judged.perplexity)} under {options.judge}, token "
         f"entropy {_shown(result.entropy)} nats (± standard error; {len(result.texts)} samples)",
     )
 
 
-def _generated(request: Request) -> Outcome:
-    task = task_named(request.task, parse_settings(request.set))
+def _generated(options: EvalOptions) -> Outcome:
+    task = task_named(options.task, parse_settings(options.set))
     hay = ("data", "field", "encoding") if task.has_haystack else ()
-    request.allow("lengths", "depths", "samples", "set", *hay)
-    lengths = [request.trained_length() or _DEFAULT_LENGTH]
-    if request.lengths is not None:
-        lengths = values.token_counts(request.lengths, "--lengths")
+    options.allow("lengths", "depths", "samples", "set", *hay)
+    lengths = [options.trained_length() or _DEFAULT_LENGTH]
+    if options.lengths is not None:
+        lengths = token_counts(options.lengths, "--lengths")
     depths: Sequence[float] = STANDARD_DEPTHS if task.maps_depths else ()
-    if request.depths is not None:
-        depths = values.numbers(request.depths, "--depths")
-    haystack = Haystack.of_source(request.data, request.reading())
-    model, samples = request.load(), request.samples or (20 if depths else 100)
+    if options.depths is not None:
+        depths = numbers(options.depths, "--depths")
+    haystack = Haystack.of_source(options.data, options.reading())
+    model, samples = options.load(), options.samples or (20 if depths else 100)
     with _progress("examples", samples * len(set(lengths)) * (len(set(depths)) or 1)) as advance:
         cells = measure_accuracy(
-            ModelSolver(model, request.batch_size),
+            ModelSolver(model, options.batch_size),
             task,
             Materials(model.tokenizer, haystack),
             lengths,
             depths,
             samples=samples,
-            seed=request.seed,
+            seed=options.seed,
             progress=advance,
         )
-    if request.plot:
-        plot_accuracy(cells, task.name, request.plot)
+    if options.plot:
+        plot_accuracy(cells, task.name, options.plot)
     by_length = {length: list(row) for length, row in groupby(cells, lambda cell: cell.length)}
     figures = accuracy_json(cells) | {
         "settings": task.model_dump(exclude={"name"}),
@@ -238,29 +241,29 @@ def _generated(request: Request) -> Outcome:
     )
 
 
-def _harness(request: Request) -> Outcome:
-    named = request.task in SUITES
-    request.allow("samples", "shots", "context", "truncation", *(() if named else ["tasks"]))
-    if not named and request.tasks is None:
+def _harness(options: EvalOptions) -> Outcome:
+    named = options.task in SUITES
+    options.allow("samples", "shots", "context", "truncation", *(() if named else ["tasks"]))
+    if not named and options.tasks is None:
         raise LongreachError("harness needs --tasks: names of lm-eval's tasks, or task files")
-    suite = SUITES.get(request.task) or Suite(values.items(request.tasks or "", "--tasks"))
-    max_length = request.count("context") or suite.max_length
-    if request.truncation and not max_length:
+    suite = SUITES.get(options.task) or Suite(items(options.tasks or "", "--tasks"))
+    max_length = options.count("context") or suite.max_length
+    if options.truncation and not max_length:
         raise LongreachError("--truncation needs --context, the length to cut prompts to")
     tasks = load_tasks(suite.tasks)
     from longreach.evals.harness import HarnessModel
 
     model = HarnessModel(
-        request.load(),
-        source=request.model,
-        batch_size=request.batch_size,
+        options.load(),
+        source=options.model,
+        batch_size=options.batch_size,
         max_length=max_length,
-        truncation=request.truncation or suite.truncation,
-        seed=request.seed,
+        truncation=options.truncation or suite.truncation,
+        seed=options.seed,
     )
-    figures = run_tasks(model, tasks, limit=request.samples, shots=request.shots)
-    if request.plot:
-        plot_task_scores(figures["tasks"], request.plot)
+    figures = run_tasks(model, tasks, limit=options.samples, shots=options.shots)
+    if options.plot:
+        plot_task_scores(figures["tasks"], options.plot)
     rows = [
         [name, metric, "none" if score["mean"] is None else _shown(Estimate(**score))]
         for name, metrics in figures["tasks"].items()

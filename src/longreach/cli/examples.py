@@ -7,9 +7,8 @@ from typing import Annotated
 
 import typer
 
-from longreach.cli import values
-from longreach.cli.common import stderr
-from longreach.cli.settings import EncodingOption, FieldOption, parse_settings
+from longreach.cli.common import EncodingOption, FieldOption, stderr
+from longreach.cli.values import parse_settings, token_counts
 from longreach.errors import LongreachError
 
 
@@ -34,7 +33,7 @@ def command(
     from longreach.text import load_tokenizer
 
     chosen, out = task_named(task, parse_settings(settings)), out.expanduser()
-    counts = values.token_counts(lengths, "--lengths")
+    counts = token_counts(lengths, "--lengths")
     if out.exists():
         raise LongreachError(f"{out} already exists; choose another file")
     if data is not None and not chosen.has_haystack:

@@ -17,6 +17,7 @@ from longreach.cli.common import (
     print_json,
     stdout,
 )
+from longreach.cli.values import given
 from longreach.errors import LongreachError
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ def command(
         "steps": steps, "threshold": threshold,
         "unmasking": unmasking or (None if threshold is None else "threshold"),
     }  # fmt: skip
-    settings = {name: value for name, value in settings.items() if value is not None}
+    settings = given(settings)
     # Checked before the model loads, and in the names of the flags.
     Sampling.parse(settings, lambda place: f"--{place[0]}".replace("_", "-"))
     model = load(source, device, dtype, ntk_factor=ntk_factor)

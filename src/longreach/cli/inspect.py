@@ -1,6 +1,5 @@
 """`longreach inspect`: an architecture's layers and what they cost, from its spec alone."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -8,11 +7,9 @@ from rich import box
 from rich.table import Table
 
 from longreach.cli.common import JsonOption, print_json, stdout
-from longreach.cli.settings import given, parse_settings
-from longreach.cli.values import token_count
+from longreach.cli.values import given, names_architecture, parse_settings, token_count
 from longreach.errors import LongreachError, unknown
-from longreach.spec import ModelSpec, architecture, preset_names
-from longreach.spec.lookup import is_architecture_file
+from longreach.spec import ModelSpec, architecture
 from longreach.spec.summary import repeats, summarize
 
 _ITEMSIZES = {"bfloat16": 2, "bf16": 2, "float16": 2, "fp16": 2, "float32": 4, "fp32": 4}
@@ -55,9 +52,7 @@ def command(
 
 
 def _resolve(source: str, chosen: dict[str, Any]) -> ModelSpec:
-    """A preset wins over a folder of the same name, which `./name` reaches."""
-    is_model = "/" in source or Path(source).exists()
-    if source in preset_names() or is_architecture_file(source) or not is_model:
+    if names_architecture(source):
         return architecture(source, **chosen)
     if chosen:
         raise LongreachError(f"{source} is a model, so its {next(iter(chosen))} cannot be set")

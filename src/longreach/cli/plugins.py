@@ -1,10 +1,14 @@
 """Runs the user's own Python files, which register layers. Only the user ever names one."""
 
+import shlex
 import sys
+from collections.abc import Iterable
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 from traceback import extract_tb
+
+import typer
 
 from longreach.errors import LongreachError
 
@@ -29,3 +33,18 @@ def load_plugin(path: Path) -> None:
         lines = [f":{f.lineno}" for f in extract_tb(error.__traceback__) if f.filename == origin]
         where = f"{path}{lines[-1] if lines else ''}"
         raise LongreachError(f"{where}: {type(error).__name__}: {error}") from None
+
+
+def load_plugins(paths: Iterable[str | Path]) -> None:
+    for path in paths:
+        load_plugin(Path(path))
+
+
+def plugin_paths(context: typer.Context) -> list[str]:
+    return [str(path) for path in context.find_root().params.get("plugins") or []]
+
+
+def command_line(context: typer.Context, *arguments: object) -> str:
+    """A command to suggest, with the plugins that this one was given."""
+    plugins = [word for path in plugin_paths(context) for word in ("--plugin", path)]
+    return shlex.join(["longreach", *plugins, *map(str, arguments)])

@@ -7,9 +7,8 @@ from typing import Annotated
 
 import typer
 
-from longreach.cli import values
-from longreach.cli.common import JsonOption, print_json, stderr, stdout
-from longreach.cli.settings import EncodingOption, FieldOption
+from longreach.cli.common import EncodingOption, FieldOption, JsonOption, print_json, stderr, stdout
+from longreach.cli.values import token_count
 
 
 def command(
@@ -38,7 +37,7 @@ def command(
     from longreach.data.stored import require_vacant
 
     out, reading = out.expanduser(), Reading.parse({"field": field, "encoding": encoding})
-    limit = None if max_tokens is None else values.token_count(max_tokens, "--max-tokens")
+    limit = None if max_tokens is None else token_count(max_tokens, "--max-tokens")
     require_vacant(out)
     with stderr.status("reading") as status:
         chosen = tokenizer_for(tokenizer, data, reading)

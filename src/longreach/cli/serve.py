@@ -7,7 +7,7 @@ import typer
 from longreach.cli.common import DeviceOption, DtypeOption, ModelArgument, stderr
 from longreach.cli.values import token_count
 from longreach.errors import LongreachError
-from longreach.serve.limits import Limits
+from longreach.serve.protocol import Limits
 
 _DEFAULT = Limits()
 

@@ -7,8 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from longreach.cli.common import JsonOption, print_json, stderr, stdout
-from longreach.cli.settings import command_line, given, parse_settings
+from longreach.cli.common import (
+    DeviceOverride,
+    JsonOption,
+    TokenizerOption,
+    print_json,
+    stderr,
+    stdout,
+)
+from longreach.cli.plugins import command_line
+from longreach.cli.values import given, parse_settings
 from longreach.errors import LongreachError
 
 if TYPE_CHECKING:
@@ -39,10 +47,7 @@ def command(
             help="A file, folder, glob, prepared corpus or hf:NAME. [default: Python's help topics]"
         ),
     ] = None,
-    tokenizer: Annotated[
-        str | None,
-        typer.Option(help="bytes, bpe:SIZE, or a Hugging Face tokenizer. [default: bytes]"),
-    ] = None,
+    tokenizer: TokenizerOption = None,
     steps: Annotated[int | None, typer.Option(help="Optimiser steps in all.")] = None,
     seed: Annotated[
         int | None, typer.Option(help="Fixes weights, data order and noise. [default: 0]")
@@ -63,10 +68,7 @@ def command(
     checkpoint_every: Annotated[
         int | None, typer.Option(metavar="N", help="Save every N steps.")
     ] = None,
-    device: Annotated[
-        str | None,
-        typer.Option(help="cpu, cuda, cuda:N, or auto for a GPU if any. [default: auto]"),
-    ] = None,
+    device: DeviceOverride = None,
     assignments: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Any setting, as in batch.length=256."),

@@ -1,8 +1,37 @@
-"""Lists and token counts as people type them."""
+"""What options mean as people type them: settings, lists, token counts, models and devices."""
 
 import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
 
 from longreach.errors import LongreachError
+from longreach.spec import preset_names
+from longreach.spec.lookup import is_architecture_file
+
+if TYPE_CHECKING:
+    import torch
+
+
+def parse_settings(assignments: Iterable[str] | None) -> dict[str, Any]:
+    """The `key=value` pairs of `--set`, with values read as YAML."""
+    settings = {}
+    for assignment in assignments or ():
+        key, equals, text = assignment.partition("=")
+        if not (key.strip() and equals):
+            raise LongreachError(f"{assignment!r} is not key=value, as in batch.length=256")
+        try:
+            settings[key.strip()] = yaml.safe_load(text)
+        except (yaml.YAMLError, ValueError):
+            settings[key.strip()] = text  # A glob such as *.txt is not YAML.
+    return settings
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that the user set."""
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def items(text: str, option: str) -> list[str]:
@@ -30,3 +59,17 @@ def numbers(text: str, option: str) -> list[float]:
         return [float(entry) for entry in text.split(",")]
     except ValueError:
         raise LongreachError(f"{option} needs numbers between commas, got {text!r}") from None
+
+
+def names_architecture(source: str) -> bool:
+    """Whether it is no saved model. A preset wins over a folder, which `./name` reaches."""
+    is_model = "/" in source or Path(source).exists()
+    return source in preset_names() or is_architecture_file(source) or not is_model
+
+
+def placement(device: str, dtype: str) -> tuple["torch.device", "torch.dtype"]:
+    """What --device and --dtype come to on this machine."""
+    from longreach.ops.placement import resolve_device, resolve_dtype
+
+    place = resolve_device(device)
+    return place, resolve_dtype(dtype, place)

@@ -62,18 +62,3 @@ class Transcript:
             if any(stop.startswith(held[start:]) for stop in self._stops):
                 return start
         return len(held)
-
-
-class MessageText:
-    """A chat reply's text, piece by piece, as it will stand in the conversation."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._opening: list[int] | None = []  # the tokens so far, until some text has come
-
-    def add(self, text: str, tokens: Sequence[int]) -> str:
-        if self._opening is None:
-            return text
-        opening = [*self._opening, *tokens]
-        self._opening = None if text else opening
-        return self._tokenizer.reply_text(text, opening)

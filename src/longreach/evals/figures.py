@@ -6,7 +6,7 @@ from math import sqrt
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from longreach.evals.accuracy import Cell
+from longreach.evals.solver import Cell
 from longreach.evals.statistics import Estimate
 from longreach.plots import panels
 

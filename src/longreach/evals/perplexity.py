@@ -4,6 +4,7 @@ Each document is cut into windows of `context` tokens that do not overlap, so ev
 predicted exactly once, from the tokens before it in its window.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
@@ -13,8 +14,9 @@ import numpy as np
 import torch
 
 from longreach.api import Model
+from longreach.engine import Sampling
 from longreach.errors import LongreachError
-from longreach.evals.statistics import Estimate, ratio
+from longreach.evals.statistics import Estimate, mean, ratio
 from longreach.objectives import Batch, likelihoods, objective_for, score
 
 Window = tuple[Sequence[int], Sequence[int]]
@@ -158,7 +160,7 @@ class _Reader:
                     text = tokenizer.decode(ids).rstrip("\ufffd")
                 self.room -= len(ids)
             self.bytes += len(text.encode())
-            if ids and max(ids) >= (spec.mask_token_id or spec.vocab_size):
+            if ids and max(ids) >= spec.output_vocab_size:
                 raise LongreachError(f"the text has token {max(ids)}, which the model lacks")
             for at in range(0, len(ids), self.context):
                 yield (ids[at - 1 : at] or start), ids[at : at + self.context]
@@ -177,3 +179,52 @@ def _bounds(model: Model, windows: Sequence[Window], seeds: range) -> list[np.nd
     terms = torch.stack([score(model.network, p).terms.double() for p in problems]).mean(0).cpu()
     padded = [len(ids) + -len(ids) % model.spec.block_size for ids in documents]
     return [t[: len(ids)].numpy() for t, ids in zip(terms.split(padded), documents, strict=True)]
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """Generative perplexity: how probable a judge model finds the text that a model writes.
+
+    Repeating one word pleases any judge, so the samples' entropy stands beside the score.
+    """
+
+    judged: Perplexity
+    entropy: Estimate
+    texts: list[str]
+
+    def as_json(self) -> dict[str, object]:
+        return self.judged.as_json() | {
+            "entropy": self.entropy.mean,
+            "entropy_stderr": self.entropy.stderr,
+            "texts": self.texts,
+        }
+
+
+def judge_samples(
+    model: Model,
+    judge: Model,
+    sampling: Sampling,
+    *,
+    samples: int,
+    context: int = 1024,
+    batch_size: int = 8,
+    seed: int = 0,
+) -> Judgement:
+    """Sample from an empty prompt, and score each text as a document of its own."""
+    if judge.spec.objective != "ar":
+        raise LongreachError("the judge must be autoregressive: diffusion gives only a bound")
+    each = [sampling.replace(seed=seed * samples + index) for index in range(samples)]
+    written = model.complete([""] * samples, each, max_batch=batch_size)
+    texts = [completion.text for completion in written if completion.text]
+    if not texts:
+        raise LongreachError(f"all {samples} samples are empty, so there is nothing to judge")
+    return Judgement(
+        measure_perplexity(judge, texts, context, batch_size=batch_size),
+        mean([_entropy(judge.tokenizer.encode(text)) for text in texts]),
+        texts,
+    )
+
+
+def _entropy(ids: Sequence[int]) -> float:
+    """In nats, of the frequencies of the tokens within one text."""
+    return sum(count / len(ids) * log(len(ids) / count) for count in Counter(ids).values())

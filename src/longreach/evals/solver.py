@@ -1,6 +1,6 @@
-"""Connects the generated tasks to a model: to test it, and to train it."""
+"""A model on the generated tasks: its accuracy by length and depth, and batches to train it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
 
@@ -9,9 +9,79 @@ import torch
 from longreach.api import Model
 from longreach.engine import Sampling
 from longreach.errors import LongreachError
-from longreach.evals.tasks import Example, Materials, Task
+from longreach.evals.statistics import Estimate, mean
+from longreach.evals.tasks import Example, Materials, Solver, Task
 from longreach.objectives import Batch, objective_for
 from longreach.spec.model import ModelSpec
+
+STANDARD_DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
+
+_EXAMPLES_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The marks at one length and depth. Without a depth, each example draws its own."""
+
+    length: int
+    depth: float | None
+    marks: list[float]
+
+    @property
+    def accuracy(self) -> Estimate:
+        return mean(self.marks)
+
+    def as_json(self) -> dict[str, object]:
+        return {"length": self.length, "depth": self.depth} | accuracy_json([self])
+
+
+def pooled(cells: Sequence[Cell]) -> Estimate:
+    return mean([mark for cell in cells for mark in cell.marks])
+
+
+def accuracy_json(cells: Sequence[Cell]) -> dict[str, object]:
+    accuracy, samples = pooled(cells), sum(len(cell.marks) for cell in cells)
+    return {"accuracy": accuracy.mean, "accuracy_stderr": accuracy.stderr, "samples": samples}
+
+
+def check_grid(
+    task: Task, materials: Materials, lengths: Sequence[int], depths: Sequence[float]
+) -> None:
+    """Refuse what would otherwise fail midway."""
+    if depths and not task.has_depth:
+        raise LongreachError(f"{task.name} asks for several facts, so it has no depth")
+    if not all(0 <= depth <= 1 for depth in depths):
+        raise LongreachError("a depth lies between 0, the start of the context, and 1, its end")
+    task.example(materials, min(lengths), "check")
+
+
+def measure_accuracy(
+    solver: Solver,
+    task: Task,
+    materials: Materials,
+    lengths: Sequence[int],
+    depths: Sequence[float] = (),
+    *,
+    samples: int,
+    seed: int = 0,
+    progress: Callable[[int], None] = lambda examples: None,
+) -> list[Cell]:
+    """Mark `samples` examples in each cell. None of them is ever a training example."""
+    check_grid(task, materials, lengths, depths)
+
+    def cell(length: int, depth: float | None) -> Cell:
+        marks: list[float] = []
+        for first in range(0, samples, _EXAMPLES_AT_ONCE):
+            examples = [
+                task.example(materials, length, f"test/{seed}/{depth}/{index}", depth)
+                for index in range(first, min(first + _EXAMPLES_AT_ONCE, samples))
+            ]
+            marks += task.marks(solver, examples)
+            progress(len(examples))
+        return Cell(length, depth, marks)
+
+    places: Sequence[float | None] = sorted(set(depths)) or [None]
+    return [cell(length, depth) for length in sorted(set(lengths)) for depth in places]
 
 
 @dataclass(frozen=True)
@@ -38,7 +108,7 @@ class ModelSolver:
             problem = objective.pose(Batch(documents, [0] * len(group), scored), network.device)
             asked = problem.weights > 0
             logits = network.logits(network(problem.ids, problem.step).hidden[asked])
-            right = logits[:, : spec.mask_token_id].argmax(1) == problem.targets[asked]
+            right = logits[:, : spec.output_vocab_size].argmax(1) == problem.targets[asked]
             hits += (part.tolist() for part in right.cpu().split([len(e.scored) for e in group]))
         return hits
 
@@ -77,7 +147,7 @@ class TaskBatches:
 
 
 def check_vocabulary(spec: ModelSpec, examples: Sequence[Example]) -> None:
-    highest, limit = max(max(e.ids) for e in examples), spec.mask_token_id or spec.vocab_size
+    highest, limit = max(max(e.ids) for e in examples), spec.output_vocab_size
     if highest >= limit:
         raise LongreachError(f"the task uses token {highest}, but the model's end at {limit - 1}")
 

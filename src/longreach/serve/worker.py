@@ -1,24 +1,41 @@
-"""The thread that owns the engine, and the jobs that pass between it and the event loop.
+"""The thread that owns the engine, and what Prometheus reads of it.
 
-The engine never waits for a client. Its events pile up in a job until the client's task takes
+The engine never waits for a client. Its events pile up in a reply until the client's task takes
 them, so a slow reader costs the others nothing.
 """
 
 import asyncio
 import gc
 import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from longreach.engine import Engine, Event
-from longreach.errors import LongreachError
-from longreach.serve.metrics import Metrics
-from longreach.serve.planning import Order
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from longreach.engine import Engine, Event, Statistics
+from longreach.errors import LongreachError
+from longreach.serve.replies import Reply
+
+_SECONDS = [step * 10.0**power for power in range(-4, 3) for step in (1, 2, 5)]
+# The metric's name, then the engine's statistic and what it means.
+_GAUGES = {
+    "queue_depth": ("waiting", "Sequences that wait for a slot or for pages."),
+    "slots": ("slots", "Sequences that can run at once."),
+    "slots_used": ("slots_used", "Slots that running sequences hold."),
+    "pages": ("pages", "Pages of keys and values."),
+    "pages_used": ("pages_used", "Pages that running sequences hold."),
+    "pages_cached": ("pages_cached", "Pages that only saved prefixes hold; freed on demand."),
+    "prefix_snapshots": ("snapshots", "Saved prefixes."),
+}
+_COUNTERS = {
+    "prefix_hits": ("prefix_hits", "Sequences that began from a saved prefix."),
+    "cached_tokens": ("cached_tokens", "Prompt tokens that needed no prefill."),
+    "prefilled_tokens": ("prefilled_tokens", "Prompt tokens that were prefilled."),
+    "generated_tokens": ("generated_tokens", "Tokens generated."),
+}
 # Tokens are handed over at most this often, but for a choice's first and last. Writing each one
 # to its socket alone would keep the interpreter's lock from the engine.
 _HANDOVER_SECONDS = 0.05
@@ -28,59 +45,62 @@ _STATISTICS_SECONDS = 0.25
 _PAUSE_SECONDS, _GATHER_SECONDS = 0.002, 0.05
 
 
-class Job:
-    """One HTTP request's choices. Only the event loop's thread may call its methods."""
+class Metrics:
+    def __init__(self, statistics: Callable[[], Statistics]) -> None:
+        self._statistics = statistics
+        self.registry = registry = CollectorRegistry()
+        self.responses = Counter(
+            "longreach_responses",
+            "Generation requests by HTTP status; 499 if the client left.",
+            ["status"],
+            registry=registry,
+        )
+        self.first_token, self.between_tokens = (
+            Histogram(f"longreach_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
+            for name, meaning in (
+                ("time_to_first_token", "From a request's arrival to a choice's first token."),
+                ("time_between_tokens", "Between a choice's tokens, averaged over each block."),
+            )
+        )
+        ProcessCollector(registry=registry)
+        registry.register(self)
 
-    def __init__(self, orders: Sequence[Order], arrived: float) -> None:
-        self.orders, self.arrived, self.unfinished = orders, arrived, len(orders)
-        self._news: dict[int, list[Event]] = defaultdict(list)
-        self._ready = asyncio.Event()
-
-    def deliver(self, index: int, event: Event) -> None:
-        self._news[index].append(event)
-        self._ready.set()
-
-    async def news(self) -> dict[int, list[Event]]:
-        """Wait for events, and take all that there are, by choice."""
-        await self._ready.wait()
-        self._ready.clear()
-        news, self._news = self._news, defaultdict(list)
-        self.unfinished -= sum(events[-1].finish is not None for events in news.values())
-        return news
-
-
-@dataclass
-class _Choice:
-    job: Job
-    index: int
-    last_token: float | None = None
+    def collect(self) -> Iterator[Metric]:
+        statistics = self._statistics()
+        for family, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for name, (field, meaning) in table.items():
+                yield family(f"longreach_{name}", meaning, getattr(statistics, field))
 
 
 class Worker:
-    """`run` is the engine's thread. `submit`, `cancel` and `stop` are for the event loop's."""
+    """`run` is the engine's thread. `generating` and `stop` are for the event loop's."""
 
     def __init__(self, engine: Engine) -> None:
         self.engine, self.ready = engine, False
         self.statistics = engine.statistics()
         self.metrics = Metrics(lambda: self.statistics)
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._choices: dict[int, _Choice] = {}
-        self._outbox: list[tuple[_Choice, Event]] = []
-        self._gathered: list[Job] = []
+        self._choices: dict[int, tuple[Reply, int]] = {}  # by the engine's request
+        self._outbox: list[tuple[Reply, int, Event]] = []
+        self._gathered: list[Reply] = []
         self._first_arrival = self._gather_until = 0.0
         self._next_handover = self._next_statistics = 0.0
 
-    def submit(self, job: Job) -> None:
-        self._commands.put(partial(self._gather, job))
-
-    def cancel(self, job: Job) -> None:
-        self._commands.put(partial(self._cancel, job))
+    @contextmanager
+    def generating(self, reply: Reply) -> Iterator[None]:
+        """Submit a reply's choices, and cancel those that are unfinished when the block ends."""
+        self._commands.put(partial(self._gather, reply))
+        try:
+            yield
+        finally:
+            if reply.unfinished:
+                self._commands.put(partial(self._cancel, reply))
 
     def stop(self) -> None:
         self._commands.put(None)
 
     def run(self, loop: asyncio.AbstractEventLoop, announce: Callable[[], None]) -> None:
-        """Warm up, then serve until told to stop. If that fails, so does every open job."""
+        """Warm up, then serve until told to stop. If that fails, so does every open reply."""
         try:
             self.engine.warm_up()
             # A full collection would stop every stream for 0.2 s, to walk the imported libraries.
@@ -115,48 +135,51 @@ class Worker:
                 command()
         return True
 
-    def _gather(self, job: Job) -> None:
+    def _gather(self, reply: Reply) -> None:
         now = time.monotonic()
         if not self._gathered:
             self._first_arrival = now
-        self._gathered.append(job)
+        self._gathered.append(reply)
         self._gather_until = min(now + _PAUSE_SECONDS, self._first_arrival + _GATHER_SECONDS)
 
     def _submit_gathered(self) -> None:
         while self._gathered:
             self._submit(self._gathered.pop(0))
 
-    def _submit(self, job: Job) -> None:
-        for index, order in enumerate(job.orders):
+    def _submit(self, reply: Reply) -> None:
+        for index, choice in enumerate(reply.choices):
             try:
-                request = self.engine.submit(order.ids, order.sampling, boundaries=order.boundaries)
+                request = self.engine.submit(
+                    choice.ids, choice.sampling, boundaries=choice.boundaries
+                )
             except LongreachError as error:
                 failure = Event(-1, finish="error", error=str(error))
-                self._outbox.append((_Choice(job, index), failure))
+                self._outbox.append((reply, index, failure))
             else:
-                self._choices[request] = _Choice(job, index)
+                self._choices[request] = reply, index
 
-    def _cancel(self, job: Job) -> None:
-        if job in self._gathered:
-            self._gathered.remove(job)
-        for request in [request for request, choice in self._choices.items() if choice.job is job]:
+    def _cancel(self, reply: Reply) -> None:
+        if reply in self._gathered:
+            self._gathered.remove(reply)
+        for request in [request for request, (own, _) in self._choices.items() if own is reply]:
             self.engine.cancel(request)
             del self._choices[request]
 
     def _record(self, event: Event) -> None:
         """Put an event in the outbox, and its latency in the metrics."""
-        choice, now = self._choices[event.request], time.monotonic()
-        self._outbox.append((choice, event))
-        if event.finish or choice.last_token is None:
+        reply, index = self._choices[event.request]
+        choice, now = reply.choices[index], time.monotonic()
+        self._outbox.append((reply, index, event))
+        if event.finish or choice.last_token_at is None:
             self._next_handover = now
         if event.token_ids:
-            if choice.last_token is None:
-                self.metrics.first_token.observe(now - choice.job.arrived)
+            if choice.last_token_at is None:
+                self.metrics.first_token.observe(now - reply.arrived)
             else:
                 self.metrics.between_tokens.observe(
-                    (now - choice.last_token) / len(event.token_ids)
+                    (now - choice.last_token_at) / len(event.token_ids)
                 )
-            choice.last_token = now
+            choice.last_token_at = now
         if event.finish:
             del self._choices[event.request]
 
@@ -167,6 +190,6 @@ class Worker:
             self._outbox, self._next_handover = [], now + _HANDOVER_SECONDS
 
 
-def _deliver(outbox: Sequence[tuple[_Choice, Event]]) -> None:
-    for choice, event in outbox:
-        choice.job.deliver(choice.index, event)
+def _deliver(outbox: Sequence[tuple[Reply, int, Event]]) -> None:
+    for reply, index, event in outbox:
+        reply.deliver(index, event)

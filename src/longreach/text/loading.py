@@ -11,9 +11,8 @@ from longreach.errors import LongreachError
 from longreach.source import Source, open_source
 from longreach.source.folder import Folder
 from longreach.text.chat import ChatTemplate
-from longreach.text.generation_config import GenerationConfig
 from longreach.text.subword import SubwordTokenizer
-from longreach.text.tokenizer import ByteTokenizer, Tokenizer
+from longreach.text.tokenizer import ByteTokenizer, GenerationConfig, Tokenizer
 
 TOKENIZER = "tokenizer.json"
 # For a tokenizer.json that comes with no settings.

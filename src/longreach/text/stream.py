@@ -1,8 +1,10 @@
-"""Decoding tokens as they arrive."""
+"""Tokens as they arrive: their running text, a chat reply's text, and each one's own bytes."""
 
+import re
 from collections.abc import Iterable, Sequence
+from functools import cache
 
-from longreach.text.tokenizer import Tokenizer
+from longreach.text.tokenizer import ByteTokenizer, Tokenizer
 
 _UNFINISHED = "\ufffd"
 _LONGEST_CONTEXT = 16
@@ -58,3 +60,54 @@ class TextStream:
                 self._window, self._shown = ids[-count:], len(text)
                 return
         self._window, self._shown = fallback, len(self._decode(fallback))
+
+
+class MessageText:
+    """A chat reply's text, piece by piece, as it will stand in the conversation."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._opening: list[int] | None = []  # the tokens so far, until some text has come
+
+    def add(self, text: str, tokens: Sequence[int]) -> str:
+        if self._opening is None:
+            return text
+        opening = [*self._opening, *tokens]
+        self._opening = None if text else opening
+        return self._tokenizer.reply_text(text, opening)
+
+
+class Spelling:
+    """The bytes of single tokens, which need not be whole characters.
+
+    Reads byte-level BPE's and SentencePiece's notations. A special token is its own name.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._backend = backend = tokenizer.backend
+        self._added = set(backend.get_added_tokens_decoder())
+        self._byte_level = backend.decoder is not None and backend.decoder.decode(["Ġ"]) == " "
+
+    def bytes(self, token: int) -> bytes:
+        name = self._backend.id_to_token(token) or ""
+        if token in self._added:
+            return name.encode()
+        if self._byte_level:
+            return b"".join(_byte_of_letter().get(letter) or letter.encode() for letter in name)
+        if match := re.fullmatch("<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(match[1])
+        return name.replace("▁", " ").encode()
+
+    def text(self, token: int) -> str:
+        r"""The token's text, or if it is part of a character its bytes, as in `bytes:\xe2\x82`."""
+        raw = self.bytes(token)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+@cache
+def _byte_of_letter() -> dict[str, bytes]:
+    letters = ByteTokenizer(end_of_text=False).backend.get_vocab()
+    return {letter: bytes([byte]) for letter, byte in letters.items()}

@@ -1,19 +1,20 @@
-"""What every tokenizer offers, and the one that reads bytes."""
+"""What every tokenizer offers, the one that reads bytes, and the defaults saved beside them."""
 
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from longreach.errors import LongreachError
 from longreach.spec.model import ModelSpec
+from longreach.spec.schema import Record
 from longreach.text.chat import PLAIN_STOPS, ChatTemplate, checked_messages, plain_transcript
-from longreach.text.generation_config import generation_config
 
 
 class Tokenizer(ABC):
@@ -101,7 +102,7 @@ class Tokenizer(ABC):
         """Write the files that `load_tokenizer` and transformers read."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        generation = generation_config(self.defaults, self.bos_id, self.stop_ids)
+        generation = _generation_config(self.defaults, self.bos_id, self.stop_ids)
         files = self._files() | {"generation_config.json": json.dumps(generation, indent=1)}
         for name, text in files.items():
             (folder / name).write_text(text + "\n", encoding="utf-8")
@@ -164,7 +165,7 @@ class ByteTokenizer(Tokenizer):
 
 def byte_tokenizer(spec: ModelSpec) -> ByteTokenizer:
     """The byte tokenizer, with an end-of-text id if the vocabulary has room for one."""
-    return ByteTokenizer(end_of_text=(spec.mask_token_id or spec.vocab_size) > 256)
+    return ByteTokenizer(end_of_text=spec.output_vocab_size > 256)
 
 
 def utf8(text: str) -> bytes:
@@ -178,3 +179,58 @@ def utf8(text: str) -> bytes:
             f"the text is not valid Unicode: character {error.start} is the lone surrogate "
             f"U+{ord(text[error.start]):04X}, left by a cut emoji or by bytes that are not UTF-8"
         ) from None
+
+
+class GenerationConfig(Record):
+    """generation_config.json: the sampling that a checkpoint recommends, and its end ids."""
+
+    do_sample: bool | None = None
+    temperature: NonNegativeFloat | None = None
+    top_k: int | None = None
+    top_p: float | None = Field(None, gt=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: PositiveFloat | None = None
+    max_new_tokens: PositiveInt | None = None
+    bos_token_id: NonNegativeInt | None = None
+    eos_token_id: NonNegativeInt | list[NonNegativeInt] | None = None
+
+    @classmethod
+    def read(cls, data: Mapping[str, Any], where: str) -> "GenerationConfig":
+        """The keys of `data` that Longreach uses; the rest are for other decoding methods."""
+        used = {key: value for key, value in data.items() if key in cls.model_fields}
+        return cls.parse(used, lambda place: f"{where}: {place[0]}")
+
+    @property
+    def end_ids(self) -> list[int]:
+        ids = self.eos_token_id
+        return [ids] if isinstance(ids, int) else ids or []
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """Keyword arguments for `Model.generate`: only those that the file sets."""
+        sampling = {
+            "temperature": self.temperature,
+            "top_k": self.top_k if (self.top_k or 0) > 0 else None,
+            "top_p": self.top_p,
+            "min_p": self.min_p,
+        }
+        greedy = self.do_sample is False or self.temperature == 0
+        settings = {
+            **({"temperature": 0.0} if greedy else sampling),
+            "repetition_penalty": None if self.repetition_penalty == 1 else self.repetition_penalty,
+            "max_tokens": self.max_new_tokens,
+        }
+        return {name: value for name, value in settings.items() if value is not None}
+
+
+def _generation_config(
+    defaults: Mapping[str, Any], bos_id: int | None, stop_ids: Collection[int]
+) -> dict[str, Any]:
+    """The file's contents, from which `GenerationConfig` reads the same values back."""
+    config = {"max_new_tokens" if k == "max_tokens" else k: v for k, v in defaults.items()}
+    if config.get("temperature") == 0:
+        del config["temperature"]
+        config["do_sample"] = False
+    elif config.keys() & {"temperature", "top_k", "top_p", "min_p"}:
+        config["do_sample"] = True
+    return config | {"bos_token_id": bos_id, "eos_token_id": sorted(stop_ids) or None}

@@ -1,19 +1,11 @@
-"""`longreach bench`: one subcommand a module."""
-
-from importlib import import_module
+"""`longreach bench`: each subcommand is a function of its name."""
 
 import typer
 
-BENCHMARKS: list[str] = [
-    "experts",
-    "kernels",
-    "train",
-    "cpu",
-    "decode",
-    "serve",
-    "coordinates",
-]
+from longreach.cli.bench.inference import cpu, decode, serve
+from longreach.cli.bench.operations import experts, kernels
+from longreach.cli.bench.training import coordinates, train
 
 command = typer.Typer(help="Measure speed and memory.", no_args_is_help=True)
-for _name in BENCHMARKS:
-    command.command(_name)(import_module(f"longreach.cli.bench.{_name}").command)
+for _benchmark in (experts, kernels, train, cpu, decode, serve, coordinates):
+    command.command()(_benchmark)

@@ -14,16 +14,19 @@ from pathlib import Path
 
 import torch
 
+from longreach.api import load
 from longreach.data.stored import read_record, write_record
 from longreach.errors import LongreachError
 from longreach.evals.compare.entries import Entry, settle
-from longreach.evals.compare.jobs import Job
-from longreach.evals.compare.plan import Plan
+from longreach.evals.compare.plan import Plan, TaskPlan, is_incidental
 from longreach.evals.compare.report import RESULTS, write_report
 from longreach.evals.compare.results import ACCURACY, BITS_PER_BYTE, Comparison, Group, Search
-from longreach.evals.compare.runs import read_run
+from longreach.evals.compare.runs import TRIAL, Trial, read_run
 from longreach.evals.compare.workers import Workers
+from longreach.evals.solver import Cell, ModelSolver, TaskBatches, measure_accuracy
 from longreach.ops.placement import resolve_device
+from longreach.train import Diverged, train
+from longreach.train.folder import RunFolder
 from longreach.train.lock import locked
 
 PLAN = "plan.json"
@@ -61,6 +64,66 @@ def run_plan(
             comparison = _Campaign(plan, out, jobs, workers, note).carry_out(entries)
         write_report(comparison, out)
     return comparison
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run of a comparison: train it, test it, and record how it ended.
+
+    `entry` has the run's seed. `jobs` runs share the machine, this one included.
+    """
+
+    folder: Path
+    entry: Entry
+    task: TaskPlan | None
+    jobs: int
+
+    @property
+    def done(self) -> bool:
+        return (self.folder / TRIAL).exists()
+
+    def check_folder(self) -> None:
+        """Refuse a run that is no longer the planned one, as after `train --resume --steps`."""
+        folder, entry = RunFolder(self.folder), self.entry
+        if not folder.has_trained:
+            return
+        identity = folder.read_identity()
+        found = folder.read_config().flat()
+        found |= {"architecture": identity.spec, "text": identity.data_fingerprint}
+        planned = entry.config.given()
+        planned |= {"architecture": entry.spec, "text": entry.corpus and entry.corpus.fingerprint}
+        for key in planned.keys() - {"data.path", "data.validation"}:
+            if found.get(key) != planned[key] and not is_incidental(key):
+                raise LongreachError(
+                    f"{self.folder} no longer has the {key} that the plan gives it; move it "
+                    "elsewhere to have it trained again, or choose another --out"
+                )
+
+    def __call__(self) -> None:
+        device = resolve_device(self.entry.config.system.device)
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+        trial = Trial(jobs=self.jobs, device=name, task=self.task and self.task.model_dump())
+        try:
+            if self.task is None:
+                self._train(None)
+            else:
+                trial = trial.replace(cells=self._train_and_test(self.task, device))
+        except Diverged:
+            trial = trial.replace(diverged=True)
+        write_record(self.folder / TRIAL, trial)
+
+    def _train(self, batches: TaskBatches | None) -> None:
+        resume = RunFolder(self.folder).has_trained
+        train(self.entry.config, self.folder, resume=resume, batches=batches)
+
+    def _train_and_test(self, plan: TaskPlan, device: torch.device) -> list[Cell]:
+        task, materials, config = plan.task(), self.entry.materials(plan), self.entry.config
+        length = config.budget.length
+        shortest, lengths = plan.shortest or length, plan.lengths or [length]
+        batches = TaskBatches(task, materials, self.entry.spec, length, shortest, config.seed)
+        self._train(batches)
+        solver = ModelSolver(load(self.folder, device, "auto"), batch_size=32)
+        return measure_accuracy(solver, task, materials, lengths, plan.depths, samples=plan.samples)
 
 
 @dataclass(frozen=True)

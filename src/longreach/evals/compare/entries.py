@@ -11,9 +11,8 @@ from typing import Any
 from longreach.data import Corpus, is_corpus, prepare
 from longreach.data.corpus import Manifest
 from longreach.errors import LongreachError
-from longreach.evals.accuracy import check_grid
 from longreach.evals.compare.plan import Plan, TaskPlan
-from longreach.evals.solver import check_vocabulary
+from longreach.evals.solver import check_grid, check_vocabulary
 from longreach.evals.tasks import Haystack, Materials
 from longreach.spec.model import ModelSpec
 from longreach.text import Tokenizer

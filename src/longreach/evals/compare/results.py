@@ -9,12 +9,10 @@ from math import inf
 from typing import Any, Literal
 
 from longreach.errors import LongreachError
-from longreach.evals.accuracy import pooled
-from longreach.evals.compare.fairness import mismatches, obstacles
 from longreach.evals.compare.plan import Match
-from longreach.evals.compare.runs import Run
-from longreach.evals.scaling import ScalingLaw, fit_scaling_law
-from longreach.evals.statistics import Estimate, difference, holm, mean
+from longreach.evals.compare.runs import Run, mismatches, obstacles
+from longreach.evals.solver import pooled
+from longreach.evals.statistics import Estimate, ScalingLaw, difference, fit_scaling_law, holm, mean
 
 LONG_CONTEXT = 32768
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from longreach.errors import unknown
-from longreach.evals.tasks.haystack import Haystack
 from longreach.evals.tasks.needles import (
     MultiKey,
     MultiQuery,
@@ -14,7 +13,7 @@ from longreach.evals.tasks.needles import (
 )
 from longreach.evals.tasks.phonebook import Phonebook
 from longreach.evals.tasks.recall import Recall
-from longreach.evals.tasks.task import Example, Materials, Solver, Task
+from longreach.evals.tasks.task import Example, Haystack, Materials, Solver, Task
 
 __all__ = ["TASKS", "Example", "Haystack", "Materials", "Solver", "Task", "task_named"]
 

@@ -12,8 +12,7 @@ from pydantic import PositiveInt, model_validator
 
 from longreach.errors import LongreachError
 from longreach.evals.tasks import words
-from longreach.evals.tasks.haystack import Haystack
-from longreach.evals.tasks.task import Draft, TextTask
+from longreach.evals.tasks.task import Draft, Haystack, TextTask
 
 
 class Passkey(TextTask):

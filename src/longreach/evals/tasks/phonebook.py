@@ -15,8 +15,7 @@ from typing import ClassVar
 from pydantic import NonNegativeInt
 
 from longreach.evals.tasks import words
-from longreach.evals.tasks.haystack import Haystack
-from longreach.evals.tasks.task import Draft, TextTask
+from longreach.evals.tasks.task import Draft, Haystack, TextTask
 
 
 class Phonebook(TextTask):

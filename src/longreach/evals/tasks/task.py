@@ -1,15 +1,58 @@
 """What every generated task does: draw an example of a given length, and mark a model on it."""
 
+import re
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from random import Random
+from textwrap import wrap
 from typing import ClassVar, Protocol
 
+from longreach.data import Reading, read_documents
 from longreach.errors import LongreachError
-from longreach.evals.tasks.haystack import Haystack
 from longreach.spec.schema import Record
 from longreach.text import Tokenizer
+
+_FILLER = (
+    "The tide comes in.",
+    "A gull lands.",
+    "The boats rock.",
+    "Rain falls on the pier.",
+    "The tide goes out.",
+)
+_LONGEST_SENTENCE = 200
+_ENOUGH_SENTENCES = 500_000
+
+
+class Haystack:
+    """The sentences that needles hide in, read in order from a random start, round and round."""
+
+    def __init__(self, sentences: Sequence[str] = _FILLER) -> None:
+        self.sentences = sentences
+
+    @classmethod
+    def of_source(cls, source: str | None, reading: Reading) -> "Haystack":
+        """The text of a file, a folder or a glob, or without one the filler."""
+        return cls() if source is None else cls.of_text(read_documents(source, reading))
+
+    @classmethod
+    def of_text(cls, documents: Iterable[str]) -> "Haystack":
+        """The first half million sentences. Long ones are cut up, so that any length can be met."""
+        sentences: list[str] = []
+        for document in documents:
+            for sentence in re.split(r"(?<=[.!?]) ", " ".join(document.split())):
+                long = len(sentence) > _LONGEST_SENTENCE
+                sentences += wrap(sentence, _LONGEST_SENTENCE) if long else filter(None, [sentence])
+            if len(sentences) >= _ENOUGH_SENTENCES:
+                break
+        if not sentences:
+            raise LongreachError("the text for the haystack is empty")
+        return cls(sentences[:_ENOUGH_SENTENCES])
+
+    def read(self, rng: Random) -> Iterator[str]:
+        size = len(self.sentences)
+        return (self.sentences[index % size] for index in count(rng.randrange(size)))
 
 
 @dataclass(frozen=True)
@@ -35,7 +78,7 @@ class Materials:
 
 
 class Solver(Protocol):
-    """What answers a task: a model, or in tests an oracle."""
+    """What answers a task."""
 
     def complete(self, prompts: Sequence[list[int]], max_tokens: int) -> list[str]:
         """The greedy continuation of each prompt."""

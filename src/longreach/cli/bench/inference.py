@@ -1,23 +1,32 @@
-"""`longreach bench decode`: latency, throughput and memory against context and batch size."""
+"""`longreach bench decode`, `serve` and `cpu`: the engine alone, behind HTTP, and on a CPU."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
+from rich.table import Column, Table
 
 from longreach.cli.common import DeviceOption, DtypeOption, JsonOption, print_json, stderr, stdout
-from longreach.cli.values import items, token_counts
+from longreach.cli.values import (
+    given,
+    items,
+    names_architecture,
+    placement,
+    token_count,
+    token_counts,
+)
 from longreach.errors import LongreachError
+from longreach.spec import ModelSpec, architecture, preset, preset_names
 
 if TYPE_CHECKING:
     from longreach.bench.decoding_report import Point, Sweep
-    from longreach.spec import ModelSpec
 
 _COLUMNS = ["context", "batch", "ms/step", "tok/s", "bandwidth", "memory GB", "prefill s"]
 
 
-def command(
+def decode(
     models: Annotated[
         list[str],
         typer.Argument(
@@ -63,14 +72,12 @@ def command(
         from longreach import load
         from longreach.bench.decoding import DecodingBench, Method, random_network
         from longreach.bench.timing import copy_bandwidth, release_memory
-        from longreach.ops.placement import resolve_device, resolve_dtype
 
-        where = resolve_device(device)
-        precision = resolve_dtype(dtype, where)
+        where, precision = placement(device, dtype)
         lengths = contexts or [1024 * 4**power for power in range(2 if where.type == "cpu" else 5)]
         method, bandwidth = Method(steps, steps_per_block, prefill), copy_bandwidth(where)
 
-        def measure(name: str, spec: "ModelSpec | None") -> Iterator["Sweep"]:
+        def measure(name: str, spec: ModelSpec | None) -> Iterator["Sweep"]:
             """Only the sweep holds the network, so it cannot add to the next one's peak."""
             release_memory()
             network = (
@@ -93,7 +100,7 @@ def command(
         print_json(report.model_dump())
     else:
         for sweep in sweeps:
-            _print(sweep)
+            _show_sweep(sweep)
     if any(sweep.points for sweep in sweeps):
         plot(report, out)
     stderr.print(f"results are in {out}")
@@ -107,15 +114,12 @@ def _batch_size(text: str) -> int | Literal["max"]:
     return int(text)
 
 
-def _spec(name: str, size: str | None, settings: dict[str, Any]) -> "ModelSpec | None":
+def _spec(name: str, size: str | None, settings: dict[str, Any]) -> ModelSpec | None:
     """The architecture to give random weights, or None for a saved model that can be opened."""
     from longreach.interop import read_spec
-    from longreach.spec import architecture, preset_names
-    from longreach.spec.lookup import is_architecture_file
 
-    saved = "/" in name or Path(name).exists()
-    if name in preset_names() or is_architecture_file(name) or not saved:
-        return architecture(name, size, **{k: v for k, v in settings.items() if v is not None})
+    if names_architecture(name):
+        return architecture(name, size, **given(settings))
     read_spec(name)
     return None
 
@@ -128,9 +132,7 @@ def _progress(sweep: "Sweep", settings: int) -> str:
     return f"{done}; {last.step_ms:.2f} ms a step at context {last.context:,}, batch {last.batch}"
 
 
-def _print(sweep: "Sweep") -> None:
-    from rich.table import Column, Table
-
+def _show_sweep(sweep: "Sweep") -> None:
     from longreach.bench.decoding_report import tokens_label
 
     notes = [
@@ -159,3 +161,112 @@ def _figures(sweep: "Sweep", point: "Point") -> list[str]:
         f"{sweep.memory(point) / 1e9:.3g}",
         f"{point.prefill_seconds:.3f}" if point.prefill_seconds else "skipped",
     ]
+
+
+def serve(
+    source: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[MODEL]", help="A model to serve here, or a preset with random weights."
+        ),
+    ] = None,
+    url: Annotated[str | None, typer.Option(help="A running server, instead of MODEL.")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="LONGREACH_API_KEY", help="That server's key.")
+    ] = None,
+    size: Annotated[str | None, typer.Option(help="The size of a preset.")] = None,
+    requests: Annotated[int, typer.Option(min=1, max=10**6, help="Requests in all.")] = 128,
+    concurrency: Annotated[int, typer.Option(min=1, max=1000, help="Streams at once.")] = 32,
+    prompt_tokens: Annotated[str, typer.Option(help="A prompt's length, such as 4k.")] = "128",
+    max_tokens: Annotated[int, typer.Option(min=1, help="The length of an answer.")] = 256,
+    timeout: Annotated[
+        float, typer.Option(min=1, max=1e6, help="Give up after these seconds.")
+    ] = 600,
+    device: DeviceOption = "auto",
+    dtype: DtypeOption = "auto",
+    as_json: JsonOption = False,
+) -> None:
+    """Load a server with streamed completions. With MODEL, time the bare engine too."""
+    if (source is None) == (url is None):
+        raise LongreachError("give either MODEL or the --url of a running server")
+    from longreach.bench.load import Load, send
+
+    length = token_count(prompt_tokens, "--prompt-tokens")
+    load = Load(requests, concurrency, length, max_tokens, timeout)
+    with stderr.status(f"Sending {requests} requests"):
+        if source is None:
+            result = send(load, url or "", api_key)
+        else:
+            from longreach import api
+            from longreach.bench import decoding, serving, timing
+
+            place, precision = placement(device, dtype)
+            is_preset = source in preset_names()
+            model = (
+                api.Model(decoding.random_network(preset(source, size), place, precision))
+                if is_preset
+                else api.load(source, place, precision)
+            )
+            setting = {"hardware": timing.hardware(place), "random_weights": is_preset}
+            result = setting | serving.measure(model, load)
+    if as_json:
+        print_json(result)
+    else:
+        _show_load(result)
+
+
+def _show_load(result: dict[str, Any]) -> None:
+    stdout.print(
+        f"{result['requests']} requests in {result['seconds']:.1f} s, {result['failed']} failed: "
+        f"{result['tokens_per_second']:,.0f} tokens/s, "
+        f"{result['requests_per_second']:.1f} requests/s"
+    )
+    if "share_of_engine" in result:
+        weights = "random" if result["random_weights"] else "saved"
+        stdout.print(
+            f"{result['share_of_engine']:.0%} of the bare engine's "
+            f"{result['engine_tokens_per_second']:,.0f} tokens/s; "
+            f"{result['hardware']}, {weights} weights"
+        )
+    table = Table("milliseconds", "median", "p99", box=None)
+    for name in ("first_token", "per_token", "request"):
+        table.add_row(name.replace("_", " "), *(f"{v:.1f}" for v in result[f"{name}_ms"].values()))
+    stdout.print(table)
+
+
+def cpu(
+    threads: Annotated[
+        int | None, typer.Option(min=1, help="Threads to compute with. [default: torch's choice]")
+    ] = None,
+    peer: Annotated[
+        bool, typer.Option("--peer", help="Also time transformers' models, which takes minutes.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Prefill, decode and train the 130M Mamba-1 and Mamba-2 on the CPU, against its ceilings."""
+    import torch
+
+    from longreach.bench import cpu as bench
+    from longreach.bench.timing import hardware
+
+    if threads:
+        torch.set_num_threads(threads)
+    results = []
+    for spec in bench.mamba_specs():
+        with stderr.status(f"Timing {spec.name}"):
+            for result in bench.measure(spec, peer):
+                speed = f"{result.tokens_per_second:.1f} tokens/s"
+                stderr.print(f"{spec.name} {result.work}: {speed}, {result.share:.0%} of ceiling")
+                results.append(result)
+    machine = hardware(torch.device("cpu"))
+    if as_json:
+        rows = [asdict(result) | {"share": result.share} for result in results]
+        print_json({"hardware": machine, "weights": "random", "results": rows})
+        return
+    table = Table("model", "work", title=f"Tokens a second: {machine}, float32", box=None)
+    for heading in ("ours", "ceiling", "share", *["transformers"] * peer):
+        table.add_column(heading, justify="right")
+    for result in results:
+        cells = [f"{result.tokens_per_second:.1f}", f"{result.ceiling:.1f}", f"{result.share:.0%}"]
+        table.add_row(result.model, result.work, *cells, *[f"{result.peer:.1f}"] if peer else [])
+    stdout.print(table)

@@ -1,14 +1,14 @@
-"""The two kinds of request body, checked."""
+"""What a client may send, and the shape of a refusal. Needs neither torch nor the `serve` extra."""
 
 import json
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
 
 from longreach.errors import LongreachError
-from longreach.serve.errors import ApiError
 from longreach.spec.schema import Place, Record, dotted
 
+_KINDS = {401: "authentication_error", 429: "rate_limit_error"}
 # Fields of OpenAI's API that never change the answer.
 _IGNORED = {
     "metadata", "parallel_tool_calls", "prediction", "prompt_cache_key", "prompt_cache_options",
@@ -41,10 +41,41 @@ _SAMPLING = {
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 
 
+class Limits(NamedTuple):
+    """A prompt's limit is not here: it is the engine's `max_context`.
+
+    `max_queue` counts sequences beyond those that the engine's batch holds, and `max_choices`
+    those of one request. `reply_tokens` bounds a chat reply whose request sets no length. A client
+    may take `client_timeout` seconds to send or take each piece of data, and open requests get
+    `drain_timeout` seconds at a shutdown.
+    """
+
+    max_body_bytes: int = 16 * 2**20
+    max_choices: int = 128
+    max_queue: int = 1024
+    reply_tokens: int = 1024
+    client_timeout: float = 30.0
+    drain_timeout: float = 60.0
+
+
+class ApiError(Exception):
+    """An HTTP `status` and its JSON `body`. `param` names the request's field that is at fault."""
+
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = _KINDS.get(status, "invalid_request_error" if status < 500 else "server_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
 class Body(Record):
     """What both kinds share. None leaves a setting to the model's defaults."""
 
     model_config = ConfigDict(strict=True)
+    # What the reply calls itself: the start of its id, and its `object` whole and in chunks.
+    reply_names: ClassVar[tuple[str, str, str]]
 
     model: str | None = None
     n: PositiveInt = 1
@@ -112,6 +143,8 @@ class Body(Record):
 
 
 class CompletionBody(Body):
+    reply_names = ("cmpl", "text_completion", "text_completion")
+
     prompt: list[Any]
     echo: bool = False
     logprobs: Alternatives | None = None
@@ -132,6 +165,8 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
+    reply_names = ("chatcmpl", "chat.completion", "chat.completion.chunk")
+
     messages: list[dict[str, Any]] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: Alternatives | None = None

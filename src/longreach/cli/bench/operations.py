@@ -1,16 +1,62 @@
-"""`longreach bench experts`: time against the number of experts."""
+"""`longreach bench kernels` and `experts`: the time of single operations and layers."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from rich.table import Table
 
 from longreach.cli.common import DeviceOption, DtypeOption, JsonOption, print_json, stderr, stdout
-from longreach.cli.values import items, token_count
-from longreach.errors import LongreachError
+from longreach.cli.values import items, placement, token_count
+from longreach.errors import LongreachError, unknown
 
 
-def command(
+def kernels(
+    only: Annotated[str, typer.Option(help="Only kernels whose name holds this text.")] = "",
+    peer: Annotated[
+        bool, typer.Option("--peer", help="Also time cuDNN, FlexAttention and mamba-ssm, on a GPU.")
+    ] = False,
+    device: DeviceOption = "auto",
+    dtype: DtypeOption = "auto",
+    as_json: JsonOption = False,
+) -> None:
+    """Time the scans, the convolution and attention, forward and with backward."""
+    from longreach.bench import kernels as bench
+    from longreach.bench.timing import hardware
+
+    if not any(only in case.name for case in bench.CASES):
+        raise unknown("kernel", only, {case.name for case in bench.CASES})
+    place, precision = placement(device, dtype)
+    if peer and (place.type != "cuda" or precision.itemsize != 2):
+        raise LongreachError("the kernels' peers need a GPU, and bfloat16 or float16")
+    with stderr.status("Timing kernels"):
+        rows = list(bench.measure(place, precision, only, peer))
+    dtype = str(precision).removeprefix("torch.")
+    if as_json:
+        print_json({"hardware": hardware(place), "dtype": dtype, "kernels": rows})
+        return
+    table = Table(
+        "kernel", "batch × length", "ours", "ceiling", *["peer"] * peer,
+        title=f"Milliseconds, forward / with backward: {hardware(place)}, {dtype}",
+        caption="SSD's peer needs mamba-ssm on the path." if peer else None,
+        box=None,
+    )  # fmt: skip
+    for row in rows:
+        cells = [
+            row["name"],
+            f"{row['batch']} × {row['length']}",
+            _pair(row),
+            _pair(row["ceiling"]),
+        ]
+        table.add_row(*cells, *[f"{p['name']} {_pair(p)}" for p in [row["peer"]] if p])
+    stdout.print(table)
+
+
+def _pair(times: dict[str, Any]) -> str:
+    return f"{times['forward_ms']:.2f} / {times['with_backward_ms']:.2f}"
+
+
+def experts(
     experts: Annotated[
         str | None,
         typer.Option(
@@ -37,10 +83,9 @@ def command(
 
     from longreach.bench import experts as bench
     from longreach.bench.timing import hardware
-    from longreach.ops.placement import resolve_device, resolve_dtype
 
-    where = resolve_device(device)
-    kind, gpu = resolve_dtype(dtype, where), where.type == "cuda"
+    place, precision = placement(device, dtype)
+    gpu = place.type == "cuda"
     counts = (
         _counts(experts)
         if experts is not None
@@ -57,11 +102,11 @@ def command(
         "width": width or (1024 if gpu else 256),
         "tokens": token_count(tokens or ("16k" if gpu else "512"), "--tokens"),
     }
-    setting = {**shape, "dtype": str(kind).removeprefix("torch."), "hardware": hardware(where)}
+    setting = {**shape, "dtype": str(precision).removeprefix("torch."), "hardware": hardware(place)}
     console = stderr if as_json else stdout
-    points: list[bench.Point] = []
+    points: list[bench.Timing] = []
     try:
-        for point in bench.expert_costs(counts, **shape, device=where, dtype=kind):
+        for point in bench.expert_costs(counts, **shape, device=place, dtype=precision):
             if not points:
                 console.print(", ".join(f"{k} {v}" for k, v in setting.items()), soft_wrap=True)
                 console.print(
