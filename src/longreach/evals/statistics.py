@@ -150,7 +150,8 @@ def fit_scaling_law(flops: Sequence[float], losses: Sequence[float]) -> ScalingL
         exponent = float(grid[best])
         grid = np.linspace(grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)], 41)
     squares, (height, floor) = solve(exponent)
-    if height <= 0 or not _EXPONENTS[1] < exponent < _EXPONENTS[-2]:
+    # Level losses leave a height of rounding errors, with either sign.
+    if height <= 1e-9 * np.abs(loss).max() or not _EXPONENTS[1] < exponent < _EXPONENTS[-2]:
         raise LongreachError("the losses do not fall and flatten with compute as a power law does")
 
     scale = float(height * np.exp(exponent * centre))
