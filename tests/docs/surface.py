@@ -16,7 +16,7 @@ from pydantic import BaseModel
 
 from longreach.evals.tasks import TASKS
 from longreach.extend import FeedForwardSpec, MixerSpec
-from longreach.interop.registry import FAMILIES
+from longreach.interop.families import FAMILIES
 from longreach.serve.server import build_app
 from longreach.serve.worker import Metrics
 from longreach.spec.presets.registry import PRESETS

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import longreach
 from longreach.checkpoint.weights import empty_network, tensor_shapes
 from longreach.interop.export import export, plan_export
-from longreach.interop.registry import identify
+from longreach.interop.families import identify
 from longreach.source import open_source
 from longreach.source.folder import Stored
 from tests.interop.checkpoints import IDS, assert_same, cached_logits

@@ -1,7 +1,4 @@
-"""A saved model: config.json, model.safetensors and the tokenizer's files.
-
-Importing the package does not import torch, so that a spec can be read at once.
-"""
+"""A saved model: its config, weights and tokenizer. Importing the package imports no torch."""
 
 from longreach.checkpoint.folder import write_model
 

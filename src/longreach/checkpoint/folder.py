@@ -1,4 +1,4 @@
-"""Writes a model folder, so that a failure leaves what was there."""
+"""A saved model's config.json, and writing its folder so that a failure leaves what was there."""
 
 import json
 import os
@@ -7,18 +7,21 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from filecmp import cmp as same_contents
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 from uuid import uuid4
 
-from longreach.checkpoint.config import MODEL_TYPE, native_config
 from longreach.errors import LongreachError
 from longreach.source.folder import INDEX, WEIGHTS, Folder
 from longreach.spec.model import ModelSpec
-from longreach.text import Tokenizer
+from longreach.spec.schema import Record, dotted
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from longreach.text import Tokenizer
+
+MODEL_TYPE = "longreach"
+FORMAT_VERSION = 1
 CONFIG = "config.json"
 # The files that a loader reads. Any that a save does not write must go, or it would be read too.
 _MODEL_FILES = (
@@ -34,8 +37,31 @@ _MODEL_FILES = (
 _SHARDS = "model-?????-of-?????.safetensors"
 
 
+class _Format(Record):
+    """Checks `format_version` as the version of any stored record is checked."""
+
+    version: Literal[1] = 1
+
+
+def native_config(spec: ModelSpec) -> dict[str, Any]:
+    """`model_type` is the key by which transformers, too, picks a model's class."""
+    return {
+        "model_type": MODEL_TYPE,
+        "format_version": FORMAT_VERSION,
+        "spec": spec.model_dump(mode="json"),
+    }
+
+
+def native_spec(config: Mapping[str, Any], where: str) -> ModelSpec:
+    """The spec in a config.json. Its other keys are transformers' bookkeeping."""
+    if "format_version" not in config:
+        raise LongreachError(f"{where} has no format_version")
+    _Format.parse({"version": config["format_version"]}, lambda _: f"{where}: format_version")
+    return ModelSpec.parse(config.get("spec"), lambda place: f"{where}: {dotted(('spec', *place))}")
+
+
 def write_model(
-    folder: str | Path, spec: ModelSpec, weights: Mapping[str, "Tensor"], tokenizer: Tokenizer
+    folder: str | Path, spec: ModelSpec, weights: Mapping[str, "Tensor"], tokenizer: "Tokenizer"
 ) -> None:
     """Save a model. An earlier save is replaced; any other file stays, or stops the save."""
     with staged(Path(folder)) as stage:

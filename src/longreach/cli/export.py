@@ -28,7 +28,7 @@ def command(
     from longreach.checkpoint.weights import stored_dtype
     from longreach.data.stored import require_vacant
     from longreach.interop.export import export, plan_export
-    from longreach.interop.registry import identify
+    from longreach.interop.families import identify
     from longreach.source import open_source
 
     out = out.expanduser()

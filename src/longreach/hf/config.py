@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from longreach.checkpoint.config import FORMAT_VERSION, MODEL_TYPE, native_spec
+from longreach.checkpoint.folder import FORMAT_VERSION, MODEL_TYPE, native_spec
 from longreach.interop.export import AUTO_MAP, POINTER_MODULE, POINTER_SOURCE
 from longreach.spec.model import ModelSpec
 

@@ -1,23 +1,26 @@
 """Writes a model for transformers: as a family that it has, or for Longreach's wrapper."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import suppress
+from math import lcm, sqrt
 from pathlib import Path
 from typing import NamedTuple
 
+from huggingface_hub import split_state_dict_into_shards_factory as split_into_shards
 from torch import Tensor
 
-from longreach.checkpoint.config import native_config
-from longreach.checkpoint.folder import CONFIG, staged, write_json, write_tensors
+from longreach.checkpoint.folder import CONFIG, native_config, staged, write_json, write_tensors
+from longreach.checkpoint.table import look_up
 from longreach.data.stored import require_vacant
 from longreach.errors import LongreachError, unknown
+from longreach.interop.families import FAMILIES
 from longreach.interop.family import Family
-from longreach.interop.folding import plain_spec, plain_weights
-from longreach.interop.padding import padded_spec, padded_weights
-from longreach.interop.registry import FAMILIES
 from longreach.network import Network
-from longreach.source.folder import INDEX, WEIGHTS
-from longreach.spec.model import ModelSpec
+from longreach.source.folder import INDEX
+from longreach.spec import Attention, CrossAttention, DynamicMaskAttention, Mamba2, ModelSpec
+from longreach.spec.experts import CrossDomainExperts, ExpertsSpec
+from longreach.spec.layer import LayerSpec
+from longreach.spec.mup import Parameterization
 from longreach.text import Tokenizer
 
 WRAPPER = "wrapper"
@@ -62,7 +65,7 @@ def plan_export(spec: ModelSpec, format: str = "auto") -> Plan:
 
 
 def _as_family(spec: ModelSpec, kind: type[Family]) -> Plan:
-    padded = padded_spec(plain_spec(spec))
+    padded = _padded_spec(_plain_spec(spec)) if kind.padded else _plain_spec(spec)
     family = kind.for_spec(padded)
     added = padded.parameter_count() / spec.parameter_count() - 1
     note = f"transformers refuses this shape, so heads of zeros add {added:.0%} to the weights"
@@ -95,30 +98,136 @@ def export(
 
 
 def _family_tensors(network: Network, family: Family) -> dict[str, Tensor]:
-    weights = padded_weights(plain_weights(network), plain_spec(network.spec))
-    shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
+    spec, table = family.spec(), family.table()
+    weights = _padded_weights(_plain_weights(network), _plain_spec(network.spec), spec)
+    tensors: dict[str, Tensor] = {}
+    for name, tensor in weights.items():
+        tensors |= look_up(table, spec, name)[0].export(tensor)
+    return tensors
+
+
+def _write_shards(folder: Path, tensors: dict[str, Tensor], limit: int) -> None:
+    pattern = "model{suffix}.safetensors"
+    split = split_into_shards(
+        tensors, get_storage_size=lambda t: t.nbytes, filename_pattern=pattern, max_shard_size=limit
+    )
+    for file, names in split.filename_to_tensors.items():
+        write_tensors(folder / file, {name: tensors[name] for name in names})
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        write_json(folder / INDEX, index)
+
+
+def _plain_spec(spec: ModelSpec) -> ModelSpec:
+    """`spec` without µP's multipliers, and without settings that only training reads."""
+    blocks = [
+        block.replace(**{role: _plain_layer(layer) for role, layer in block.layers().items()})
+        for block in spec.blocks
+    ]
+    return spec.replace(blocks=blocks, parameterization=Parameterization())
+
+
+def _plain_weights(network: Network) -> dict[str, Tensor]:
+    """The weights for `_plain_spec`, with the multipliers folded in, if a family can express it."""
+    spec, weights = network.spec, dict(network.state_dict())
+    rule = spec.parameterization
+
+    def scale(module: str, factor: float, rows: int | None = None) -> None:
+        for name in (f"{module}.weight", f"{module}.bias"):
+            if factor != 1 and name in weights:
+                weights[name] = weights[name].clone()
+                weights[name][:rows] *= factor
+
+    scale("norm", rule.width_multiplier(spec.width))
+    for block, site in spec.sites():
+        for role, layer in block.layers().items():
+            path = f"blocks.{site.index}.{role}"
+            two_branches = isinstance(layer, CrossDomainExperts)
+            for output in ("dense.out_proj", "up") if two_branches else ("out_proj",):
+                scale(f"{path}.{output}", rule.residual_multiplier(spec.depth))
+            if isinstance(layer, Attention | CrossAttention | DynamicMaskAttention):
+                keys = site.key_values(layer.kv) if isinstance(layer, CrossAttention) else layer
+                size = keys.head_dim
+                factor = rule.attention_scale(size) / Parameterization().attention_scale(size)
+                if f"{path}.q_norm.weight" in weights:
+                    scale(f"{path}.q_norm", factor)
+                else:
+                    scale(f"{path}.in_proj", factor, layer.heads * size)
+    return weights
+
+
+def _plain_layer(layer: LayerSpec) -> LayerSpec:
+    if isinstance(layer, ExpertsSpec):
+        return layer.replace(balance=0.0)
+    if isinstance(layer, Mamba2) and layer.groups == 1:
+        return layer.replace(norm_per_group=True)
+    if isinstance(layer, Attention | DynamicMaskAttention) and layer.rope:
+        base = layer.rope.stretched_base(layer.head_dim)
+        return layer.replace(rope=layer.rope.replace(base=base, ntk_factor=1.0))
+    return layer
+
+
+def _padded_spec(spec: ModelSpec) -> ModelSpec:
+    """`spec` with heads of zeros if it is a stack of one block that needs them, else as it is.
+
+    transformers' Llama needs heads that divide the width, and its Mamba-2 a multiple of the width
+    as inner channels. Going from n to n′ of those shrinks the gated norm's root mean square by
+    c = √(n/n′), so ε becomes c²ε; the residual stream, whose norms share that ε, is scaled by c.
+    """
+    block, eps = spec.blocks[0], spec.norm_eps
+    mixer = block.mixer
+    if len(set(spec.blocks)) > 1:
+        return spec
+    if isinstance(mixer, Attention):
+        group = mixer.heads // mixer.kv_heads
+        fitting = (n for n in range(mixer.heads, 2 * mixer.heads, group) if spec.width % n == 0)
+        heads = next(fitting, mixer.heads)
+        wider = block.replace(mixer=mixer.replace(heads=heads, kv_heads=heads // group))
+    elif isinstance(mixer, Mamba2) and mixer.groups == 1 and block.ffn is None:
+        heads = mixer.heads + -mixer.heads % (lcm(spec.width, mixer.head_dim) // mixer.head_dim)
+        wider, eps = block.replace(mixer=mixer.replace(heads=heads)), eps * (mixer.heads / heads)
+    else:
+        return spec
+    return spec.replace(blocks=[wider] * spec.depth, norm_eps=eps)
+
+
+def _padded_weights(
+    weights: dict[str, Tensor], spec: ModelSpec, wider: ModelSpec
+) -> dict[str, Tensor]:
+    """The weights with which `wider`, a `_padded_spec`, computes the function of `spec`."""
+    old, new, padded = spec.blocks[0].mixer, wider.blocks[0].mixer, dict(weights)
+    if old == new:
+        return weights
+    assert isinstance(old, Attention | Mamba2) and isinstance(new, Attention | Mamba2)
+    before, after, c = _sections(old), _sections(new), sqrt(wider.norm_eps / spec.norm_eps)
+    for name, tensor in weights.items():
+        module, _, kind = name.partition(".mixer.")[2].removeprefix("scans.0.").partition(".")
+        if module in before and (module, kind) != ("out_proj", "bias"):
+            axis = 1 if module == "out_proj" else 0
+            padded[name] = _padded(tensor, axis, before[module], after[module])
+        if module in ("norm", "out_proj") or name == "embedding.weight":
+            padded[name] = padded[name] * c
+    if spec.tie_embeddings:
+        padded["norm.weight"] = padded["norm.weight"] / c
+    return padded
+
+
+def _sections(mixer: Attention | Mamba2) -> dict[str, list[int]]:
+    """For each module that grows with the heads, the sizes of the runs of channels in it."""
+    heads, inner = mixer.heads, mixer.heads * mixer.head_dim
+    if isinstance(mixer, Attention):
+        return {"in_proj": [inner, *[mixer.kv_heads * mixer.head_dim] * 2], "out_proj": [inner]}
+    convolved = [inner, 2 * mixer.state]
     return {
-        name: weights[piece.target].reshape(-1)[piece.span].view(piece.shape)
-        for name, piece in family.layout(family.spec()).pieces(shapes).items()
+        "in_proj": [inner, *convolved, heads],
+        "conv": convolved,
+        **{name: [heads] for name in ("dt_bias", "A_log", "D")},
+        **{name: [inner] for name in ("norm", "out_proj")},
     }
 
 
-def _write_shards(folder: Path, tensors: Mapping[str, Tensor], limit: int) -> None:
-    shards: list[dict[str, Tensor]] = []
-    room = 0
-    for name, tensor in tensors.items():
-        if tensor.nbytes > room:
-            shards.append({})
-            room = limit
-        shards[-1][name] = tensor
-        room -= tensor.nbytes
-    if len(shards) == 1:
-        write_tensors(folder / WEIGHTS, shards[0])
-        return
-    places: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        write_tensors(folder / file, shard)
-        places |= dict.fromkeys(shard, file)
-    size = sum(tensor.nbytes for tensor in tensors.values())
-    write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
+def _padded(tensor: Tensor, axis: int, old: Sequence[int], new: Sequence[int]) -> Tensor:
+    result = tensor.new_zeros(*tensor.shape[:axis], sum(new), *tensor.shape[axis + 1 :])
+    for target, part in zip(result.split(new, axis), tensor.split(old, axis), strict=True):
+        target.narrow(axis, 0, part.shape[axis]).copy_(part)
+    return result

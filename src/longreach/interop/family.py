@@ -4,11 +4,10 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveInt
 
-from longreach.checkpoint.layout import Layout
+from longreach.checkpoint.table import Table
 from longreach.errors import LongreachError
-from longreach.interop.names import Names, layout_for
 from longreach.source import Source
 from longreach.spec.layer import LayerSpec
 from longreach.spec.model import BlockSpec, ModelSpec
@@ -17,6 +16,7 @@ from longreach.spec.schema import Record
 Depth = Annotated[int, Field(ge=1, le=10_000)]
 SizeOrAuto = PositiveInt | Literal["auto"]
 L = TypeVar("L", bound=LayerSpec)
+FieldKeys = Mapping[type[Record], Mapping[str, str]]
 
 # Keys of any family that change no logit: bookkeeping, initialisation, dropout, and generation
 # settings, which `text` reads.
@@ -31,12 +31,17 @@ _INERT = """
 
 class Family(Record):
     """Fields are config keys, with the defaults of the family's own code. A `Literal` field is a
-    key of which we can honour only some values. `inert` lists keys that change no logit."""
+    key of which we can honour only some values, and `inert` lists keys that change no logit.
+
+    `field_keys` names, for the model's spec and each layer's, the key that holds a field as it is.
+    It serves both ways, so `spec` and `keys_for` have only what must be computed. An export to a
+    `padded` family adds heads of zeros where transformers would refuse the shape."""
 
     model_type: ClassVar[str]
     architecture: ClassVar[str]
-    names: ClassVar[Names] = Names()
+    field_keys: ClassVar[FieldKeys]
     inert: ClassVar[str] = ""
+    padded: ClassVar[bool] = False
 
     vocab_size: int
     hidden_size: PositiveInt
@@ -51,43 +56,35 @@ class Family(Record):
             if config.get(key):
                 raise LongreachError(f"{key}: quantised weights are not supported")
         known = {*cls.model_fields, *_INERT.split(), *cls.inert.split()}
-        unknown_keys = [
-            k
-            for k, v in config.items()
-            if k not in known and not k.startswith("_") and v is not None
-        ]
-        if unknown_keys:
-            logging.getLogger("longreach").warning(
-                "%s: ignoring the config keys %s, which %s models do not have",
-                source.label,
-                ", ".join(unknown_keys),
-                cls.model_type,
-            )
+        stated = (key for key, value in config.items() if value is not None and key[:1] != "_")
+        if strange := ", ".join(key for key in stated if key not in known):
+            warning = "%s: ignoring the config keys %s, which %s models do not have"
+            logging.getLogger("longreach").warning(warning, source.label, strange, cls.model_type)
         return cls.parse({key: value for key, value in config.items() if key in cls.model_fields})
 
     def spec(self) -> ModelSpec:
         """The architecture that this config describes."""
         raise NotImplementedError
 
-    def layout(self, spec: ModelSpec) -> Layout:
-        """What the family calls the tensors of `spec`."""
-        return layout_for(spec, self.names)
+    def table(self) -> Table:
+        """From the checkpoint's tensor names to ours."""
+        raise NotImplementedError
 
     @classmethod
     def keys_for(cls, spec: ModelSpec) -> dict[str, Any]:
-        """The family's own keys, from the first layers of `spec` that have a value for them."""
+        """The keys that `field_keys` lacks, from the first layer of each kind in `spec`."""
         raise NotImplementedError
 
     @classmethod
     def for_spec(cls, spec: ModelSpec) -> Self:
         """The config that stands for exactly `spec`; a `LongreachError` says why there is none."""
-        common = {
-            "vocab_size": spec.vocab_size,
-            "hidden_size": spec.width,
-            "num_hidden_layers": spec.depth,
-            "tie_word_embeddings": spec.tie_embeddings,
-        }
-        config = cls.parse(common | cls.keys_for(spec))
+        keys = {"vocab_size": spec.vocab_size, "tie_word_embeddings": spec.tie_embeddings}
+        keys |= {"hidden_size": spec.width, "num_hidden_layers": spec.depth} | cls.keys_for(spec)
+        for kind, fields in cls.field_keys.items():
+            if record := first_layer(spec, kind) if issubclass(kind, LayerSpec) else spec:
+                for field, key in fields.items():
+                    keys.setdefault(key, getattr(record, field))
+        config = cls.parse(keys)
         ours, theirs = (s.model_dump(exclude={"name"}) for s in (spec, config.spec()))
         if ours != theirs:
             raise LongreachError(f"it cannot express {_difference(ours, theirs).lstrip('.')}")
@@ -102,17 +99,18 @@ class Family(Record):
         keys = self.model_dump(exclude_none=True)
         return {"model_type": self.model_type, "architectures": [self.architecture], **keys}
 
-    def model_spec(
-        self, blocks: Sequence[BlockSpec], eps: PositiveFloat, **fields: Any
-    ) -> ModelSpec:
-        """A spec of `blocks`, with the sizes that every family has."""
-        shared = {
-            "name": self.model_type,
-            "vocab_size": self.vocab_size,
-            "width": self.hidden_size,
-            "tie_embeddings": self.tie_word_embeddings,
-        }
-        return ModelSpec.parse(shared | {"blocks": blocks, "norm_eps": eps} | fields)
+    def layer(self, kind: type[L], **computed: Any) -> L:
+        """A layer's spec, from its `field_keys` and the `computed` fields."""
+        return kind.parse(self._fields(kind) | computed)
+
+    def model_spec(self, blocks: Sequence[BlockSpec], **computed: Any) -> ModelSpec:
+        """Likewise the model's, with the sizes that every family has."""
+        fields = {"name": self.model_type, "blocks": blocks, "width": self.hidden_size}
+        fields |= {"vocab_size": self.vocab_size, "tie_embeddings": self.tie_word_embeddings}
+        return ModelSpec.parse(fields | self._fields(ModelSpec) | computed)
+
+    def _fields(self, kind: type[Record]) -> dict[str, Any]:
+        return {field: getattr(self, key) for field, key in self.field_keys.get(kind, {}).items()}
 
     def dt_rank(self, given: SizeOrAuto) -> int:
         """The rank of Mamba-1's step-size projection."""
@@ -135,9 +133,9 @@ def required_layer(spec: ModelSpec, kind: type[L]) -> L:
 def _difference(ours: Any, theirs: Any) -> str:
     """The first place at which two dumped specs differ, and our value there."""
     if isinstance(ours, dict) and isinstance(theirs, dict):
-        key = next(key for key in ours if ours[key] != theirs.get(key))
-        return f".{key}{_difference(ours[key], theirs.get(key))}"
-    if isinstance(ours, tuple):
-        index = next(index for index, block in enumerate(ours) if block != theirs[index])
+        key = next(key for key in ours | theirs if ours.get(key) != theirs.get(key))
+        return f".{key}{_difference(ours.get(key), theirs.get(key))}"
+    if isinstance(ours, tuple) and isinstance(theirs, tuple) and len(ours) == len(theirs):
+        index = next(index for index, item in enumerate(ours) if item != theirs[index])
         return f"[{index}]{_difference(ours[index], theirs[index])}"
     return f" = {ours}"

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from longreach.checkpoint.weights import read_network
+from longreach.checkpoint.weights import Weights
 from longreach.errors import LongreachError
-from longreach.interop.registry import identify
+from longreach.interop.families import identify
 from longreach.network import Network
 from longreach.ops.placement import resolve_device, resolve_dtype
 from longreach.source import Source, open_source
@@ -28,25 +28,30 @@ from longreach.text import (
 _BYTE_SIZED = range(256, 513)
 
 
-def load_network(
+def open_model(
     source: str | Path,
-    device: str | torch.device = "cpu",
-    dtype: str | torch.dtype | None = None,
     *,
     revision: str | None = None,
     tokenizer: str | Path | Tokenizer | None = None,
     config: Mapping[str, Any] | None = None,
     ntk_factor: float | None = None,
-) -> tuple[Network, Tokenizer]:
-    """The parts of a model. `longreach.load` describes the arguments."""
-    device = resolve_device(device)
-    dtype = None if dtype is None else resolve_dtype(dtype, device)
+) -> tuple[Weights, Tokenizer]:
+    """A model with its weights still on disk. `longreach.load` describes the arguments."""
     files = open_source(source, revision)
-    spec, layout_of = identify(files, config)
+    spec, table = identify(files, config)
     if ntk_factor is not None:
         spec = spec.with_ntk_factor(ntk_factor)
-    chosen = _choose_tokenizer(tokenizer, files, spec)
-    return read_network(files, spec, layout_of, device, dtype), chosen
+    return Weights(files, spec, table), _choose_tokenizer(tokenizer, files, spec)
+
+
+def load_network(
+    source: str | Path, device: str | torch.device, dtype: str | torch.dtype | None, **options: Any
+) -> tuple[Network, Tokenizer]:
+    """The parts of a model, in memory. The `options` are `open_model`'s."""
+    device = resolve_device(device)
+    dtype = None if dtype is None else resolve_dtype(dtype, device)
+    weights, tokenizer = open_model(source, **options)
+    return weights.network(device, dtype), tokenizer
 
 
 def _choose_tokenizer(

@@ -1,18 +1,62 @@
-"""RoPE and its scalings, as the config keys that transformers' families share."""
+"""The config keys that several families share: attention's heads, RoPE, and Mamba's."""
 
-from math import log
-from typing import Any, ClassVar, Literal, Self, get_args
+from math import inf, log
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AllowInfNan,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
+from longreach.checkpoint.table import Shares
 from longreach.errors import LongreachError
-from longreach.interop.attention import AttentionFamily
+from longreach.interop.family import Family
+from longreach.spec import Attention, DynamicMaskAttention, Mamba2
 from longreach.spec.rope import BandScaling, DynamicScaling, Rope, YarnScaling
 from longreach.spec.schema import Record, dotted
 
 # A spec has no longest context. transformers only warns beyond it; other engines refuse.
 _NOMINAL_CONTEXT = 32_768
 RopeType = Literal["default", "linear", "dynamic", "llama3", "yarn"]
+Taps = Annotated[int, Field(ge=2, le=16)]
+MAMBA_KEYS = {
+    "state": "mamba_d_state",
+    "conv": "mamba_d_conv",
+    "conv_bias": "mamba_conv_bias",
+    "bias": "mamba_proj_bias",
+}
+
+
+class AttentionFamily(Family):
+    intermediate_size: PositiveInt
+    num_attention_heads: PositiveInt = 32
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+
+    @property
+    def heads(self) -> dict[str, int]:
+        """The fields of an attention spec that size its heads."""
+        return {
+            "heads": self.num_attention_heads,
+            "kv_heads": self.num_key_value_heads or self.num_attention_heads,
+            "head_dim": self.head_dim or self.hidden_size // self.num_attention_heads,
+        }
+
+    @property
+    def qkv(self) -> Shares:
+        return Shares(self.heads[name] for name in ("heads", "kv_heads", "kv_heads"))
+
+    @staticmethod
+    def head_keys(layer: Attention | DynamicMaskAttention) -> dict[str, Any]:
+        return {
+            "num_attention_heads": layer.heads,
+            "num_key_value_heads": layer.kv_heads,
+            "head_dim": layer.head_dim,
+        }
 
 
 class RopeKeys(Record):
@@ -142,3 +186,55 @@ class RotaryFamily(AttentionFamily):
             "rope_parameters": keys,
             "rope_scaling": keys if scaling else None,
         }
+
+
+class HybridFamily(AttentionFamily):
+    """A family that mixes Mamba, with the `MAMBA_KEYS`, and attention."""
+
+    hidden_size: PositiveInt = 4096
+    intermediate_size: PositiveInt = 14_336
+    num_key_value_heads: PositiveInt | None = 8
+    mamba_d_state: PositiveInt = 16
+    mamba_d_conv: Taps = 4
+    mamba_expand: PositiveInt = 2
+    mamba_conv_bias: bool = True
+    mamba_proj_bias: bool = False
+
+    @property
+    def inner(self) -> int:
+        return self.mamba_expand * self.hidden_size
+
+
+class Mamba2Keys(Record):
+    """What Mamba-2 and Bamba spell alike. `norm_per_group` is our own key."""
+
+    time_step_limit: tuple[NonNegativeFloat, Annotated[float, AllowInfNan()] | None] | None = None
+    norm_per_group: bool = True
+
+    def scan_fields(self, groups: int) -> dict[str, Any]:
+        low, high = self.time_step_limit or (0.0, None)
+        return {
+            "norm_per_group": self.norm_per_group or groups == 1,
+            "dt_min": low,
+            "dt_max": None if high == inf else high,
+        }
+
+    @staticmethod
+    def scan_keys(layer: Mamba2) -> dict[str, Any]:
+        limited = layer.dt_min or layer.dt_max
+        return {
+            "time_step_limit": (layer.dt_min, layer.dt_max or inf) if limited else None,
+            "norm_per_group": layer.norm_per_group,
+        }
+
+    def norm_caveat(self, groups: int) -> str | None:
+        if self.norm_per_group and groups > 1:
+            return "transformers' plain path normalises all channels, and this model each group"
+        return None
+
+
+def expansion(inner: int, width: int) -> int:
+    """transformers states the inner channels as a whole multiple of the width."""
+    if inner % width:
+        raise LongreachError(f"{inner} inner channels are no multiple of the width, {width}")
+    return inner // width

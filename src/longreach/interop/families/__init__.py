@@ -1,19 +1,20 @@
 """The checkpoint families, and which of them a folder holds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from longreach.checkpoint.config import MODEL_TYPE, native_spec
-from longreach.checkpoint.layout import Layout
+from longreach.checkpoint.folder import MODEL_TYPE, native_spec
+from longreach.checkpoint.table import Table
 from longreach.errors import LongreachError, unknown
-from longreach.interop.bamba import Bamba
-from longreach.interop.doge import Doge
+from longreach.interop.families.bamba import Bamba
+from longreach.interop.families.doge import Doge
+from longreach.interop.families.jamba import Jamba
+from longreach.interop.families.llama import Llama
+from longreach.interop.families.mamba import Mamba1Family
+from longreach.interop.families.mamba2 import Mamba2Family
+from longreach.interop.families.phi4flash import Phi4Flash
 from longreach.interop.family import Family
-from longreach.interop.jamba import Jamba
-from longreach.interop.llama import Llama
-from longreach.interop.mamba import Mamba1Family, Mamba2Family
-from longreach.interop.phi4flash import Phi4Flash
 from longreach.source import Source, open_source
 from longreach.spec.model import ModelSpec
 
@@ -21,6 +22,8 @@ FAMILIES: dict[str, type[Family]] = {
     family.model_type: family
     for family in (Llama, Mamba1Family, Mamba2Family, Jamba, Bamba, Doge, Phi4Flash)
 }
+# The transformers wrapper saves our names under `network.`.
+_OWN_NAMES: Table = [("*", "*"), ("network.*", "*")]
 
 
 def read_spec(source: str | Path, revision: str | None = None) -> ModelSpec:
@@ -34,15 +37,13 @@ def stated_context(source: str | Path) -> int | None:
     return stated if isinstance(stated, int) else None
 
 
-def identify(
-    source: Source, changes: Mapping[str, Any] | None = None
-) -> tuple[ModelSpec, Callable[[ModelSpec], Layout] | None]:
-    """The spec, and for another library's checkpoint the way to its tensors' names."""
+def identify(source: Source, changes: Mapping[str, Any] | None = None) -> tuple[ModelSpec, Table]:
+    """The spec, and the table of the tensors' names."""
     config, where = source.json("config.json") | dict(changes or {}), f"{source.label}/config.json"
     model_type = config.get("model_type")
     if model_type == MODEL_TYPE:
         _check_changes(changes, ["spec"])
-        return native_spec(config, where), None
+        return native_spec(config, where), _OWN_NAMES
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         found = "no model_type" if model_type is None else f"the unknown model_type {model_type!r}"
         raise LongreachError(
@@ -51,7 +52,7 @@ def identify(
     _check_changes(changes, ["model_type", *FAMILIES[model_type].model_fields])
     try:
         family = FAMILIES[model_type].read(config, source)
-        return family.spec(), family.layout
+        return family.spec(), family.table()
     except LongreachError as error:
         raise LongreachError(f"{where}: {error}") from None
 

@@ -5,31 +5,19 @@ No config key says so, and the tensors decide.
 """
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from longreach.checkpoint.layout import Layout
+from longreach.checkpoint.table import Table
 from longreach.errors import LongreachError
 from longreach.interop.family import first_layer, required_layer
-from longreach.interop.names import Names, layout_for
-from longreach.interop.rope import RotaryFamily
+from longreach.interop.keys import RotaryFamily
 from longreach.source import Source
-from longreach.spec.dynamic_mask import DynamicMaskAttention
-from longreach.spec.experts import CrossDomainExperts
-from longreach.spec.layer import FeedForwardSpec
-from longreach.spec.mlp import MLP
-from longreach.spec.model import BlockSpec, ModelSpec
+from longreach.spec import MLP, BlockSpec, CrossDomainExperts, DynamicMaskAttention, ModelSpec
 
-_AUTHORS = Names(
-    embedding="word_embed",
-    final_norm="final_layernorm",
-    mixer_norm="pre_layernorm",
-    ffn_norm="post_layernorm",
-    mixer_residual="pre_residual.weight",
-    ffn_residual="post_residual.weight",
-    ffn="feed_forward",
-)
+_ATTENTION_KEYS = {"bias": "attention_bias", "window": "sliding_window"}
+_MLP_KEYS = {"hidden": "intermediate_size", "bias": "mlp_bias"}
 _FIRST_ATTENTION = "model.layers.0.self_attn"
 
 
@@ -42,6 +30,12 @@ class Doge(RotaryFamily):
         num_cdmoe_experts num_cdmoe_heads num_cdmoe_experts_per_head
         num_cdmmoe_experts num_cdmmoe_heads num_cdmmoe_experts_per_head
     """
+    field_keys: ClassVar = {
+        ModelSpec: {"norm_eps": "rms_norm_eps"},
+        DynamicMaskAttention: _ATTENTION_KEYS | {"gate_per": "gate_per", "qk_norm": "qk_norm"},
+        CrossDomainExperts: _MLP_KEYS | {"experts": "num_experts", "top_k": "num_experts_per_tok"},
+        MLP: _MLP_KEYS,
+    }
 
     vocab_size: int = 32_768
     hidden_size: PositiveInt = 1024
@@ -83,6 +77,45 @@ class Doge(RotaryFamily):
             raise LongreachError("is_moe: experts with expert_retrieval_size are not supported")
         return keys.replace(**found)
 
+    def table(self) -> Table:
+        return [
+            ("model.embed_tokens.weight", "embedding.weight"),
+            ("model.layers.{i}.input_layernorm.weight", "mixer_norm.weight"),
+            ("model.layers.{i}.self_attn.{q,k,v}_proj.*", "mixer.in_proj.*", self.qkv),
+            ("model.layers.{i}.self_attn.q_norm.weight", "mixer.q_norm.weight"),
+            ("model.layers.{i}.self_attn.k_norm.weight", "mixer.k_norm.weight"),
+            ("model.layers.{i}.self_attn.dt_proj.*", "mixer.dt_proj.*"),
+            ("model.layers.{i}.self_attn.A", "mixer.A"),
+            ("model.layers.{i}.self_attn.o_proj.*", "mixer.out_proj.*"),
+            ("model.layers.*.self_attn.rotary_emb.inv_freq", None),
+            ("model.layers.{i}.input_residual", "mixer_residual"),
+            ("model.layers.{i}.post_attention_layernorm.weight", "ffn_norm.weight"),
+            ("model.layers.{i}.mlp.{gate,up}_proj.*", "mlp.in_proj.*"),
+            ("model.layers.{i}.mlp.down_proj.*", "mlp.out_proj.*"),
+            ("model.layers.{i}.mlp.{gate,up}_proj.*", "cdmoe.dense.in_proj.*"),
+            ("model.layers.{i}.mlp.down_proj.*", "cdmoe.dense.out_proj.*"),
+            ("model.layers.{i}.mlp.router_gate.weight", "cdmoe.router.weight"),
+            ("model.layers.{i}.mlp.down_embed.weight", "cdmoe.down.weight"),
+            ("model.layers.{i}.mlp.up_embed.weight", "cdmoe.up.weight"),
+            ("model.layers.{i}.post_attention_residual", "ffn_residual"),
+            ("model.norm.weight", "norm.weight"),
+            ("lm_head.weight", "head.weight"),
+            # The authors' names, where they differ.
+            ("model.word_embed.weight", "embedding.weight"),
+            ("model.layers.{i}.pre_layernorm.weight", "mixer_norm.weight"),
+            ("model.layers.{i}.pre_residual.weight", "mixer_residual"),
+            ("model.layers.{i}.post_layernorm.weight", "ffn_norm.weight"),
+            ("model.layers.{i}.feed_forward.{gate,up}_proj.*", "mlp.in_proj.*"),
+            ("model.layers.{i}.feed_forward.down_proj.*", "mlp.out_proj.*"),
+            ("model.layers.{i}.feed_forward.{gate,up}_proj.*", "cdmoe.dense.in_proj.*"),
+            ("model.layers.{i}.feed_forward.down_proj.*", "cdmoe.dense.out_proj.*"),
+            ("model.layers.{i}.feed_forward.router_gate.weight", "cdmoe.router.weight"),
+            ("model.layers.{i}.feed_forward.down_embed.weight", "cdmoe.down.weight"),
+            ("model.layers.{i}.feed_forward.up_embed.weight", "cdmoe.up.weight"),
+            ("model.layers.{i}.post_residual.weight", "ffn_residual"),
+            ("model.final_layernorm.weight", "norm.weight"),
+        ]
+
     def spec(self) -> ModelSpec:
         if self.dynamic_mask_ratio:
             raise LongreachError(
@@ -94,59 +127,24 @@ class Doge(RotaryFamily):
             if keep < self.sliding_window:
                 raise LongreachError("keep_window_size below sliding_window is not supported")
             keep = None
-        attention = {
-            "gate": "additive",
-            "gate_per": self.gate_per,
-            "qk_norm": self.qk_norm,
-            "keep_window": keep,
-            "window": self.sliding_window,
-            "bias": self.attention_bias,
-            "rope": self.rope,
-        }
-        block = BlockSpec(mixer=DynamicMaskAttention.parse(self.heads | attention), ffn=self._ffn())
-        return self.model_spec(
-            [block] * self.num_hidden_layers, self.rms_norm_eps, learned_residual=True
+        attention = self.layer(
+            DynamicMaskAttention, **self.heads, rope=self.rope, gate="additive", keep_window=keep
         )
+        block = BlockSpec(mixer=attention, ffn=self._ffn())
+        return self.model_spec([block] * self.num_hidden_layers, learned_residual=True)
 
-    def _ffn(self) -> FeedForwardSpec:
+    def _ffn(self) -> MLP | CrossDomainExperts:
         if not self.is_moe:
-            return MLP(hidden=self.intermediate_size, bias=self.mlp_bias)
-        return CrossDomainExperts(
-            hidden=self.intermediate_size,
-            bias=self.mlp_bias,
-            experts=self.num_experts,
-            top_k=self.num_experts_per_tok,
-            heads=1,
-            key_dim=None,
-            balance=self.router_aux_loss_coef * self.output_router_logits,
-        )
-
-    def layout(self, spec: ModelSpec) -> Layout:
-        return layout_for(spec, self.names, _AUTHORS)
+            return self.layer(MLP)
+        balance = self.router_aux_loss_coef * self.output_router_logits
+        return self.layer(CrossDomainExperts, heads=1, key_dim=None, balance=balance)
 
     @classmethod
     def keys_for(cls, spec: ModelSpec) -> dict[str, Any]:
-        attention, experts = (
-            required_layer(spec, DynamicMaskAttention),
-            first_layer(spec, CrossDomainExperts),
-        )
-        ffn = experts or required_layer(spec, MLP)
-        keys = {
-            **cls.head_keys(attention),
-            **cls.rope_keys(attention.rope),
-            "gate_per": attention.gate_per,
-            "qk_norm": attention.qk_norm,
-            "attention_bias": attention.bias,
-            "sliding_window": attention.window,
-            "keep_window_size": attention.keep_window or attention.window,
-            "intermediate_size": ffn.hidden,
-            "mlp_bias": ffn.bias,
-            "rms_norm_eps": spec.norm_eps,
-        }
-        if experts:
-            keys |= {"is_moe": True, "num_experts": experts.experts}
-            keys["num_experts_per_tok"] = experts.top_k
-        return keys
+        attention = required_layer(spec, DynamicMaskAttention)
+        keys = cls.head_keys(attention) | cls.rope_keys(attention.rope)
+        keys["keep_window_size"] = attention.keep_window or attention.window
+        return keys | {"is_moe": first_layer(spec, CrossDomainExperts) is not None}
 
     def caveat(self) -> str | None:
         if self.is_moe:
