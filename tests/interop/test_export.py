@@ -5,8 +5,9 @@ import torch
 import transformers
 
 import longreach
-from longreach.interop.export import export, plan_export
-from longreach.spec import MLP, Attention, Mamba2, ModelSpec, Rope
+from longreach.interop.export import _plain_spec, _plain_weights, export, plan_export
+from longreach.spec import MLP, Attention, Mamba2, ModelSpec, Rope, RoutedExperts
+from longreach.spec.model import Parallel
 from longreach.testing import random_model
 from tests.interop.checkpoints import IDS, assert_same, their_logits
 from tests.models import micro_model
@@ -63,6 +64,39 @@ def test_a_family_that_cannot_hold_the_model_says_where(cli, tmp_path):
         in cli("export", tmp_path / "in", "--out", tmp_path / "out", "--format", "lama").err
     )
     assert not (tmp_path / "out").exists()
+
+
+_ATTENTION = Attention(heads=2, kv_heads=2, head_dim=8, rope=Rope())
+_BLOCK = {"mixer": _ATTENTION, "ffn": MLP(hidden=8)}
+
+
+@pytest.mark.parametrize(
+    ("block", "fields", "cause"),
+    [
+        ({"mixer": None}, {}, r"blocks\[1\].mixer = None"),
+        ({"ffn": None}, {}, r"blocks\[1\].ffn = None"),
+        ({"mixer": Parallel(mixers=[_ATTENTION] * 2)}, {}, "mixer.kind = parallel"),
+        ({"ffn": MLP(hidden=8, activation="relu2")}, {}, "ffn.activation = relu2"),
+        ({}, {"logit_multiplier": 0.5}, "logit_multiplier = 0.5"),
+        ({}, {"residual_multiplier": 0.5, "parameterization": "mup++"}, "residual_multiplier"),
+    ],
+)
+def test_a_field_that_a_family_does_not_know_is_refused_by_name(block, fields, cause):
+    blocks = [_BLOCK, _BLOCK | block]
+    spec = ModelSpec.parse({"vocab_size": 61, "width": 16, "blocks": blocks} | fields)
+    with pytest.raises(longreach.LongreachError, match=f"not a llama: it cannot express .*{cause}"):
+        plan_export(spec, "llama")
+    assert plan_export(spec).format == "wrapper"
+
+
+def test_folded_multipliers_reach_parallel_mixers_and_shared_experts():
+    mixer = Parallel(mixers=[_ATTENTION, Mamba2(heads=2, head_dim=8, state=4, bias=True)])
+    ffn = RoutedExperts(experts=3, top_k=2, hidden=8, shared=8)
+    blocks = [{"mixer": mixer, "ffn": ffn}, {"ffn": MLP(hidden=8, bias=True)}]
+    model = random_model(ModelSpec.parse({"vocab_size": 61, "width": 64, "blocks": blocks} | MUP))
+    plain = longreach.Model(_plain_spec(model.spec), model.tokenizer).to(model.dtype)
+    plain.network.load_state_dict(_plain_weights(model.network))
+    assert_same(plain(IDS), model(IDS))
 
 
 @pytest.mark.parametrize("tied", [True, False])

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
 
 import longreach
-from longreach.checkpoint.weights import empty_network, tensor_shapes
+from longreach.checkpoint.weights import Weights
 from longreach.interop.export import export, plan_export
 from longreach.interop.families import identify
 from longreach.source import open_source
@@ -140,8 +140,12 @@ def test_every_name_and_shape_of_the_released_model_is_mapped(window, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(RELEASED | {"sliding_window": window}))
     shapes = published_shapes(RELEASED)
     assert sum(map(prod, shapes.values())) == 3_852_562_944
-    spec, layout_of = identify(open_source(tmp_path))
+    source = open_source(tmp_path)
+    spec, table = identify(source)
     assert spec.blocks == longreach.preset("phi4-mini-flash").blocks
-    stored = {name: Stored("shard", shape, "BF16") for name, shape in shapes.items()}
-    pieces, _ = layout_of(spec).match(tensor_shapes(empty_network(spec)), stored, "released")
-    assert {name: piece.shape for name, piece in pieces.items()} == shapes
+    source.tensors = {name: Stored("shard", shape, "BF16") for name, shape in shapes.items()}
+    weights = Weights(source, spec, table)
+    weights.stream(torch.device("cpu"), torch.bfloat16)
+    source.tensors["model.layers.31.attn.Wqkv.bias"] = Stored("shard", (5120,), "BF16")
+    with pytest.raises(longreach.LongreachError, match=r"Wqkv.bias .* implies \(2560,\)"):
+        weights.stream(torch.device("cpu"), torch.bfloat16)

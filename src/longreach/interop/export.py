@@ -1,6 +1,6 @@
 """Writes a model for transformers: as a family that it has, or for Longreach's wrapper."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from math import lcm, sqrt
 from pathlib import Path
@@ -18,8 +18,9 @@ from longreach.interop.family import Family
 from longreach.network import Network
 from longreach.source.folder import INDEX
 from longreach.spec import Attention, CrossAttention, DynamicMaskAttention, Mamba2, ModelSpec
-from longreach.spec.experts import CrossDomainExperts, ExpertsSpec
+from longreach.spec.experts import ExpertsSpec
 from longreach.spec.layer import LayerSpec
+from longreach.spec.model import Parallel
 from longreach.spec.mup import Parameterization
 from longreach.text import Tokenizer
 
@@ -139,12 +140,11 @@ def _plain_weights(network: Network) -> dict[str, Tensor]:
                 weights[name][:rows] *= factor
 
     scale("norm", rule.width_multiplier(spec.width))
+    for module in [name.removesuffix(".weight") for name in weights]:
+        if module.endswith((".out_proj", ".ffn.up")):
+            scale(module, rule.residual_multiplier(spec.depth))
     for block, site in spec.sites():
-        for role, layer in block.layers().items():
-            path = f"blocks.{site.index}.{role}"
-            two_branches = isinstance(layer, CrossDomainExperts)
-            for output in ("dense.out_proj", "up") if two_branches else ("out_proj",):
-                scale(f"{path}.{output}", rule.residual_multiplier(spec.depth))
+        for path, layer in _mixers(f"blocks.{site.index}.mixer", block.mixer):
             if isinstance(layer, Attention | CrossAttention | DynamicMaskAttention):
                 keys = site.key_values(layer.kv) if isinstance(layer, CrossAttention) else layer
                 size = keys.head_dim
@@ -154,6 +154,12 @@ def _plain_weights(network: Network) -> dict[str, Tensor]:
                 else:
                     scale(f"{path}.in_proj", factor, layer.heads * size)
     return weights
+
+
+def _mixers(path: str, mixer: LayerSpec | None) -> Iterator[tuple[str, LayerSpec | None]]:
+    yield path, mixer
+    for index, inner in enumerate(mixer.mixers if isinstance(mixer, Parallel) else ()):
+        yield from _mixers(f"{path}.mixers.{index}", inner)
 
 
 def _plain_layer(layer: LayerSpec) -> LayerSpec:
