@@ -1,6 +1,6 @@
 """Writes a model for transformers: as a family that it has, or for Longreach's wrapper."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from math import lcm, sqrt
 from pathlib import Path
@@ -14,13 +14,12 @@ from longreach.checkpoint.table import look_up
 from longreach.data.stored import require_vacant
 from longreach.errors import LongreachError, unknown
 from longreach.interop.families import FAMILIES
-from longreach.interop.family import Family
+from longreach.interop.family import Family, named_layers
 from longreach.network import Network
 from longreach.source.folder import INDEX
 from longreach.spec import Attention, CrossAttention, DynamicMaskAttention, Mamba2, ModelSpec
 from longreach.spec.experts import ExpertsSpec
 from longreach.spec.layer import LayerSpec
-from longreach.spec.model import Parallel
 from longreach.spec.mup import Parameterization
 from longreach.text import Tokenizer
 
@@ -144,22 +143,16 @@ def _plain_weights(network: Network) -> dict[str, Tensor]:
         if module.endswith((".out_proj", ".ffn.up")):
             scale(module, rule.residual_multiplier(spec.depth))
     for block, site in spec.sites():
-        for path, layer in _mixers(f"blocks.{site.index}.mixer", block.mixer):
+        for path, layer in named_layers(block).items():
             if isinstance(layer, Attention | CrossAttention | DynamicMaskAttention):
                 keys = site.key_values(layer.kv) if isinstance(layer, CrossAttention) else layer
-                size = keys.head_dim
+                size, module = keys.head_dim, f"blocks.{site.index}.{path}"
                 factor = rule.attention_scale(size) / Parameterization().attention_scale(size)
-                if f"{path}.q_norm.weight" in weights:
-                    scale(f"{path}.q_norm", factor)
+                if f"{module}.q_norm.weight" in weights:
+                    scale(f"{module}.q_norm", factor)
                 else:
-                    scale(f"{path}.in_proj", factor, layer.heads * size)
+                    scale(f"{module}.in_proj", factor, layer.heads * size)
     return weights
-
-
-def _mixers(path: str, mixer: LayerSpec | None) -> Iterator[tuple[str, LayerSpec | None]]:
-    yield path, mixer
-    for index, inner in enumerate(mixer.mixers if isinstance(mixer, Parallel) else ()):
-        yield from _mixers(f"{path}.mixers.{index}", inner)
 
 
 def _plain_layer(layer: LayerSpec) -> LayerSpec:

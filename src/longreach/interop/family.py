@@ -10,7 +10,7 @@ from longreach.checkpoint.table import Table
 from longreach.errors import LongreachError
 from longreach.source import Source
 from longreach.spec.layer import LayerSpec
-from longreach.spec.model import BlockSpec, ModelSpec
+from longreach.spec.model import BlockSpec, ModelSpec, Parallel
 from longreach.spec.schema import Record
 
 Depth = Annotated[int, Field(ge=1, le=10_000)]
@@ -117,9 +117,15 @@ class Family(Record):
         return -(-self.hidden_size // 16) if given == "auto" else given
 
 
+def named_layers(block: BlockSpec) -> dict[str, LayerSpec]:
+    """A block's layers by their modules' paths, those inside a parallel mixer too."""
+    inner = block.mixer.mixers if isinstance(block.mixer, Parallel) else ()
+    return block.layers() | {f"mixer.mixers.{index}": mixer for index, mixer in enumerate(inner)}
+
+
 def first_layer(spec: ModelSpec, kind: type[L]) -> L | None:
     """The first layer of that kind, or None."""
-    layers = (layer for block in spec.blocks for layer in block.layers().values())
+    layers = (layer for block in spec.blocks for layer in named_layers(block).values())
     return next((layer for layer in layers if type(layer) is kind), None)
 
 
