@@ -62,7 +62,9 @@ class StandIns:
 
     def _run(self, folder):
         """Runs differ in their seeds, so that several can be compared."""
-        own = {"arch": micro_spec("sambay"), "seed": crc32(folder.name.encode())}
+        objective = "diffusion" if folder.name == "diffusion" else "ar"
+        own = {"arch": micro_spec("sambay", objective=objective)}
+        own["seed"] = crc32(folder.name.encode())
         data = {"data.path": self._text(self.store / "book.txt")}
         train(load_config(None, MICRO_RUN | own | data), folder)
 

@@ -38,13 +38,27 @@ def test_links_lead_to_a_file_and_a_heading(page):
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    prose = "".join(page.read_text("utf-8").split("```")[::2])  # A comment in code is no heading.
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
     return [re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    paths = [page.relative_to(ROOT).as_posix() for page in PAGES[1:]]
+    assert [path for path in paths if f"]({path}) |" not in readme] == []
+
+
+def test_pages_that_the_code_names_exist():
+    files = [
+        file
+        for folder in ("src", "configs", "examples")
+        for pattern in ("*.py", "*.yaml")
+        for file in (ROOT / folder).rglob(pattern)
+    ]
+    named = {name for f in files for name in re.findall(r"docs/[\w/-]+\.md", f.read_text("utf-8"))}
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ def default_learning_rate(spec: ModelSpec, tokens_per_batch: int) -> float:
 
     A spec with a `base_learning_rate`, as the SambaY paper's family has, follows the paper: the
     rate goes with the square root of the batch. That law is far too steep to carry down to batches
-    of a few thousand tokens, so other specs follow a rule of our own (see docs/scaling.md).
+    of a few thousand tokens, so other specs follow a rule of our own (see docs/training.md).
     """
     if tokens_per_batch < 1:
         raise LongreachError(f"a batch needs at least one token, got {tokens_per_batch}")
