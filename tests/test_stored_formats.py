@@ -15,6 +15,7 @@ READERS = {
     "architecture-v1.yaml": "inspect architecture-v1.yaml",
     "model-v1/config.json": "generate model-v1",
     "corpus-v1/corpus.json": "train --data corpus-v1 --steps 1",
+    "corpus-v2/corpus.json": "train --data corpus-v2 --steps 1",
     "run-v1/run.json": RESUME,
     "run-v1/checkpoints/step-00000002/progress.json": RESUME,
     "comparison-v1/plan.json": "compare --resume --out comparison-v1",
@@ -32,8 +33,9 @@ def test_a_later_version_asks_for_an_upgrade(name, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(SAMPLES, tmp_path / "samples"))
     text = Path(name).read_text("utf-8")
     # A later version is likely to have keys that this one does not know.
-    later = 'version": 2, "novelty": 1' if name.endswith(".json") else "version: 2\nnovelty: 1"
-    Path(name).write_text(re.sub(r'version"?: 1', later, text, count=1), "utf-8")
+    later = 'version": N, "novelty": 1' if name.endswith(".json") else "version: N\nnovelty: 1"
+    later = later.replace("N", "3" if name.startswith("corpus") else "2")
+    Path(name).write_text(re.sub(r'version"?: \d', later, text, count=1), "utf-8")
     result = cli(*READERS[name].split())
     assert result.code == 2
     assert Path(name).name in result.err and "upgrade" in result.err

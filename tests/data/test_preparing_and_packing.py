@@ -10,9 +10,8 @@ import tokenizers
 
 from longreach import LongreachError
 from longreach.data import Corpus, documents, preparation, prepare, read_documents
-from longreach.data.order import shuffled
-from longreach.data.packing import ShuffledRows, spaced_rows, split, whole
-from longreach.data.vocabulary import tokenizer_for
+from longreach.data.packing import ShuffledRows, shuffled, spaced_rows, split, whole
+from longreach.data.preparation import tokenizer_for
 from longreach.text import ByteTokenizer, SubwordTokenizer
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "corpus-v1"
@@ -30,7 +29,10 @@ def tokens_of(corpus):
 
 
 def test_documents_come_back_across_shards_and_the_fingerprint_is_of_the_tokens(tmp_path):
-    corpus = corpus_of(tmp_path / "a", ["héllo", "wo", "rld"], shard_tokens=4)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("longreach.data.corpus.SHARD_TOKENS", 4)
+        corpus = corpus_of(tmp_path / "a", ["héllo", "wo", "rld"])
+    assert len([*corpus.folder.glob("tokens-*")]) == 4
     assert tokens_of(corpus) == [*"héllo".encode(), 256, *b"wo", 256, *b"rld", 256]
     assert corpus.read(-1, 1).tolist() == [256, ord("h")]
     assert [corpus.span(n) for n in range(3)] == [(0, 7), (7, 10), (10, 14)]
@@ -119,8 +121,8 @@ def test_the_first_format_opens_and_damaged_or_newer_ones_are_refused(tmp_path):
     (folder / "tokens-00000.bin").write_bytes(b"ab")
     with pytest.raises(LongreachError, match=r"tokens-00000\.bin has 2 of its"):
         Corpus(folder)
-    (folder / "corpus.json").write_text('{"version": 2, "novel": true}')
-    with pytest.raises(LongreachError, match="2 is newer than this Longreach reads"):
+    (folder / "corpus.json").write_text('{"version": 3, "novel": true}')
+    with pytest.raises(LongreachError, match="3 is newer than this Longreach reads"):
         Corpus(folder)
 
 

@@ -167,5 +167,5 @@ def test_a_hugging_face_dataset_is_streamed(tmp_path, monkeypatch):
 
 
 def test_reading_needs_no_torch():
-    code = "import sys, longreach.data.vocabulary; sys.exit('torch' in sys.modules)"
+    code = "import sys, longreach.data.preparation; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -2,8 +2,7 @@
 
 from longreach.data.corpus import Corpus, is_corpus
 from longreach.data.documents import PYTHON_DOCS, Reading, read_documents
-from longreach.data.preparation import prepare
-from longreach.data.vocabulary import tokenizer_for
+from longreach.data.preparation import prepare, tokenizer_for
 
 __all__ = [
     "PYTHON_DOCS",

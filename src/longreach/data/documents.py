@@ -1,15 +1,20 @@
 """The one way in for text: a source's documents, whole or in passages of bounded size."""
 
+import io
+import json
 import logging
 import re
-from collections.abc import Iterable, Iterator
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import field_validator
 
-from longreach.data import records
-from longreach.data.files import COMPRESSED_SUFFIXES, TextFile, find_files, open_bytes
+from longreach.data import files
+from longreach.data.files import TextFile, optional_module
 from longreach.errors import LongreachError
 from longreach.spec.schema import Record
 
@@ -20,6 +25,12 @@ PASSAGE_CHARACTERS = 1 << 16
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 # Tokenizers split before the space between two words, so a cut there changes no token.
 _CUTS = (re.compile(r"(?s).*\w(?= \w)"), re.compile(r"(?s).*\n(?=\S)"))
+
+Located = tuple[str, Any]
+"""A record after the words that say where it stands."""
+
+_TEXT_FIELDS = ("text", "content", "body", "document", "article")
+_PARQUET_ROWS = 256
 
 _log = logging.getLogger("longreach")
 
@@ -86,26 +97,26 @@ def _passages(source: str, reading: Reading) -> Iterator[Passage]:
 
         yield from _each_cut(dict.fromkeys(topics.values()))
     elif is_named_source(source):
-        yield from _each_cut(records.texts(records.dataset_records(source), reading.field))
+        yield from _each_cut(_texts(_dataset_records(source), reading.field))
     else:
-        for path in find_files(source):
+        for path in files.find_files(source):
             yield from _file_passages(path, reading)
 
 
 def _file_passages(path: Path, reading: Reading) -> Iterator[Passage]:
     name = Path(path.name.lower())
-    suffix = Path(name.stem).suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
-    with open_bytes(path) as stream:
+    suffix = Path(name.stem).suffix if name.suffix in files.COMPRESSED_SUFFIXES else name.suffix
+    with files.open_bytes(path) as stream:
         head = stream.peek(5)
         if suffix == ".parquet" or head.startswith(b"PAR1\x15"):
-            located = records.parquet_records(path, stream)
+            located = _parquet_records(path, stream)
         elif suffix in _JSON_SUFFIXES or (not suffix and head.startswith(b'{"')):
-            located = records.json_records(TextFile(path, stream, reading.encoding))
+            located = _json_records(TextFile(path, stream, reading.encoding))
         else:
             file = TextFile(path, stream, reading.encoding)
             yield from _cut(iter(lambda: file.read(PASSAGE_CHARACTERS), ""))
             return
-        yield from _each_cut(records.texts(located, reading.field))
+        yield from _each_cut(_texts(located, reading.field))
 
 
 def _each_cut(documents: Iterable[str]) -> Iterator[Passage]:
@@ -124,3 +135,101 @@ def _cut(blocks: Iterable[str]) -> Iterator[Passage]:
             held = held[cut:]
         held += block
     yield Passage(held, True)
+
+
+def _texts(records: Iterable[Located], field: str | None) -> Iterator[str]:
+    """Each record's text. Without a `field`, the first record decides which one holds it."""
+    for place, record in records:
+        text = record
+        if isinstance(record, Mapping):
+            field = field or _guess_field(place, record)
+            key = _find(field, record)
+            if key is None:
+                raise LongreachError(f"{place}: no field {field!r} among {_listed(record)}")
+            place, text = f"{place}, field {key!r}", record[key]
+        if not isinstance(text, str):
+            found = "null" if text is None else f"{type(text).__name__} {text!r:.40}"
+            raise LongreachError(f"{place}: expected text, found {found}")
+        if files.first_surrogate(text) is not None:
+            raise LongreachError(f"{place}: the text holds half of a surrogate pair")
+        yield text
+
+
+def _find(field: str, record: Mapping[str, Any]) -> str | None:
+    if field in record:
+        return field
+    return next((key for key in record if key.strip().lower() == field.strip().lower()), None)
+
+
+def _guess_field(place: str, record: Mapping[str, Any]) -> str:
+    usual = [name for name in _TEXT_FIELDS if _find(name, record)]
+    if "text" in usual:
+        return "text"
+    candidates = usual or [key for key, value in record.items() if isinstance(value, str)]
+    if len(candidates) != 1:
+        raise LongreachError(
+            f"{place}: no field 'text' among {_listed(record)}; name the one to read with "
+            "data.field or --field"
+        )
+    _log.warning("%s: reading the text from the field %r", place, candidates[0])
+    return candidates[0]
+
+
+def _listed(record: Mapping[str, Any]) -> str:
+    return ", ".join(map(repr, record)) or "(none)"
+
+
+def _json_records(file: TextFile) -> Iterator[Located]:
+    """The values of JSON Lines, or the items of a file that is one JSON array."""
+    first = True
+    while True:
+        number, line = file.line, file.readline()
+        if not line:
+            return
+        # Files joined by `cat` have byte-order marks in the middle.
+        line = line.lstrip("\ufeff").rstrip()
+        if not line:
+            continue
+        if first and line.lstrip().startswith("["):
+            items = _parse(f"{line}\n{file.read()}", file.path, number)
+            yield from ((f"{file.path}, item {n}", item) for n, item in enumerate(items, 1))
+        else:
+            yield f"{file.path}, line {number}", _parse(line, file.path, number)
+        first = False
+
+
+def _parse(text: str, path: Path, line: int) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except json.JSONDecodeError as error:
+        raise LongreachError(
+            f"{path}, line {line + error.lineno - 1}: not valid JSON ({error.msg}: column "
+            f"{error.colno}); JSON Lines has one whole record on each line"
+        ) from None
+
+
+def _parquet_records(path: Path, stream: io.BufferedReader) -> Iterator[Located]:
+    arrow = optional_module("pyarrow", f"reading {path}")
+    parquet = optional_module("pyarrow.parquet", f"reading {path}")
+    with ExitStack() as stack:
+        source: Any = stream
+        if not isinstance(stream.raw, io.FileIO):  # Parquet is read from its end.
+            source = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(stream, source)
+        try:
+            file = parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+            rows = (row for batch in file.iter_batches(_PARQUET_ROWS) for row in batch.to_pylist())
+            yield from ((f"{path}, row {n}", row) for n, row in enumerate(rows, 1))
+        except (arrow.ArrowException, UnicodeDecodeError) as error:
+            raise LongreachError(f"cannot read {path} as Parquet: {error}") from None
+
+
+def _dataset_records(source: str) -> Iterator[Located]:
+    """The rows of `hf:NAME[:CONFIG[:SPLIT]]`, streamed."""
+    datasets = optional_module("datasets", f"streaming {source}")
+    name, config, split = [*source.split(":", 3)[1:], "", ""][:3]
+    try:
+        rows = datasets.load_dataset(name, config or None, split=split or "train", streaming=True)
+        yield from ((f"{source}, row {n}", row) for n, row in enumerate(rows, 1))
+    except Exception as error:  # The library's failures share no base class.
+        raise LongreachError(f"cannot stream {source}: {error}") from None

@@ -1,18 +1,20 @@
-"""Splits a corpus into training and held-out text, and packs either into rows of equal length."""
+"""Splits a corpus into training and held-out text, and packs either into rows of equal length.
+
+All randomness is a pure function of its keys, so that any rank can resume at any step.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from hashlib import blake2b
 from itertools import accumulate
 from math import ceil
 from typing import NamedTuple
 
-from longreach.data.corpus import Corpus
-from longreach.data.order import mix, shuffled
-
-Span = tuple[int, int]
+from longreach.data.corpus import Corpus, Span
 
 _MOST_HELD_OUT_TOKENS = 1 << 23
 _MOST_DRAWS = 1 << 16
+_ROUNDS = 4
 
 
 class Part:
@@ -114,3 +116,25 @@ def spaced_rows(part: Part, length: int, most_tokens: int) -> list[list[Span]]:
     rows = -(-part.tokens // length)
     taken = min(rows, -(-most_tokens // length))
     return [list(part.pieces(i * rows // taken * length, length)) for i in range(taken)]
+
+
+def mix(*keys: int | str) -> int:
+    """A 63-bit number that looks random and depends on `keys` alone."""
+    text = " ".join(map(str, keys))
+    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
+
+
+def shuffled(index: int, count: int, key: int) -> int:
+    """Item `index` of a random order of `range(count)`, in constant memory.
+
+    A Feistel network permutes the next power of four; values past `count` go through it again.
+    """
+    bits = (count.bit_length() + 1) // 2
+    mask = (1 << bits) - 1
+    while True:
+        left, right = index >> bits, index & mask
+        for turn in range(_ROUNDS):
+            left, right = right, left ^ (mix(key, turn, right) & mask)
+        index = left << bits | right
+        if index < count:
+            return index

@@ -1,20 +1,22 @@
-"""Tokenises a source into a corpus folder, a bounded group of passages at a time."""
+"""Tokenises a source into a corpus, with a named tokenizer or a BPE learnt from the text."""
 
-import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from longreach.data import corpus
-from longreach.data.corpus import Corpus, Manifest
+from longreach.data.corpus import Corpus, CorpusWriter
 from longreach.data.documents import Passage, Reading, read_passages
-from longreach.data.stored import new_folder, write_record
+from longreach.data.stored import new_folder
 from longreach.errors import LongreachError
-from longreach.text import ByteTokenizer, Tokenizer
+from longreach.text import ByteTokenizer, SubwordTokenizer, Tokenizer, load_tokenizer
 
-SHARD_TOKENS = 1 << 28
+END_OF_TEXT = "<|endoftext|>"
+_FEWEST_TOKENS = 257  # Every byte, and the end of a text.
+_LEARNT_CHARACTERS = 10**9
 _GROUP_CHARACTERS = 1 << 21
 _GROUP_PASSAGES = 1 << 13
 _LEAD_CHARACTERS = 64
@@ -29,7 +31,6 @@ def prepare(
     reading: Reading | None = None,
     *,
     max_tokens: int | None = None,
-    shard_tokens: int = SHARD_TOKENS,
     progress: Callable[[int], None] = lambda tokens: None,
 ) -> Corpus:
     """Write the corpus of `source` to `folder`, which appears whole or not at all.
@@ -37,7 +38,7 @@ def prepare(
     With `max_tokens`, reading stops after the passage that reaches that count.
     """
     with new_folder(folder) as partial:
-        writer = _Writer(partial, tokenizer, shard_tokens)
+        writer = CorpusWriter(partial, tokenizer)
         for group in _tokenised(read_passages(source, reading), tokenizer):
             for passage, ids in group:
                 full = max_tokens is not None and writer.tokens + len(ids) >= max_tokens
@@ -91,66 +92,48 @@ def _encode(leads: list[str], texts: list[str], tokenizer: Tokenizer) -> Iterato
         yield np.array(ids[len(before) :] if apart else tokenizer.encode(text), np.uint32)
 
 
-def _separator(tokenizer: Tokenizer) -> int:
-    if tokenizer.eos_id is not None:
-        return tokenizer.eos_id
-    if not (newline := tokenizer.encode("\n")):
-        raise LongreachError("the tokenizer has no token that could end a document")
-    _log.warning("the tokenizer has no end-of-text token, so a newline ends each document")
-    return newline[-1]
+def tokenizer_for(name: str, source: str | Path, reading: Reading | None = None) -> Tokenizer:
+    """`bpe:N` learns N tokens from `source`; any other name is as for `load_tokenizer`."""
+    if name.partition(":")[0] == "bpe" and not Path(name).exists():
+        size = name.partition(":")[2]
+        if not size.isdecimal() or not _FEWEST_TOKENS <= int(size) <= 1 << 24:
+            raise LongreachError(
+                f"tokenizer {name!r} needs a size from {_FEWEST_TOKENS} up, as in bpe:8192"
+            )
+        return _learn_bpe(int(size), source, reading)
+    tokenizer = load_tokenizer(name)
+    if tokenizer.eos_id is None and isinstance(tokenizer, SubwordTokenizer):
+        _log.warning("%s names no end-of-text token, so %s ends documents", name, END_OF_TEXT)
+        return _with_end_of_text(tokenizer.backend)
+    return tokenizer
 
 
-class _Writer:
-    """Collects ids, and appends them to the shards and the fingerprint at each `flush`."""
+def _learn_bpe(size: int, source: str | Path, reading: Reading | None) -> Tokenizer:
+    """A byte-level BPE of at most `size` tokens, which encodes any text without loss."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer, shard_tokens: int) -> None:
-        self.folder, self.tokens = folder, 0
-        self._tokenizer, self._shard_tokens = tokenizer, shard_tokens
-        self._dtype = np.dtype("<u2" if tokenizer.size <= 1 << 16 else "<u4")
-        self._eos = np.array([_separator(tokenizer)], self._dtype)
-        self._documents = self._bytes = 0
-        self._ids: list[np.ndarray] = []
-        self._ends: list[int] = []
-        self._token_digest, self._end_digest = hashlib.sha256(), hashlib.sha256()
+    def sample() -> Iterator[str]:
+        seen = 0
+        for text, _ in read_passages(source, reading):
+            yield text
+            if (seen := seen + len(text)) >= _LEARNT_CHARACTERS:
+                _log.warning("learnt the BPE from the first %s characters", f"{seen:,}")
+                return
 
-    def add(self, ids: np.ndarray, text_bytes: int, last: bool) -> None:
-        self._ids.append(ids)
-        self._bytes += text_bytes
-        self.tokens += len(ids) + last
-        if last:
-            self._ids.append(self._eos)
-            self._ends.append(self.tokens)
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(sample(), trainer)
+    if backend.get_vocab_size() < size:
+        _log.warning("%s gives only %d of %d tokens", source, backend.get_vocab_size(), size)
+    return _with_end_of_text(backend)
 
-    def flush(self) -> None:
-        ids, ends = np.concatenate(self._ids).astype(self._dtype), np.array(self._ends, "<i8")
-        self._ids, self._ends = [], []
-        self._documents += len(ends)
-        self._token_digest.update(ids.data)
-        self._end_digest.update(ends.data)
-        self._append(corpus.ENDS, ends)
-        while len(ids):
-            index, offset = divmod(self.tokens - len(ids), self._shard_tokens)
-            head, ids = np.split(ids, [self._shard_tokens - offset])
-            self._append(corpus.shard_name(index), head)
 
-    def finish(self, source: str) -> None:
-        digests = self._token_digest.digest() + self._end_digest.digest()
-        manifest = Manifest.parse(
-            {
-                "source": source,
-                "documents": self._documents,
-                "tokens": self.tokens,
-                "bytes": self._bytes,
-                "dtype": self._dtype.str,
-                "shard_tokens": self._shard_tokens,
-                "eos_id": int(self._eos[0]),
-                "fingerprint": hashlib.sha256(digests).hexdigest(),
-                "tokenizer_fingerprint": self._tokenizer.fingerprint,
-            }
-        )
-        self._tokenizer.save(self.folder / corpus.TOKENIZER)
-        write_record(self.folder / corpus.MANIFEST, manifest)
-
-    def _append(self, name: str, values: np.ndarray) -> None:
-        with (self.folder / name).open("ab") as file:
-            file.write(values.data)
+def _with_end_of_text(backend: tokenizers.Tokenizer) -> Tokenizer:
+    backend.add_special_tokens([END_OF_TEXT])
+    return SubwordTokenizer(backend, backend.token_to_id(END_OF_TEXT))

@@ -1,12 +1,14 @@
-"""Versioned JSON records, and files and folders that appear whole or not at all."""
+"""Versioned JSON records, files and folders that appear whole or not at all, and their locks."""
 
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 from uuid import uuid4
+
+from filelock import FileLock, Timeout
 
 from longreach.checkpoint.folder import flush
 from longreach.errors import LongreachError
@@ -78,3 +80,30 @@ def commit(partial: Path, path: Path) -> None:
 
 def _unwritable(path: Path, error: OSError) -> LongreachError:
     return LongreachError(f"cannot write {path}: {error.strerror or error}")
+
+
+@contextmanager
+def locked(lock_file: Path, doing: str) -> Iterator[None]:
+    """Hold the folder of `lock_file`, making it if need be, and removing it again if it is unused.
+
+    The lock file outlasts only a process that was killed.
+    """
+    folder = lock_file.parent
+    is_new = not folder.exists()
+    if not (is_new or folder.is_dir()):
+        raise LongreachError(f"{folder} is a file, where a folder is needed")
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(lock_file, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise LongreachError(f"another process is {doing} in {folder}") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows deletes the file on release, and not before.
+            lock_file.unlink()
+        lock.release()
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()

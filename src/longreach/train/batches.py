@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from longreach.data.corpus import Corpus
-from longreach.data.order import mix
-from longreach.data.packing import Span
+from longreach.data.packing import Span, mix
 from longreach.objectives import Batch, Objective
 from longreach.text import Tokenizer
 

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import torch
 
-from longreach.data.order import mix
+from longreach.data.packing import mix
 from longreach.errors import LongreachError
 from longreach.objectives import Batch
 from longreach.train import checkpoints
