@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from longreach.network import Network, parameter_groups
-from longreach.objectives import Batch, objective_for, score
+from longreach.objectives import Batch, objective_for
 from longreach.spec import default_learning_rate, preset_names
 from tests.models import micro_spec
 
@@ -22,8 +22,8 @@ def test_a_preset_lowers_its_loss_on_english_at_the_default_rate(name, parameter
 
     def loss(text):
         batch = Batch(text.split(32), range(len(text) // 32))
-        problem = objective.pose(batch, network.device)
-        return score(network, problem).total / problem.weights.sum()
+        inputs = objective.collate(batch, network.device)
+        return objective.loss(network, inputs).total / inputs.weights.sum()
 
     for text in TEXT[1024:2048].split(128):
         loss(text).backward()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from longreach.errors import LongreachError
-from longreach.objectives import Batch, objective_for, score
+from longreach.objectives import Batch, objective_for
 from longreach.spec import preset_names
 from longreach.testing import assert_close, random_model
 from tests.models import micro_model, micro_spec, without_repeats
@@ -37,19 +37,20 @@ def test_all_blocks_equals_the_sum_of_single_frontier_passes(name):
     model = random_model(without_repeats(micro_spec(name, objective="diffusion"))).double()
     size, mask = model.spec.block_size, model.spec.mask_token_id
     batch = batch_of(14, 1, 6, ended=[2])
-    problem = objective_for(model.spec, EOS).pose(batch, CPU)
-    total = score(model.network, problem).total
+    objective = objective_for(model.spec, EOS)
+    inputs = objective.collate(batch, CPU)
+    total = objective.loss(model.network, inputs).total
 
-    clean, noised = problem.ids.chunk(2)
+    clean, noised = inputs.ids.chunk(2)
     expected = 0
-    for start, end in problem.step.sequences.spans():
+    for start, end in inputs.step.sequences.spans():
         frontiers = range(start, end, size)
         passes = torch.full((len(frontiers), end - start), mask)
         for row, at in enumerate(frontiers):
             passes[row, : at - start + size] = torch.cat([clean[start:at], noised[at : at + size]])
         predicted = log_probs(model, passes)
         for place in range(start, end):
-            if weight := problem.weights[place].item():
+            if weight := inputs.weights[place].item():
                 offset = place - start
                 expected -= weight * predicted[offset // size, offset, clean[place]]
 
@@ -66,8 +67,9 @@ def test_the_kernels_give_float64s_loss_and_gradients(name, form):
     batch, results = batch_of(200, 1, 64, 77, ended=[1, 3]), []
     for device, dtype in ((CPU, torch.float64), (torch.device("cuda"), torch.float32)):
         model = micro_model(name, objective="diffusion", block_size=32).to(device, dtype)
-        problem = objective_for(model.spec, EOS, form).pose(batch, device)
-        total = score(model.network, problem).total
+        objective = objective_for(model.spec, EOS, form)
+        inputs = objective.collate(batch, device)
+        total = objective.loss(model.network, inputs).total
         results.append({"the loss": total} | gradient(model, total))
     for what, expected in results[0].items():
         assert_close(results[1][what], expected, what, 1e-3)
@@ -76,10 +78,11 @@ def test_the_kernels_give_float64s_loss_and_gradients(name, form):
 def test_single_frontier_is_one_term_of_all_blocks_times_their_number():
     model = micro_model("diffusion-hybrid").double()
     batch = Batch([torch.randint(EOS, (11,))] * 60, range(60))
-    every, one = (objective_for(model.spec, EOS, form).pose(batch, CPU) for form in FORMS)
+    all_blocks, frontier = (objective_for(model.spec, EOS, form) for form in FORMS)
+    every, one = all_blocks.collate(batch, CPU), frontier.collate(batch, CPU)
     with torch.no_grad():
-        terms = score(model.network, every).terms.view(60, 3, 4).sum(2)
-        single = one.by_document(score(model.network, one).terms)
+        terms = all_blocks.loss(model.network, every).terms.view(60, 3, 4).sum(2)
+        single = one.by_document(frontier.loss(model.network, one).terms)
     frontiers = one.step.positions[one.step.wanted.index][::4] // 4
     assert_close(single, 3 * terms[range(60), frontiers], "single-frontier losses", 1e-6)
     assert min(frontiers.bincount()) >= 12
@@ -97,8 +100,9 @@ def test_the_mean_loss_is_the_mean_over_all_orders_of_revealing():
             ids[step + 1 :, place] = tokens[place]
         losses.append(-log_probs(model, ids)[range(4), order, tokens[list(order)]].sum())
 
-    problem = objective_for(model.spec).pose(Batch([tokens] * 1000, range(1000)), CPU)
-    drawn = problem.by_document(score(model.network, problem).terms)
+    objective = objective_for(model.spec)
+    inputs = objective.collate(Batch([tokens] * 1000, range(1000)), CPU)
+    drawn = inputs.by_document(objective.loss(model.network, inputs).terms)
     assert abs(drawn.mean() - torch.stack(losses).mean()) < 3 * drawn.std() / 1000**0.5
 
 
@@ -109,7 +113,7 @@ def test_any_split_into_micro_batches_gives_one_gradient(form):
 
     def loss(*members):
         part = Batch([batch.documents[i] for i in members], [batch.seeds[i] for i in members])
-        return score(model.network, objective.pose(part, CPU)).total
+        return objective.loss(model.network, objective.collate(part, CPU)).total
 
     whole = gradient(model, loss(0, 1, 2))
     for name, actual in gradient(model, loss(2, 0) + loss(1)).items():
@@ -149,11 +153,11 @@ def test_given_tokens_stay_visible_and_unscored(form):
     objective, document = objective_for(spec, EOS, form), torch.randint(EOS, (12,))
     answers = [torch.arange(12) >= 10, torch.zeros(12, dtype=torch.bool)]
     batch = Batch([document] * 2, [-1, 2**70], answers)
-    problem = objective.pose(batch, CPU)
+    inputs = objective.collate(batch, CPU)
     assert objective.target_count(batch) == 2
-    assert problem.by_document(problem.weights).tolist() == [2, 0]
-    assert torch.equal(problem.ids[-24:-14], document[:10])
-    assert torch.equal(problem.ids[-12:], document)
+    assert inputs.by_document(inputs.weights).tolist() == [2, 0]
+    assert torch.equal(inputs.ids[-24:-14], document[:10])
+    assert torch.equal(inputs.ids[-12:], document)
 
 
 def test_next_token_scores_only_the_answer():
@@ -161,7 +165,9 @@ def test_next_token_scores_only_the_answer():
     objective, document = objective_for(model.spec), torch.randint(EOS, (7,))
     batch = Batch([document], [0], [torch.arange(7) >= 5])
     expected = -log_probs(model, document[None])[0, [4, 5], document[5:]].sum()
-    assert_close(score(model.network, objective.pose(batch, CPU)).total, expected, "loss", 1e-10)
+    assert_close(
+        objective.loss(model.network, objective.collate(batch, CPU)).total, expected, "loss", 1e-10
+    )
     assert objective.target_count(batch) == 2
 
 

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from longreach.objectives import Batch, NextToken, score
+from longreach.objectives import Batch, NextToken
 from longreach.ops.cross_entropy import LOGITS_PER_CHUNK, cross_entropy
 from longreach.ops.gate import silu_gate, swiglu
 from longreach.ops.norm import add_norm, rms_norm
@@ -124,21 +124,21 @@ def test_recomputing_changes_no_gradient(kernel_device):
     }
     spec = ModelSpec.parse({"width": 8, "vocab_size": 256, "blocks": [block]})
     network = random_model(spec).to(kernel_device).network
-    problem = NextToken().pose(Batch([torch.randint(256, (5,))], [0]), kernel_device)
+    inputs = NextToken().collate(Batch([torch.randint(256, (5,))], [0]), kernel_device)
     weights = [weight for weight in network.parameters() if weight is not network.head_weight]
-    expected = torch.autograd.grad(score(network, problem).total, weights)
+    expected = torch.autograd.grad(NextToken().loss(network, inputs).total, weights)
     with recomputing():
-        total = score(network, problem).total
+        total = NextToken().loss(network, inputs).total
     assert all(map(torch.equal, torch.autograd.grad(total, weights), expected))
 
 
 @pytest.mark.gpu
 def test_recomputing_changes_no_gradient_under_autocast():
     network = micro_model("mamba").cuda().network
-    problem = NextToken().pose(Batch([torch.randint(256, (40,))], [0]), network.device)
+    inputs = NextToken().collate(Batch([torch.randint(256, (40,))], [0]), network.device)
     weights, gradients = list(network.blocks.parameters()), []
     for hooks in (nullcontext(), recomputing()):
         with torch.autocast("cuda", torch.bfloat16), hooks:
-            total = score(network, problem).total
+            total = NextToken().loss(network, inputs).total
         gradients.append(torch.autograd.grad(total, weights))
     assert all(map(torch.equal, *gradients))

@@ -9,12 +9,10 @@ from safetensors.torch import load_file
 
 from longreach.spec import MLP, Attention, BlockSpec, Mamba2, ModelSpec
 from longreach.train import load_config
-from longreach.train.metrics import read_metrics
+from longreach.train.run import read_metrics
 
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(
-    ["tests.train.warm_up", "tests.train.children", "longreach.train.plot"]
-)
+processes.set_forkserver_preload(["tests.train.warm_up", "tests.train.children", "longreach.plots"])
 
 
 def hybrid(objective="ar"):

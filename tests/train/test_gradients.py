@@ -10,9 +10,9 @@ from longreach.data.packing import ShuffledRows, whole
 from longreach.objectives import Batch, NextToken, objective_for
 from longreach.testing import random_model
 from longreach.text import ByteTokenizer
-from longreach.train.batches import corpus_batches
 from longreach.train.config import Optimizer, System
 from longreach.train.learner import Learner
+from longreach.train.loop import corpus_batches
 from tests.models import micro_spec
 from tests.train.runs import hybrid
 

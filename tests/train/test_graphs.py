@@ -1,14 +1,15 @@
 """Steps that are replayed from CUDA graphs, against steps that are launched."""
 
 import copy
+from dataclasses import dataclass
 
 import pytest
 import torch
 
-from longreach.objectives import Batch, objective_for, score
+from longreach.objectives import Batch, Loss, ModelInputs, NextToken, objective_for
 from longreach.testing import assert_close, random_model
 from longreach.train.config import Optimizer, System
-from longreach.train.graphs import padded
+from longreach.train.graphs import padded, tree_leaves, tree_map
 from longreach.train.learner import Learner
 from tests.models import micro_spec
 
@@ -31,11 +32,60 @@ def batch(objective, *lengths):
 def test_padding_the_documents_changes_no_loss(name, kind, form):
     network = random_model(micro_spec(name, objective=kind)).network
     objective = objective_for(network.spec, form=form)
-    problem = objective.pose(batch(objective, 8, 20, 4), network.device)
-    longer = padded(problem, 32)
+    inputs = objective.collate(batch(objective, 8, 20, 4), network.device)
+    longer = padded(inputs, 32)
     assert (longer.step.sequences.count, longer.step.sequences.longest) == (4, 32)
     with torch.no_grad():
-        assert_close(score(network, longer).terms, score(network, problem).terms, "terms", 1e-5)
+        assert_close(
+            objective.loss(network, longer).terms,
+            objective.loss(network, inputs).terms,
+            "terms",
+            1e-5,
+        )
+
+
+@dataclass(frozen=True)
+class Aimed(ModelInputs):
+    aims: dict
+
+
+class Regression(NextToken):
+    """An objective with tensors of its own, and a loss that is no cross-entropy."""
+
+    def collate(self, batch, device):
+        inputs = super().collate(batch, device)
+        return Aimed(**vars(inputs), aims={"rows": (inputs.targets[:, None] / 60,), "power": 2})
+
+    def loss(self, network, inputs):
+        hidden = network(inputs.ids, inputs.step).hidden
+        errors = (hidden - inputs.aims["rows"][0]) ** inputs.aims["power"]
+        terms = inputs.weights * errors.mean(1)
+        return Loss(terms.sum(), terms.detach(), {})
+
+
+def test_a_graph_finds_every_tensor_of_any_objectives_inputs_in_one_order():
+    objective = Regression()
+    inputs = padded(objective.collate(batch(objective, 8, 20, 4), torch.device("cpu")), 32)
+    tensors = [leaf for leaf in tree_leaves(inputs) if torch.is_tensor(leaf)]
+    visited = []
+    moved = tree_map(torch.Tensor, lambda t: visited.append(t) or t.to("meta"), inputs)
+    assert [*map(id, visited)] == [*map(id, tensors)] and len(tensors) == 6
+    assert moved.aims["rows"][0].is_meta and moved.step.sequences.cu_seqlens.is_meta
+    assert [leaf for leaf in tree_leaves(moved) if type(leaf) is int] == [32, 1, 2]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_learner_minimises_an_objectives_own_loss(device):
+    network, objective = random_model(micro_spec("sambay")).network.to(device), Regression()
+    settings = Optimizer(learning_rate=1e-2)
+    learner = Learner(network, objective, settings, System(graphs=True), length=32)
+    for _ in range(5):
+        documents = batch(objective, 8, 20, 4)
+        with torch.no_grad():
+            expected = objective.loss(network, objective.collate(documents, network.device)).total
+        before = network.norm.weight.clone()
+        assert_close(learner.step([documents])["loss"], expected / 32, "the loss", 1e-4)
+        assert network.norm.weight.abs().sum() < before.abs().sum()
 
 
 @pytest.mark.gpu

@@ -8,9 +8,9 @@ import yaml
 from torch.nn import functional as F
 
 import longreach
-from longreach.train import defaults, load_config, plot
-from longreach.train.config import Schedule
-from longreach.train.metrics import read_metrics
+from longreach.train import load_config
+from longreach.train.config import RateSchedule, model_spec, resolved
+from longreach.train.run import read_metrics
 from tests.train.runs import column, micro_config
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
@@ -20,7 +20,8 @@ QUICK = ["--device", "cpu", "--steps", 2, "--set", "batch.length=32"]
 
 @pytest.fixture
 def run(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(plot, "plot_loss", lambda run, title: None)  # Slower than the run itself.
+    # The plot is slower than the run itself.
+    monkeypatch.setattr("longreach.train.run.plot_loss", lambda run, title: None)
 
     def command(*arguments, out="run"):
         result = cli("train", *QUICK, "--out", tmp_path / out, "--json", "--no-sample", *arguments)
@@ -168,9 +169,9 @@ def test_options_override_the_file(run, text, tmp_path):
 @pytest.mark.parametrize(
     ("schedule", "factors"),
     [
-        (Schedule(warmup=1 / 3, decay=1), [0.5, 1, 1, 0.75, 0.5, 0.25]),
-        (Schedule(warmup=0, decay=1 / 3, floor=0.2), [1, 1, 1, 1, 1, 0.6]),
-        (Schedule(warmup=0.5, decay=1, shape="cosine"), [1 / 3, 2 / 3, 1, 1, 0.75, 0.25]),
+        (RateSchedule(warmup=1 / 3, decay=1), [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        (RateSchedule(warmup=0, decay=1 / 3, floor=0.2), [1, 1, 1, 1, 1, 0.6]),
+        (RateSchedule(warmup=0.5, decay=1, shape="cosine"), [1 / 3, 2 / 3, 1, 1, 0.75, 0.25]),
     ],
 )
 def test_the_schedule_rises_holds_and_falls(schedule, factors):
@@ -181,5 +182,5 @@ def test_the_schedule_rises_holds_and_falls(schedule, factors):
 def test_the_example_configs_resolve(path):
     config = load_config(path)
     tokens = int(config.tokenizer.removeprefix("bpe:")) if config.tokenizer else 257
-    resolved = defaults.resolved(config, defaults.model_spec(config, tokens), "cuda", 10**9)
-    assert resolved.batch.rows >= resolved.batch.micro_rows >= 1
+    batch = resolved(config, model_spec(config, tokens), "cuda", 10**9).batch
+    assert batch.rows >= batch.micro_rows >= 1

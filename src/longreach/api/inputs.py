@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from longreach.errors import LongreachError
+from longreach.objectives import IGNORED
+from longreach.spec.model import ModelSpec
 from longreach.state import Sequences
 
 
@@ -51,6 +53,23 @@ def check_vocabulary(tokens: Tensor, size: int) -> None:
     for extreme in torch.stack(tokens.aminmax()).tolist():
         if not 0 <= extreme < size:
             raise LongreachError(f"token id {extreme} is outside the vocabulary of {size}")
+
+
+def packed_labels(labels: object, ids: Tensor, mask: Tensor | None, spec: ModelSpec) -> Tensor:
+    """The labels of the tokens that `pack` keeps."""
+    tensor = _as_integers(labels, "labels").to(ids.device, torch.int64)
+    if tensor.shape != ids.shape:
+        raise LongreachError(
+            f"labels need the shape of ids, {tuple(ids.shape)}, and no shift; "
+            f"got {tuple(tensor.shape)}"
+        )
+    tensor, size = tensor.flatten() if mask is None else tensor[mask], spec.output_vocab_size
+    if len(outside := tensor[(tensor != IGNORED) & ((tensor < 0) | (tensor >= size))]):
+        raise LongreachError(
+            f"cannot score the label {int(outside[0])}: the model predicts ids 0 to {size - 1}, "
+            f"and {IGNORED} is not scored"
+        )
+    return tensor
 
 
 def kept_counts(keep: int | Sequence[int] | None, lengths: list[int]) -> list[int]:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from longreach.data import PYTHON_DOCS, read_documents
 from longreach.network import Network, parameter_groups
-from longreach.objectives import Batch, objective_for, score
+from longreach.objectives import Batch, objective_for
 from longreach.plots import panels
 from longreach.spec import ModelSpec
 
@@ -57,7 +57,7 @@ class Probe:
         with self.device:
             network = Network(spec)
         objective, batches = objective_for(spec), _batches(self.steps + 1)
-        held_out, *problems = (objective.pose(batch, self.device) for batch in batches)
+        held_out, *collated = (objective.collate(batch, self.device) for batch in batches)
 
         @torch.no_grad()
         def observe() -> tuple[Tensor, Tensor]:
@@ -69,8 +69,8 @@ class Probe:
         stream, logits = observe()
         groups = parameter_groups(network, self.learning_rate, weight_decay=0.0)
         optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
-        for problem in problems:
-            (score(network, problem).total / len(problem.targets)).backward()
+        for inputs in collated:
+            (objective.loss(network, inputs).total / len(inputs.targets)).backward()
             optimizer.step()
             optimizer.zero_grad()
         new_stream, new_logits = observe()

@@ -11,7 +11,7 @@ from longreach.api import Model
 from longreach.bench.peers import peer_speeds
 from longreach.bench.timing import matrix_rate, milliseconds, seconds
 from longreach.engine import Engine, Sampling
-from longreach.objectives import Batch, objective_for, score
+from longreach.objectives import Batch, objective_for
 from longreach.ops.compiled.memory import keep_freed_memory
 from longreach.ops.linear import linear
 from longreach.spec import BlockSpec, ModelSpec
@@ -24,7 +24,7 @@ _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Result:
+class CpuSpeed:
     """A speed, its ceiling and, if it was timed, that of transformers, in tokens a second."""
 
     model: str
@@ -48,13 +48,13 @@ def mamba_specs(width: int = 768, depth: int = 24, vocab_size: int = 50_288) -> 
     ]
 
 
-def measure(spec: ModelSpec, peer: bool = False) -> Iterator[Result]:
+def measure(spec: ModelSpec, peer: bool = False) -> Iterator[CpuSpeed]:
     """One sequence in fp32, with random weights. A ceiling counts only the weights' products."""
     ids = torch.randint(spec.vocab_size, (1, PREFILL_TOKENS))
     theirs = peer_speeds(spec, ids, ids[:, :TRAINED_TOKENS]) if peer else {}
 
-    def result(work: str, speed: float, ceiling: float) -> Result:
-        return Result(spec.name, work, speed, ceiling, theirs.get(work))
+    def result(work: str, speed: float, ceiling: float) -> CpuSpeed:
+        return CpuSpeed(spec.name, work, speed, ceiling, theirs.get(work))
 
     model = Model(spec)
     matrices = [m.weight for m in model.network.blocks.modules() if isinstance(m, torch.nn.Linear)]
@@ -94,12 +94,13 @@ def _decoding(model: Model, ids: Tensor, matrices: list[Tensor]) -> tuple[float,
 
 def _training(model: Model, document: Tensor) -> float:
     """Tokens a second over whole steps: forward, backward and AdamW."""
-    keep_freed_memory()  # As the trainer does.
-    problem = objective_for(model.spec).pose(Batch([document], [0]), _CPU)
+    keep_freed_memory()  # As `longreach train` does.
+    objective = objective_for(model.spec)
+    inputs = objective.collate(Batch([document], [0]), _CPU)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
     def step() -> None:
-        score(model.network, problem).total.backward()
+        objective.loss(model.network, inputs).total.backward()
         optimizer.step()
         optimizer.zero_grad()
 

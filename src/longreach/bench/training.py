@@ -11,11 +11,12 @@ from torch import Tensor
 from longreach.bench.peers import transformers_model
 from longreach.bench.timing import peak_since_last, release_memory, seconds
 from longreach.network import Network
-from longreach.objectives import Batch, objective_for
-from longreach.objectives.choice import DiffusionForm
+from longreach.objectives import Batch, DiffusionForm, objective_for
+from longreach.ops.compiled.memory import keep_freed_memory
 from longreach.spec import MLP, Attention, BlockSpec, Mamba, Mamba2, ModelSpec, Rope
 from longreach.train.config import Optimizer, System
 from longreach.train.learner import Learner
+from longreach.train.world import has_bf16
 
 _LEARNING_RATE = 1e-4
 
@@ -49,6 +50,8 @@ Stepper = Callable[[Tensor], object]
 
 
 def our_step(spec: ModelSpec, device: torch.device, system: System, form: DiffusionForm) -> Stepper:
+    if device.type == "cpu":
+        keep_freed_memory()  # As `longreach train` does.
     objective = objective_for(spec, form=form)
     with device:
         network = Network(spec)
@@ -65,10 +68,11 @@ def transformers_step(spec: ModelSpec, device: torch.device) -> Stepper:
     with device:
         model = transformers_model(spec).train()
     adam = torch.optim.AdamW(model.parameters(), _LEARNING_RATE, fused=True)
+    bf16 = has_bf16(device)
 
     def step(ids: Tensor) -> None:
         ids = ids[:, 1:].to(device)
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
             loss = model(ids, labels=ids, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -121,7 +121,7 @@ def command(
 
 def _arms(arch: str | None, vary: str | None, shared: dict[str, Any]) -> dict[str, Any] | None:
     """Every architecture with every value of the setting, as in `sambay model.window=16`."""
-    from longreach.train.defaults import DEFAULT_ARCH
+    from longreach.train.config import DEFAULT_ARCH
 
     if arch is None and vary is None:
         return None

@@ -29,8 +29,7 @@ from longreach.evals.solver import (
 from longreach.evals.statistics import Estimate
 from longreach.evals.suites import SUITES, Suite, load_tasks, run_tasks
 from longreach.evals.tasks import TASKS, Haystack, Materials, task_named
-from longreach.train.folder import RunFolder
-from longreach.train.run import open_run
+from longreach.train.run import RunFolder, open_run
 
 _DEFAULT_LENGTH = 1024
 

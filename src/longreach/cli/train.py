@@ -21,7 +21,7 @@ from longreach.errors import LongreachError
 
 if TYPE_CHECKING:
     from longreach.train import Result
-    from longreach.train.folder import RunFolder
+    from longreach.train.run import RunFolder
 
 _SAMPLE_TOKENS = 200
 _PROMPT_TOKENS = 24
@@ -78,7 +78,7 @@ def command(
 ) -> None:
     """Train a model on text."""
     from longreach.train import load_config
-    from longreach.train.folder import RunFolder
+    from longreach.train.run import RunFolder
 
     options = {
         "arch": arch,
@@ -102,9 +102,13 @@ def command(
         raise LongreachError(f"{run.path} holds no run to resume")
 
     from longreach.cli.progress import TrainingProgress
+    from longreach.ops.compiled.memory import keep_freed_memory
+    from longreach.ops.placement import resolve_device
     from longreach.train import train
-    from longreach.train.plot import plot_loss
+    from longreach.train.run import plot_loss
 
+    if resolve_device(settings.system.device).type == "cpu":
+        keep_freed_memory()  # This cannot be undone, so `train` leaves it to the command.
     with TrainingProgress() as progress:
         result = train(settings, run.path, resume=resume, origin=origin, observer=progress)
     if int(os.environ.get("RANK", 0)):

@@ -17,7 +17,7 @@ from longreach.api import Model
 from longreach.engine import Sampling
 from longreach.errors import LongreachError
 from longreach.evals.statistics import Estimate, mean, ratio
-from longreach.objectives import Batch, likelihoods, objective_for, score
+from longreach.objectives import Batch, likelihoods, objective_for
 
 Window = tuple[Sequence[int], Sequence[int]]
 """The ids that a window is given, and those that it predicts."""
@@ -173,10 +173,9 @@ def _bounds(model: Model, windows: Sequence[Window], seeds: range) -> list[np.nd
     """Each token's share of diffusion's bound, from the training loss: two passes a draw."""
     objective, draws = objective_for(model.spec), len(seeds) // len(windows)
     documents = [torch.tensor(ids) for _, ids in windows]
-    problems = (
-        objective.pose(Batch(documents, seeds[d::draws]), model.device) for d in range(draws)
-    )
-    terms = torch.stack([score(model.network, p).terms.double() for p in problems]).mean(0).cpu()
+    batches = (Batch(documents, seeds[draw::draws]) for draw in range(draws))
+    losses = (objective.loss(model.network, objective.collate(b, model.device)) for b in batches)
+    terms = torch.stack([loss.terms.double() for loss in losses]).mean(0).cpu()
     padded = [len(ids) + -len(ids) % model.spec.block_size for ids in documents]
     return [t[: len(ids)].numpy() for t, ids in zip(terms.split(padded), documents, strict=True)]
 

@@ -105,10 +105,10 @@ class ModelSolver:
             group = examples[first : first + self.batch_size]
             documents = [torch.tensor(example.ids) for example in group]
             scored = [_flags(example.scored, len(example.ids)) for example in group]
-            problem = objective.pose(Batch(documents, [0] * len(group), scored), network.device)
-            asked = problem.weights > 0
-            logits = network.logits(network(problem.ids, problem.step).hidden[asked])
-            right = logits[:, : spec.output_vocab_size].argmax(1) == problem.targets[asked]
+            inputs = objective.collate(Batch(documents, [0] * len(group), scored), network.device)
+            asked = inputs.weights > 0
+            logits = network.logits(network(inputs.ids, inputs.step).hidden[asked])
+            right = logits[:, : spec.output_vocab_size].argmax(1) == inputs.targets[asked]
             hits += (part.tolist() for part in right.cpu().split([len(e.scored) for e in group]))
         return hits
 
@@ -128,7 +128,7 @@ class TaskBatches:
     seed: int
 
     def __call__(self, rows: range) -> Batch:
-        width = self.length + (self.spec.objective == "ar")
+        width = self.length + objective_for(self.spec).overlap
         documents = torch.full((len(rows), width), self.materials.tokenizer.eos_id or 0)
         scored, seeds = [], []
         for document, row in zip(documents, rows, strict=True):

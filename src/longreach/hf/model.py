@@ -12,14 +12,13 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from longreach.api import Model
+from longreach.api.inputs import packed_labels
 from longreach.errors import LongreachError
 from longreach.hf.config import LongreachConfig
 from longreach.hf.denoising import generate_by_blocks
 from longreach.network import Network
-from longreach.objectives import Batch, objective_for, score
+from longreach.objectives import IGNORED, Batch, Loss, objective_for
 from longreach.state import Sequences, State, Step
-
-IGNORED = -100
 
 
 @dataclass
@@ -90,6 +89,8 @@ class LongreachForCausalLM(PreTrainedModel, GenerationMixin):
             starts = mask & (mask.cumsum(1) == 1)
             if position_ids is not None:
                 starts |= mask & (position_ids == 0)
+            if labels is not None:
+                labels = packed_labels(labels, input_ids, mask, self.network.spec)
             if labels is not None and self.network.spec.objective == "diffusion":
                 output = self._diffusion_loss(input_ids, mask, starts, labels, num_items_in_batch)
             else:
@@ -140,24 +141,21 @@ class LongreachForCausalLM(PreTrainedModel, GenerationMixin):
         )
         if labels is None:
             return CausalLMOutputWithPast(logits=logits)
-        # No token predicts the first of a document.
-        following = labels.masked_fill(starts, IGNORED)[mask].roll(-1)
-        targets = torch.full_like(labels, IGNORED).index_put((mask,), following).flatten()
-        total = F.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="sum")
-        loss = _mean_loss(total, int((targets != IGNORED).sum()), reports, items)
+        # No token predicts the first of a document. Callers expect logits, so the loss uses them.
+        following = labels.masked_fill(starts[mask], IGNORED).roll(-1)
+        targets = torch.full_like(ids, IGNORED, dtype=torch.int64).index_put((mask,), following)
+        terms = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
+        loss = Loss(terms.sum(), terms.detach(), reports).mean(int(following.ge(0).sum()), items)
         return CausalLMOutputWithPast(loss=loss, logits=logits)
 
     def _diffusion_loss(
         self, ids: Tensor, mask: Tensor, starts: Tensor, labels: Tensor, items: Any
     ) -> Any:
-        lengths = _lengths(starts[mask])
-        documents, scored = (t[mask].cpu().split(lengths) for t in (ids, labels != IGNORED))
-        batch = Batch(documents, torch.randint(2**62, (len(lengths),)).tolist(), scored)
+        batch = Batch.labelled(ids[mask], labels, _lengths(starts[mask]))
         end = getattr(self.config, "eos_token_id", None)
         objective = objective_for(self.network.spec, end[0] if isinstance(end, list) else end)
-        total, _, reports = score(self.network, objective.pose(batch, ids.device))
-        loss = _mean_loss(total, objective.target_count(batch), reports, items)
-        return CausalLMOutputWithPast(loss=loss)
+        loss = objective.loss(self.network, objective.collate(batch, ids.device))
+        return CausalLMOutputWithPast(loss=loss.mean(objective.target_count(batch), items))
 
     def _init_weights(self, module: nn.Module) -> None:
         """The network initialises itself."""
@@ -181,9 +179,3 @@ class LongreachForCausalLM(PreTrainedModel, GenerationMixin):
 def _lengths(starts: Tensor) -> list[int]:
     """The documents' lengths, from a flag at each one's first token."""
     return F.pad(starts, (0, 1), value=True).nonzero().flatten().diff().tolist()
-
-
-def _mean_loss(total: Tensor, count: int, reports: dict[str, Tensor], items: Any) -> Tensor:
-    """`items` counts the targets of all the micro-batches of a step, and `count` this one's."""
-    penalty = sum(value for name, value in reports.items() if name.endswith("_loss"))
-    return (total + count * penalty) / (max(count, 1) if items is None else items)

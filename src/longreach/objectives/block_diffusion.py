@@ -18,8 +18,9 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from longreach.errors import LongreachError
 from longreach.objectives.noise import Draw, as_seeds, mask_weights, spread_levels, uniform
-from longreach.objectives.objective import Batch, Problem
+from longreach.objectives.objective import Batch, ModelInputs, Objective
 from longreach.state.step import Rows, Sequences, Step
 
 
@@ -36,7 +37,7 @@ class Blocks(NamedTuple):
 
 
 @dataclass(frozen=True)
-class BlockDiffusion:
+class BlockDiffusion(Objective):
     """What both objectives share: cutting documents into blocks, and noising those.
 
     A document that ends with `eos_id` has its last block filled with more of it, noised and scored
@@ -52,14 +53,17 @@ class BlockDiffusion:
     eos_id: int | None = None
     mask_rates: tuple[float, float] = (0.0, 1.0)
 
-    overlap = 0
+    upper_bound = True
 
-    def target_count(self, batch: Batch) -> int:
-        if batch.scored is None:
-            return sum(len(document) for document in batch.documents)
-        return sum(int(scored.sum()) for scored in batch.scored)
+    def for_validation(self) -> Objective:
+        return AllBlocks(self.block_size, self.mask_id, self.eos_id)
 
     def blocks(self, batch: Batch) -> Blocks:
+        if batch.labels and not all(map(torch.equal, batch.labels, batch.documents)):
+            raise LongreachError(
+                "diffusion predicts the tokens that it masks, so each label must be its own "
+                "position's id or -100; do not shift the labels"
+            )
         size = self.block_size
         tokens = torch.cat(list(batch.documents)).long().numpy()
         lengths = np.array([len(document) for document in batch.documents])
@@ -84,43 +88,34 @@ class BlockDiffusion:
         weights = mask_weights(scored, masked_counts, seeds, index)
         return Blocks(clean, np.where(weights > 0, self.mask_id, clean), weights, document, counts)
 
-    def _problem(self, ids: ndarray, step: Step, targets: ndarray, weights: ndarray) -> Problem:
-        device = step.positions.device
-        # The head has no row for the mask, which an unscored place may hold.
-        targets = np.where(weights > 0, targets, 0)
-        return Problem(
-            _flat(ids, device),
-            step,
-            _flat(targets, device),
-            _flat(weights.astype(np.float32), device),
-        )
-
 
 class AllBlocks(BlockDiffusion):
     """Every block is scored in one pass, by a clean stream and a noised one that looks into it."""
 
-    def pose(self, batch: Batch, device: torch.device) -> Problem:
+    def collate(self, batch: Batch, device: torch.device) -> ModelInputs:
         blocks, size = self.blocks(batch), self.block_size
         sequences = Sequences.of_lengths((blocks.counts * size).tolist(), device)
         step = Step.clean_and_noised(sequences, blocks.clean.size, size)
         ids = np.stack([blocks.clean, blocks.noised])
-        return self._problem(ids, step, blocks.clean, blocks.weights)
+        return _inputs(ids, step, blocks.clean, blocks.weights)
 
 
 class SingleFrontier(BlockDiffusion):
     """The paper's objective: a clean prefix, one noised block that is scored, a masked future."""
 
-    def pose(self, batch: Batch, device: torch.device) -> Problem:
+    def collate(self, batch: Batch, device: torch.device) -> ModelInputs:
         blocks, size = self.blocks(batch), self.block_size
         # The frontier is one of a document's blocks that score anything, and stands for them all.
         candidates = np.flatnonzero(blocks.weights.any(1))
+        if not len(candidates):  # The first block, with no weight, so that every layer has rows.
+            candidates = np.array([0])
         choices = np.bincount(blocks.document[candidates], minlength=len(blocks.counts))
         drawn = (uniform(as_seeds(batch.seeds), Draw.FRONTIER) * choices).astype(np.int64)
-        posed = choices > 0
-        frontiers = candidates[(choices.cumsum() - choices + drawn)[posed]]
+        chosen = choices > 0
+        frontiers = candidates[(choices.cumsum() - choices + drawn)[chosen]]
 
         frontier_of = np.full(len(choices), len(blocks.clean))
-        frontier_of[posed] = frontiers
+        frontier_of[chosen] = frontiers
         future = np.arange(len(blocks.clean)) > frontier_of[blocks.document]
         ids = np.where(future[:, None], self.mask_id, blocks.clean)
         ids[frontiers] = blocks.noised[frontiers]
@@ -128,11 +123,18 @@ class SingleFrontier(BlockDiffusion):
         sequences = Sequences.of_lengths((blocks.counts * size).tolist(), device)
         rows = Rows(
             _flat(frontiers[:, None] * size + np.arange(size), device),
-            Sequences.of_lengths((posed * size).tolist(), device),
+            Sequences.of_lengths((chosen * size).tolist(), device),
         )
         step = Step.whole(sequences, ids.size, size, rows)
-        weights = blocks.weights[frontiers] * choices[posed, None]
-        return self._problem(ids, step, blocks.clean[frontiers], weights)
+        weights = blocks.weights[frontiers] * choices[chosen, None]
+        return _inputs(ids, step, blocks.clean[frontiers], weights)
+
+
+def _inputs(ids: ndarray, step: Step, targets: ndarray, weights: ndarray) -> ModelInputs:
+    device = step.positions.device
+    # The head has no row for the mask, which an unscored place may hold.
+    targets, weights = np.where(weights > 0, targets, 0), weights.astype(np.float32)
+    return ModelInputs(_flat(ids, device), step, _flat(targets, device), _flat(weights, device))
 
 
 def _flat(array: ndarray, device: torch.device) -> Tensor:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from longreach.errors import LongreachError
 from longreach.network import Network
-from longreach.objectives.feeds import Feed, Noiser, Stage, next_token_stages, prefill_stages
+from longreach.objectives.noise import as_seeds, mask_weights
 from longreach.ops.backend import upcast
 from longreach.state.cache import Cache, CachedSequence, pages_for
 
@@ -45,6 +45,93 @@ class Likelihood(NamedTuple):
         return bool(self.likeliest.all())
 
 
+class Feed(NamedTuple):
+    """Tokens for one pair's sequence, whose first row predicts the continuation's token `first`.
+
+    Each row has a weight, and is `checked` if it sees exactly the tokens before its target.
+    """
+
+    pair: int
+    first: int
+    ids: ndarray
+    targets: ndarray
+    weights: ndarray
+    checked: ndarray
+
+    @property
+    def rows(self) -> ndarray:
+        """The rows whose logits matter."""
+        return np.flatnonzero((self.weights > 0) | self.checked)
+
+
+class Stage(NamedTuple):
+    """Feeds that only read a sequence's cache, and then those that are committed to it."""
+
+    read: list[Feed]
+    commit: list[Feed]
+
+
+def _unscored(pair: int, ids: ndarray) -> Feed:
+    return Feed(pair, 0, ids, ids, np.zeros(len(ids)), np.zeros(len(ids), dtype=bool))
+
+
+def _prefill_stages(pair: int, ids: Sequence[int], chunk: int) -> Iterator[Stage]:
+    for start in range(0, len(ids), chunk):
+        yield Stage([], [_unscored(pair, np.array(ids[start : start + chunk], dtype=np.int64))])
+
+
+def _next_token_stages(pair: int, tokens: ndarray, chunk: int) -> Iterator[Stage]:
+    """`tokens` are the context's last and the continuation."""
+    for start in range(0, len(tokens) - 1, chunk):
+        ids, targets = tokens[:-1][start : start + chunk], tokens[1:][start : start + chunk]
+        ones = np.ones(len(ids))
+        yield Stage([], [Feed(pair, start, ids, targets, ones, ones > 0)])
+
+
+class Noiser(NamedTuple):
+    """Plans diffusion's stages: each block is read under many masks, and then committed clean."""
+
+    size: int
+    mask_id: int
+    samples: int
+    seed: int
+
+    def stages(self, pair: int, tokens: ndarray, given: int) -> Iterator[Stage]:
+        """`tokens` start a block, and the first `given` are context."""
+        size, end = self.size, len(tokens)
+        tokens = np.pad(tokens, (0, -end % size), constant_values=self.mask_id)
+        for index, start in enumerate(range(0, end, size)):
+            block, places = tokens[start : start + size], np.arange(start, start + size)
+            copies = zip(*self._masks((given <= places) & (places < end), index), strict=True)
+            noised = [
+                Feed(pair, start - given, np.where(masked, self.mask_id, block), block, *scoring)
+                for masked, *scoring in copies
+            ]
+            yield Stage(noised, [_unscored(pair, block)] if start + size < end else [])
+
+    def _masks(self, scored: ndarray, index: int) -> tuple[ndarray, ndarray, ndarray]:
+        """The distinct masks of one block, with their weights and the places to check.
+
+        Every masked count is drawn equally often, and equal draws are merged, so a one-token answer
+        takes one copy. The masks of a left-to-right reading come too, with no weight.
+        """
+        places = np.flatnonzero(scored)
+        draws = len(places) * -(-self.samples // len(places))
+        drawn = mask_weights(
+            np.tile(scored, (draws, 1)),
+            np.arange(draws) % len(places) + 1,
+            as_seeds([self.seed + (index << 32)] * draws),
+            np.arange(draws),
+        )
+        reading = scored & (np.arange(self.size) >= places[:, None])
+        masks, copy = np.unique(np.concatenate([drawn > 0, reading]), axis=0, return_inverse=True)
+        copy = copy.reshape(-1)
+        weights, checked = np.zeros(masks.shape), np.zeros_like(masks)
+        np.add.at(weights, copy[:draws], drawn / draws)
+        checked[copy[draws:], places] = True
+        return masks, weights, checked
+
+
 @torch.no_grad()
 def likelihoods(
     network: Network,
@@ -63,10 +150,15 @@ def likelihoods(
     result beyond rounding.
     """
     spec = network.spec
+    mask_id, last = spec.mask_token_id, spec.output_vocab_size - 1
     if min(batch_size, samples, step_tokens) < 1:
         raise LongreachError("batch_size, samples and step_tokens must be at least 1")
     for context, continuation in pairs:
-        _check(context, continuation, spec.mask_token_id, spec.vocab_size)
+        if mask_id is None and not len(context):
+            raise LongreachError("an autoregressive model needs a context of at least one token")
+        for token in (*context, *continuation):
+            if not 0 <= token <= last:
+                raise LongreachError(f"token id {token} is outside the model's ids, 0 to {last}")
     seeds = [seed] * len(pairs) if isinstance(seed, int) else seed
     if len(seeds) != len(pairs):
         raise LongreachError(f"there are {len(seeds)} seeds for {len(pairs)} pairs")
@@ -76,15 +168,15 @@ def likelihoods(
     def prefix(pair: int) -> tuple[int, ...]:
         """The part of the context that predicts nothing."""
         context = pairs[pair][0]
-        held_back = 1 if spec.mask_token_id is None else len(context) % spec.block_size
+        held_back = 1 if mask_id is None else len(context) % spec.block_size
         return tuple(context[: len(context) - held_back])
 
     def stages(pair: int, cached: int) -> Iterator[Stage]:
         context, continuation = pairs[pair]
         tokens = np.array([*context[cached:], *continuation], dtype=np.int64)
-        if spec.mask_token_id is None:
-            return next_token_stages(pair, tokens, chunk)
-        noiser = Noiser(spec.block_size, spec.mask_token_id, samples, int(seeds[pair]))
+        if mask_id is None:
+            return _next_token_stages(pair, tokens, chunk)
+        noiser = Noiser(spec.block_size, mask_id, samples, int(seeds[pair]))
         return noiser.stages(pair, tokens, len(context) - cached)
 
     prefixes = {pair: prefix(pair) for pair in range(len(pairs)) if len(pairs[pair][1])}
@@ -95,7 +187,7 @@ def likelihoods(
         cache = Cache(spec, len(group), pages, network.dtype, network.device)
         leaders = {prefixes[pair]: pair for pair in group}
         sequences = {pair: cache.open() for pair in leaders.values()}
-        prefills = [prefill_stages(pair, ids, chunk) for ids, pair in leaders.items()]
+        prefills = [_prefill_stages(pair, ids, chunk) for ids, pair in leaders.items()]
         _advance(network, cache, sequences, prefills, chunk, results)
         for pair in group:
             if pair not in sequences:
@@ -103,17 +195,6 @@ def likelihoods(
         scorings = [stages(pair, len(prefixes[pair])) for pair in group]
         _advance(network, cache, sequences, scorings, chunk, results)
     return results
-
-
-def _check(
-    context: Sequence[int], continuation: Sequence[int], mask_id: int | None, vocab_size: int
-) -> None:
-    if mask_id is None and not len(context):
-        raise LongreachError("an autoregressive model needs a context of at least one token")
-    limit = mask_id or vocab_size
-    for token in (*context, *continuation):
-        if not 0 <= token < limit:
-            raise LongreachError(f"token id {token} is outside the model's ids, 0 to {limit - 1}")
 
 
 def _advance(

@@ -1,15 +1,23 @@
-"""What every objective does: it turns documents into a weighted prediction problem."""
+"""What every objective does: it collates documents into model inputs, and takes their loss.
 
+The trainer asks nothing else of one. Another loss, such as the divergence from a teacher, overrides
+`loss`, and adds any tensors that it needs to a subclass of `ModelInputs`.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from longreach.network import Network
-from longreach.state.step import Step
+from longreach.state.step import Sequences, Step
+
+IGNORED = -100
+"""The label of a token that is not scored."""
 
 
 @dataclass(frozen=True)
@@ -19,16 +27,33 @@ class Batch:
     Each has a seed of its own for the objective's noise, so that its loss does not depend on which
     micro-batch or rank it falls in. `scored` has a boolean vector for each document, true at the
     tokens to predict, such as a task's answers; the others are given. By default all are scored.
+    `labels` are the ids to predict there, by default the documents' own.
     """
 
     documents: Sequence[Tensor]
     seeds: Sequence[int]
     scored: Sequence[Tensor] | None = None
+    labels: Sequence[Tensor] | None = None
+
+    @classmethod
+    def labelled(
+        cls, tokens: Tensor, labels: Tensor, lengths: Sequence[int], seed: int | None = None
+    ) -> Self:
+        """Packed documents with a label a token. Without a `seed`, torch's generator draws one."""
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        lengths, tokens, labels = [n for n in lengths if n], tokens.cpu(), labels.cpu()
+        seeds = torch.randint(2**62, (len(lengths),), generator=generator, device="cpu").tolist()
+        scored = labels != IGNORED
+        labels = labels.where(scored, tokens)
+        return cls(tokens.split(lengths), seeds, scored.split(lengths), labels.split(lengths))
 
 
 @dataclass(frozen=True)
-class Problem:
-    """Run `ids` through `step`; the loss is Σ weights · −log p(targets) over the wanted rows."""
+class ModelInputs:
+    """The network runs `ids` through `step`, and each wanted row has a target and a weight.
+
+    This is a pytree: dataclasses and containers, whose leaves are tensors or hashable constants.
+    """
 
     ids: Tensor
     step: Step
@@ -36,30 +61,67 @@ class Problem:
     weights: Tensor
 
     def by_document(self, terms: Tensor) -> Tensor:
-        """Each document's sum of a score's `terms`, in float64."""
+        """Each document's sum of a loss's `terms`, in float64."""
         sequences = (self.step.wanted or self.step).sequences
         running = F.pad(terms.double().cumsum(0), (1, 0))
         return running[sequences.cu_seqlens].diff()
 
 
-class Objective(Protocol):
-    overlap: int
-    """Tokens that consecutive pieces of a document share, so that each is predicted once."""
-
-    def target_count(self, batch: Batch) -> int:
-        """The tokens that the loss accounts for, by which its sum is to be divided."""
-
-    def pose(self, batch: Batch, device: torch.device) -> Problem: ...
-
-
-class Score(NamedTuple):
-    """The differentiable sum in nats, its detached terms by row, and the layers' reports."""
+class Loss(NamedTuple):
+    """The differentiable sum over targets, its detached terms by row, and means to report."""
 
     total: Tensor
     terms: Tensor
     reports: dict[str, Tensor]
 
+    def sums(self, count: Tensor | int) -> tuple[Tensor, dict[str, Tensor]]:
+        """Over `count` targets: what to minimise, and each figure. Reports named *_loss join it."""
+        reports = {name: count * value for name, value in self.reports.items()}
+        auxiliary = (value for name, value in reports.items() if name.endswith("_loss"))
+        return sum(auxiliary, self.total), {"loss": self.total} | reports
 
-def score(network: Network, problem: Problem) -> Score:
-    hidden, reports = network(problem.ids, problem.step)
-    return Score(*network.cross_entropy(hidden, problem.targets, problem.weights), reports)
+    def mean(self, count: int, divisor: Tensor | int | None = None) -> Tensor:
+        """What to minimise, for each of `count` targets or of a whole step's `divisor`."""
+        return self.sums(count)[0] / (max(count, 1) if divisor is None else divisor)
+
+
+class Objective(ABC):
+    overlap = 0
+    """Tokens that consecutive pieces of a document share, so that each is predicted once."""
+    upper_bound = False
+    """Whether the loss only bounds −log p."""
+
+    def target_count(self, batch: Batch) -> int:
+        """The tokens that the loss accounts for, by which its sum is to be divided."""
+        if batch.scored is None:
+            return sum(len(document) - self.overlap for document in batch.documents)
+        return sum(int(scored[self.overlap :].sum()) for scored in batch.scored)
+
+    @abstractmethod
+    def collate(self, batch: Batch, device: torch.device) -> ModelInputs:
+        """All the host's work. A batch that scores nothing must still run every layer."""
+
+    def loss(self, network: Network, inputs: ModelInputs) -> Loss:
+        """Σ weights · −log p(targets). It never waits for the device, so a graph can hold it."""
+        hidden, reports = network(inputs.ids, inputs.step)
+        return Loss(*network.cross_entropy(hidden, inputs.targets, inputs.weights), reports)
+
+    def for_validation(self) -> "Objective":
+        """The objective that scores held-out text."""
+        return self
+
+
+class NextToken(Objective):
+    """Every token of a document but its first is predicted from those before it."""
+
+    overlap = 1
+
+    def collate(self, batch: Batch, device: torch.device) -> ModelInputs:
+        ids = torch.cat([document[:-1] for document in batch.documents]).to(device)
+        targets = torch.cat([labels[1:] for labels in batch.labels or batch.documents]).to(device)
+        sequences = Sequences.of_lengths([len(d) - 1 for d in batch.documents], device)
+        if batch.scored is None:
+            weights = torch.ones(len(ids), device=device)
+        else:
+            weights = torch.cat([scored[1:] for scored in batch.scored]).to(device, torch.float32)
+        return ModelInputs(ids, Step.whole(sequences, len(ids)), targets, weights)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from longreach.train.config import TrainConfig, load_config
-from longreach.train.results import Diverged, Observer, Result
+from longreach.train.run import Diverged, Observer, Result
 
 if TYPE_CHECKING:
     from longreach.train.trainer import train

@@ -5,9 +5,6 @@ A checkpoint is a folder `step-N` in torch's distributed format, plus `progress.
 
 import os
 import shutil
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -19,16 +16,15 @@ from longreach.data.stored import commit, read_record, write_record
 from longreach.errors import LongreachError
 from longreach.spec.schema import Record
 from longreach.text import Tokenizer
-from longreach.train import sharding
-from longreach.train.folder import RunFolder
 from longreach.train.learner import Learner
-from longreach.train.results import Diverged
+from longreach.train.run import Diverged, RunFolder
+from longreach.train.world import gathered, local_shard
 
 _PROGRESS = "progress.json"
 
 
-class Progress(Record):
-    """The position in a run. The schedule, the data and all randomness follow from it.
+class Position(Record):
+    """How far a run has come. The schedule, the data and all randomness follow from it.
 
     `metrics_bytes` is the size of metrics.jsonl at that step, and `files` has the checkpoint's own.
     """
@@ -47,32 +43,31 @@ def saved(run: RunFolder) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name[5:]))
 
 
-def save(run: RunFolder, learner: Learner, progress: Progress, keep: int) -> None:
+def save(run: RunFolder, learner: Learner, position: Position, keep: int) -> None:
     world, partial = learner.world, run.checkpoints / ".partial"
-    path = run.checkpoints / f"step-{progress.step:08}"
-    weights = map(sharding.local, learner.network.parameters())
+    path = run.checkpoints / f"step-{position.step:08}"
+    weights = map(local_shard, learner.network.parameters())
     finite = torch.stack([weight.isfinite().all() for weight in weights]).all()
     if world.max([not finite])[0]:
-        raise Diverged(f"step {progress.step} left weights that are not finite; {kept(run)}")
+        raise Diverged(f"step {position.step} left weights that are not finite; {kept(run)}")
 
     def finish() -> None:
         files = {file.name: file.stat().st_size for file in partial.iterdir()}
-        write_record(partial / _PROGRESS, progress.replace(files=files))
+        write_record(partial / _PROGRESS, position.replace(files=files))
         commit(partial, path)
         for old in saved(run)[:-keep]:
             shutil.rmtree(old.replace(partial))  # Renamed first, so never found half deleted.
 
     try:
         world.first(lambda: shutil.rmtree(partial, ignore_errors=True))
-        with _quietly():
-            dcp.save(learner.tensors(), checkpoint_id=partial, process_group=world.host)
+        dcp.save(learner.tensors(), checkpoint_id=partial, process_group=world.host)
         world.first(finish)
     except (dcp.CheckpointException, OSError, LongreachError) as error:
         shutil.rmtree(partial, ignore_errors=True)
         raise LongreachError(f"cannot write {path}: {_cause(error)}; {kept(run)}") from None
 
 
-def latest(run: RunFolder, steps: int) -> tuple[Path | None, Progress]:
+def latest(run: RunFolder, steps: int) -> tuple[Path | None, Position]:
     """The checkpoint from which a run of `steps` steps goes on, if any, and its position."""
     if not (checkpoints := saved(run)):
         if run.model.exists():
@@ -80,22 +75,21 @@ def latest(run: RunFolder, steps: int) -> tuple[Path | None, Progress]:
                 f"{run.path} has a model but no checkpoint to resume from; start a new run from "
                 "it with --init"
             )
-        return None, Progress()
+        return None, Position()
     path = checkpoints[-1]
-    progress = read_record(Progress, path / _PROGRESS)
-    if progress.step > steps:
-        raise LongreachError(f"the run is at step {progress.step}, past steps={steps}")
-    for name, expected in progress.files.items():
+    position = read_record(Position, path / _PROGRESS)
+    if position.step > steps:
+        raise LongreachError(f"the run is at step {position.step}, past steps={steps}")
+    for name, expected in position.files.items():
         found = (path / name).stat().st_size if (path / name).exists() else 0
         if found != expected:
             raise _damaged(path, f"{name} has {found:,} of its {expected:,} bytes")
-    return path, progress
+    return path, position
 
 
 def load(path: Path, learner: Learner) -> None:
     try:
-        with _quietly():
-            dcp.load(learner.tensors(), checkpoint_id=path, process_group=learner.world.host)
+        dcp.load(learner.tensors(), checkpoint_id=path, process_group=learner.world.host)
     except dcp.CheckpointException as error:
         raise _damaged(path, _cause(error)) from None
 
@@ -104,7 +98,7 @@ def export(run: RunFolder, learner: Learner, tokenizer: Tokenizer) -> None:
     """Bring the run's saved model up to date."""
     weights = {}
     for name, tensor in learner.network.state_dict().items():
-        tensor = sharding.whole(tensor)
+        tensor = gathered(tensor)
         if learner.world.rank == 0:
             weights[name] = tensor.cpu()
     try:
@@ -139,10 +133,3 @@ def _cause(error: BaseException) -> str:
             return os.strerror(inner.errno)
         inner = inner.__context__
     return str(error).partition("\n")[0]
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is .*unavailable")
-        yield

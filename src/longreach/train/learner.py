@@ -1,6 +1,6 @@
 """One optimiser step.
 
-    loss = Σ_ranks Σ_micro-batches Σ_targets −log p  /  (all targets of the step)
+    loss = Σ_ranks Σ_micro-batches Σ_targets the objective's loss  /  (all targets of the step)
 
 The divisor is the step's, never a micro-batch's, so any split of a batch gives the same gradient.
 """
@@ -8,7 +8,6 @@ The divisor is the step's, never a micro-batch's, so any split of a batch gives 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,15 +18,13 @@ from torch.utils.checkpoint import checkpoint
 
 from longreach.errors import LongreachError
 from longreach.network import Network, parameter_groups
-from longreach.objectives import Batch, Objective, Problem, Score, score
+from longreach.objectives import Batch, Loss, ModelInputs, Objective
 from longreach.ops.backend import triton_obstacle
-from longreach.ops.compiled.memory import keep_freed_memory
 from longreach.ops.recompute import recomputing
 from longreach.state.step import Sequences
-from longreach.train import sharding
 from longreach.train.config import Optimizer, System
-from longreach.train.graphs import GraphedPasses
-from longreach.train.world import World
+from longreach.train.graphs import GraphedPasses, tree_map
+from longreach.train.world import World, assign_shard, gathered, reshard, shard
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -39,8 +36,8 @@ class _Scorer(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, problem: Problem) -> Score:
-        return score(self.network, problem)
+    def forward(self, objective: Objective, inputs: ModelInputs) -> Loss:
+        return objective.loss(self.network, inputs)
 
 
 class Learner:
@@ -61,14 +58,12 @@ class Learner:
         self._length = length
         self.network, self.objective = network, objective
         self.world = world = world or World(network.device)
-        if world.device.type == "cpu":
-            keep_freed_memory()
         self._system, self._clip = system, optimizer.clip or float("inf")
         for block in network.blocks if system.compile or system.recompute else ():
             block.forward = _training_forward(block.forward, system)
         self._scorer = self._synchronised = _Scorer(network)
         if world.distributed and system.parallel == "fsdp":
-            sharding.shard(self._scorer, network.blocks, world)
+            shard(self._scorer, network.blocks, world)
         if network.device.type == "meta":
             _require_stored_buffers(network)
             network.to_empty(device=world.device)
@@ -92,7 +87,7 @@ class Learner:
         """Take this rank's share of each whole tensor."""
         held = self.network.state_dict()
         for name, whole in weights:
-            sharding.assign(held.pop(name), whole)
+            assign_shard(held.pop(name), whole)
         if held:
             raise KeyError(f"no values for {', '.join(held)}")
 
@@ -114,7 +109,7 @@ class Learner:
         for group, peak in zip(self._adam.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * rate_factor
         self._adam.step()
-        return figures | {"gradient_norm": sharding.whole(norm)}
+        return figures | {"gradient_norm": gathered(norm)}
 
     def accumulate(self, batches: Sequence[Batch | None]) -> dict[str, Tensor]:
         """Set every gradient to that of the mean loss over all ranks' targets."""
@@ -123,44 +118,44 @@ class Learner:
         counts = [self.objective.target_count(batch) if batch else 0 for batch in batches]
         # Copies to the device may wait for it, so all come before the first micro-batch runs.
         place = torch.device("cpu") if self.graphs else world.device
-        problems = [self._pose(self.objective, batch, place) for batch in batches]
+        collated = [self._collate(self.objective, batch, place) for batch in batches]
         targets = world.sum(torch.full((), sum(counts), device=world.device)).clamp(min=1)
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=world.device))
-        for index, (problem, count) in enumerate(zip(problems, counts, strict=True)):
-            with self._reducing(last=index == len(problems) - 1):
+        for index, (inputs, count) in enumerate(zip(collated, counts, strict=True)):
+            with self._reducing(last=index == len(collated) - 1):
                 own = torch.full((), count, device=world.device)
-                parts = (self.graphs or self._passes)(problem, own, targets)
+                parts = (self.graphs or self._passes)(inputs, own, targets)
             for name, value in parts.items():
                 sums[name] += value
         means = world.sum(torch.stack(list(sums.values()))) / targets
         return dict(zip(sums, means, strict=True))
 
-    def _passes(self, problem: Problem, count: Tensor, targets: Tensor) -> dict[str, Tensor]:
+    def _passes(self, inputs: ModelInputs, count: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Add the gradients of `count` of the step's `targets`, and return their sums to report."""
         with self._autocast(), recomputing():
-            total, _, reports = self._synchronised(problem)
-        parts = {"loss": total} | {name: count * value for name, value in reports.items()}
-        extras = (value for name, value in parts.items() if name.endswith("_loss"))
+            loss = self._synchronised(self.objective, inputs)
+        minimised, figures = loss.sums(count)
         # DDP and FSDP divide the sum of the ranks' gradients by their number.
-        (sum(extras, total) * self.world.size / targets).backward()
-        return {name: value.detach() for name, value in parts.items()}
+        (minimised * self.world.size / targets).backward()
+        return {name: value.detach() for name, value in figures.items()}
 
     @torch.no_grad()
     def losses(self, objective: Objective, batch: Batch | None) -> Tensor:
-        """Each document's loss in nats. All ranks must call this together."""
-        problem = self._pose(objective, batch, self.world.device)
+        """Each document's loss. All ranks must call this together."""
+        inputs = self._collate(objective, batch, self.world.device)
         with self._autocast():
-            terms = self._scorer(problem).terms
-        sharding.release(self._scorer)
-        return problem.by_document(terms)[: len(batch.documents) if batch else 0]
+            terms = self._scorer(objective, inputs).terms
+        reshard(self._scorer)
+        return inputs.by_document(terms)[: len(batch.documents) if batch else 0]
 
-    def _pose(self, objective: Objective, batch: Batch | None, device: torch.device) -> Problem:
-        if batch is None:  # A batch of zero weight, so that this rank joins every collective.
+    def _collate(
+        self, objective: Objective, batch: Batch | None, device: torch.device
+    ) -> ModelInputs:
+        if batch is None:  # One that scores nothing, so that this rank joins every collective.
             ids = torch.zeros(self.network.spec.block_size + objective.overlap, dtype=torch.int64)
-            problem = objective.pose(Batch([ids], [0]), device)
-            return replace(problem, weights=torch.zeros_like(problem.weights))
-        problem = objective.pose(batch, device)
-        return _for_compiling(problem, self._length) if self._system.compile else problem
+            batch = Batch([ids], [0], scored=[ids.bool()])
+        inputs = objective.collate(batch, device)
+        return _for_compiling(inputs, self._length) if self._system.compile else inputs
 
     def _autocast(self) -> AbstractContextManager[Any]:
         enabled = self._system.precision == "bf16"
@@ -175,12 +170,8 @@ class Learner:
 
 def _require_stored_buffers(network: Network) -> None:
     """What no state dict holds would stay as the uninitialised memory that `to_empty` gives."""
-    stored = network.state_dict()
-    for name, _ in network.named_buffers():
-        if name not in stored:
-            raise LongreachError(
-                f"the buffer {name} must be persistent, or it would lose its value"
-            )
+    if lost := dict(network.named_buffers()).keys() - network.state_dict().keys():
+        raise LongreachError(f"the buffer {min(lost)} must be persistent, to keep its value")
 
 
 def _training_forward(forward: Callable[..., Any], system: System) -> Callable[..., Any]:
@@ -195,14 +186,11 @@ def _training_forward(forward: Callable[..., Any], system: System) -> Callable[.
     return lambda *arguments: (training if torch.is_grad_enabled() else forward)(*arguments)
 
 
-def _for_compiling(problem: Problem, length: int) -> Problem:
-    """The same problem, in a form that compiles once for any number and lengths of documents."""
-    step, sequences = problem.step, problem.step.sequences
+def _for_compiling(inputs: ModelInputs, length: int) -> ModelInputs:
+    """The same inputs, in a form that compiles once for any number and lengths of documents."""
+    sequences = inputs.step.sequences
     if sequences.uniform:
-        return problem
+        return inputs
     torch._dynamo.maybe_mark_dynamic(sequences.cu_seqlens, 0)
     steady = Sequences(sequences.cu_seqlens, max(sequences.longest, length))
-    wanted = step.wanted
-    if wanted is not None and wanted.sequences is sequences:
-        wanted = replace(wanted, sequences=steady)
-    return replace(problem, step=replace(step, sequences=steady, wanted=wanted))
+    return tree_map(Sequences, lambda found: steady if found is sequences else found, inputs)

@@ -1,34 +1,110 @@
-"""The steps of a run, and what happens between them: metrics, validation, saving, stopping."""
+"""The steps of a run: their batches, and between them metrics, validation, saving and stopping."""
 
 import math
 import signal
+import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from longreach.data.packing import mix
+from longreach.data.corpus import Corpus, Span
+from longreach.data.packing import Part, mix, spaced_rows
 from longreach.errors import LongreachError
-from longreach.objectives import Batch
+from longreach.objectives import Batch, Objective, training_flops
+from longreach.text import Tokenizer
 from longreach.train import checkpoints
-from longreach.train.batches import Batches
-from longreach.train.checkpoints import Progress
+from longreach.train.checkpoints import Position
 from longreach.train.learner import Learner
-from longreach.train.metrics import MetricsLog
-from longreach.train.process import StopRequest, exit_on, reseed
-from longreach.train.resources import peak_flops, peak_memory, training_flops
-from longreach.train.results import Diverged, Observer
-from longreach.train.run import Run
-from longreach.train.validation import validate
+from longreach.train.run import Diverged, HeldOut, MetricsLog, Observer, TrainingRun
+from longreach.train.world import peak_flops, peak_memory, reseed
+
+# Enough tokens to hold the start of any character that a piece begins in the middle of.
+_LEAD_TOKENS = 4
+
+Batches = Callable[[range], Batch]
+"""The batch that holds some of a run's rows, a pure function of their numbers.
+
+Step s has the rows from s × `batch.rows` on, however many ranks and micro-batches share them.
+"""
 
 
-class Loop:
+def corpus_batches(
+    corpus: Corpus,
+    row_spans: Callable[[int], list[Span]],
+    tokenizer: Tokenizer,
+    objective: Objective,
+    seed: int,
+) -> Batches:
+    """Each piece of a document is a sequence of its own, after a lead that is never scored.
+
+    The lead is the tokenizer's prefix where a document begins, if it has one, and otherwise the
+    tokens before the piece that the objective needs.
+    """
+    overlap, prefix = objective.overlap, tokenizer.prefix_ids
+
+    def led(start: int, end: int) -> Tensor:
+        if prefix and corpus.begins_document(start):
+            return torch.from_numpy(np.concatenate([prefix, corpus.read(start, end)]))
+        return torch.from_numpy(corpus.read(start - overlap, end))
+
+    def batch(rows: range) -> Batch:
+        pieces = [(row, start, end) for row in rows for start, end in row_spans(row)]
+        documents = [led(start, end) for _, start, end in pieces]
+        seeds = [mix(seed, "noise", row, start) for row, start, _ in pieces]
+        if len(prefix) <= overlap and not corpus.manifest.mask_edges:
+            return Batch(documents, seeds)
+        scored = [torch.zeros_like(ids, dtype=torch.bool) for ids in documents]
+        for flags, (_, start, end) in zip(scored, pieces, strict=True):
+            flags[start - end :] = torch.from_numpy(corpus.scored(start, end))
+        return Batch(documents, seeds, scored)
+
+    return batch
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Hold SIGTERM and Ctrl-C in a list until the run can save. A second Ctrl-C is not held."""
+    held: list[int] = []
+
+    def hold(number: int, frame: object) -> None:
+        if number == signal.SIGINT and number in held:
+            raise KeyboardInterrupt
+        held.append(number)
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = [signal.SIGINT, signal.SIGTERM] if on_main_thread else []
+    # A handler that was not installed from Python could not be put back.
+    previous = {n: signal.signal(n, hold) for n in numbers if signal.getsignal(n) is not None}
+    try:
+        yield held
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    if held:  # It came during the last save, and the caller must not lose it.
+        raise _ending(held[0])
+
+
+def _ending(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
+class TrainingLoop:
     def __init__(
-        self, run: Run, learner: Learner, batches: Batches, observer: Observer, stop: StopRequest
+        self,
+        run: TrainingRun,
+        learner: Learner,
+        batches: Batches,
+        observer: Observer,
+        signals: list[int],
     ) -> None:
         self._run, self._learner, self._world = run, learner, learner.world
-        self._batches, self._observer, self._stop = batches, observer, stop
+        self._batches, self._observer, self._signals = batches, observer, signals
         config = run.config
         self._steps, self._rows, self._length = config.budget
         self._micro_rows = config.batch.micro_rows or self._rows
@@ -38,18 +114,18 @@ class Loop:
         self._peak_tokens_per_second = peak / flops
         self._log: MetricsLog | None = None
 
-    def run(self, progress: Progress) -> None:
-        """Take the steps that follow `progress`."""
+    def run(self, position: Position) -> None:
+        """Take the steps that follow `position`."""
         run = self._run
         self._describe()
-        self._observer.started(run.config, progress.step)
-        if progress.step:  # The run may have been killed between a checkpoint and its model.
+        self._observer.started(run.config, position.step)
+        if position.step:  # The run may have been killed between a checkpoint and its model.
             checkpoints.export(run.folder, self._learner, run.tokenizer)
         if self._world.rank == 0:
             board = run.config.tensorboard
-            self._log = MetricsLog(run.folder, progress.step, progress.metrics_bytes, board)
+            self._log = MetricsLog(run.folder, position.step, position.metrics_bytes, board)
         try:
-            self._take_steps(progress.step, progress.seconds)
+            self._take_steps(position.step, position.seconds)
         finally:
             if self._log:
                 self._log.close()
@@ -77,14 +153,14 @@ class Loop:
             world.first(partial(self._record, metrics))
 
             late = time.monotonic() - saved_at > 60 * config.checkpoint.minutes
-            stop, overdue = world.max([self._stop.number, late])
+            stop, overdue = world.max([max(self._signals, default=0), late])
             if last or stop or overdue or step % (config.checkpoint.every or math.inf) == 0:
                 self._save(step, seconds)
                 saved_at = time.monotonic()
             if stop:
                 name = signal.Signals(stop).name
                 self._observer.note(f"{name}: saved step {step:,}; continue with --resume")
-                exit_on(stop)
+                raise _ending(stop)
 
     def _micro_batches(self, done: int) -> list[Batch | None]:
         rows = range(done * self._rows, (done + 1) * self._rows)
@@ -109,6 +185,9 @@ class Loop:
         limits, part = run.config.validation, run.text.held_out
         tokens = cast(int, limits.final_tokens if last else limits.tokens)
         found = validate(self._learner, part, run.tokenizer, self._length, self._micro_rows, tokens)
+        if found is None:
+            self._observer.note("no held-out loss: the loss mask scores none of the rows taken")
+            return {}
         self._require_finite(step, {"held-out loss": found.loss})
         return {"held_out": found.model_dump()}
 
@@ -133,8 +212,8 @@ class Loop:
     def _save(self, step: int, seconds: float) -> None:
         run = self._run
         size = self._world.first(lambda: cast(MetricsLog, self._log).sync())
-        progress = Progress(step=step, seconds=seconds, metrics_bytes=size)
-        checkpoints.save(run.folder, self._learner, progress, run.config.checkpoint.keep)
+        position = Position(step=step, seconds=seconds, metrics_bytes=size)
+        checkpoints.save(run.folder, self._learner, position, run.config.checkpoint.keep)
         checkpoints.export(run.folder, self._learner, run.tokenizer)
 
     def _describe(self) -> None:
@@ -155,3 +234,57 @@ class Loop:
             if held_out.tokens:
                 plan += f"; {held_out.tokens:,} held out ({description})"
         self._observer.note(plan)
+
+
+def validate(
+    learner: Learner, part: Part, tokenizer: Tokenizer, length: int, micro_rows: int, tokens: int
+) -> HeldOut | None:
+    """The loss on about `tokens` of `part`, if any is scored. Rows and noise never change."""
+    objective, world, corpus = learner.objective.for_validation(), learner.world, part.corpus
+    rows = spaced_rows(part, length, tokens)
+    batches = corpus_batches(corpus, rows.__getitem__, tokenizer, objective, seed=0)
+
+    def text_bytes(start: int, end: int) -> int:
+        ids = corpus.read(start - _LEAD_TOKENS, end).tolist()
+        lead = tokenizer.decode(ids[:_LEAD_TOKENS])
+        return len(tokenizer.decode(ids).encode()) - len(lead.encode())
+
+    def sizes(start: int, end: int) -> tuple[int, int]:
+        """The tokens and bytes of a piece's scored stretches."""
+        changes = np.diff(corpus.scored(start, end), prepend=False, append=False)
+        spans = (start + np.flatnonzero(changes)).reshape(-1, 2).tolist()
+        return sum(b - a for a, b in spans), sum(text_bytes(a, b) for a, b in spans)
+
+    # Sums over pieces of all products of (1, nats, tokens, bytes): ranks can add these up, and
+    # they give the means with their errors.
+    moments = torch.zeros(4, 4, dtype=torch.float64, device=world.device)
+    for share in world.shares(range(len(rows)), micro_rows):
+        nats = learner.losses(objective, batches(share) if share else None)
+        counts = [(1, 0, *sizes(*span)) for row in share for span in rows[row]]
+        pieces = moments.new_tensor(counts).view(-1, 4)
+        pieces[:, 1] = nats
+        moments += pieces.T @ pieces
+    sums = world.sum(moments).tolist()
+    count, total, scored, size = sums[0]
+    if not scored:
+        return None
+    size = max(size, 1)
+
+    def error(unit: int, units: float) -> float | None:
+        """The standard error of the ratio of total nats to total `units`, over pieces."""
+        ratio = total / units
+        squares = sums[1][1] - 2 * ratio * sums[1][unit] + ratio**2 * sums[unit][unit]
+        return math.sqrt(max(squares, 0) * count / (count - 1)) / units if count > 1 else None
+
+    per_byte = error(3, size)
+    return HeldOut.model_construct(  # Unchecked, since the caller reports a loss of NaN.
+        loss=total / scored,
+        loss_error=error(2, scored),
+        perplexity=math.exp(min(total / scored, 700)),
+        bits_per_byte=total / size / math.log(2),
+        bits_per_byte_error=per_byte and per_byte / math.log(2),
+        upper_bound=objective.upper_bound,
+        tokens=int(scored),
+        bytes=int(size),
+        available_tokens=part.tokens,
+    )

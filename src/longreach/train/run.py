@@ -1,17 +1,183 @@
-"""A run, as every rank reads it from its folder."""
+"""What a run keeps in its folder, and what it tells its caller.
 
+run.json         format, version, architecture and fingerprints; its presence makes a run
+config.yaml      the resolved config
+metrics.jsonl    one line a step
+checkpoints/     what a resumed run needs
+model/           the latest weights, as a saved model
+result.json      the figures of a finished run
+tokenizer/, corpus/, validation/    the tokenizer, and the tokens of raw data
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import yaml
 
 from longreach.data import Corpus
 from longreach.data.packing import Part, Split, split, whole
+from longreach.data.stored import locked, read_record, write_atomically
 from longreach.errors import LongreachError
+from longreach.spec.model import ModelSpec
+from longreach.spec.schema import Record
 from longreach.text import Tokenizer, load_tokenizer
-from longreach.train.config import Data, TrainConfig
-from longreach.train.folder import Identity, RunFolder
+from longreach.train.config import Data, TrainConfig, load_config
+
+_MOST_POINTS = 100
 
 
-class Run(NamedTuple):
+class Diverged(LongreachError):
+    """Training stopped at a loss or gradient that is not finite."""
+
+
+class HeldOut(Record):
+    """The loss on `tokens` of the `available_tokens` held out, with standard errors."""
+
+    loss: float
+    loss_error: float | None
+    perplexity: float
+    bits_per_byte: float
+    bits_per_byte_error: float | None
+    upper_bound: bool
+    tokens: int
+    bytes: int
+    available_tokens: int
+
+
+class Result(Record):
+    """A finished run.
+
+    `seconds` counts its steps, with any compilation but without validation and saving.
+    `tokens_per_second` is that of the median step.
+    """
+
+    steps: int
+    parameters: int
+    tokens: int
+    seconds: float
+    tokens_per_second: float
+    loss: float
+    held_out: HeldOut | None
+    data_fingerprint: str | None
+
+
+class Observer:
+    """Receives a run's progress, on the first rank. Override the methods that you need."""
+
+    def note(self, text: str) -> None:
+        """A line for a person who watches the run."""
+
+    def preparing(self, tokens: int) -> None:
+        """`tokens` tokens of raw data have been prepared so far."""
+
+    def started(self, config: TrainConfig, step: int) -> None:
+        """Training goes on after `step` finished steps, with the resolved `config`."""
+
+    def stepped(self, metrics: dict[str, Any]) -> None:
+        """A step has ended with this line of metrics.jsonl."""
+
+
+class Identity(Record):
+    """What a run keeps from its first step to its last."""
+
+    format: Literal["longreach-run"] = "longreach-run"
+    version: Literal[1] = 1
+    spec: ModelSpec
+    tokenizer_fingerprint: str
+    data_fingerprint: str | None = None
+    validation_fingerprint: str | None = None
+
+
+class RunFolder:
+    """The paths of a run's entries."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = path = Path(path).expanduser()
+        self.identity = path / "run.json"
+        self.config = path / "config.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.tensorboard = path / "tensorboard"
+        self.checkpoints = path / "checkpoints"
+        self.model = path / "model"
+        self.result = path / "result.json"
+        self.plot = path / "loss.png"
+        self.tokenizer = path / "tokenizer"
+        self.corpus = path / "corpus"
+        self.validation = path / "validation"
+        self._lock = path / ".run.lock"
+
+    @property
+    def holds_run(self) -> bool:
+        return self.identity.exists()
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether a step has finished here. Until one has, the run holds nothing worth keeping."""
+        logged = self.metrics.exists() and self.metrics.stat().st_size > 0
+        return logged or self.checkpoints.exists() or self.model.exists()
+
+    @contextmanager
+    def claimed(self, resume: bool) -> Iterator[None]:
+        """Be the one process that writes this run. A start that fails leaves nothing behind.
+
+        Without `resume`, a run that failed before its first step ended is replaced.
+        """
+        self._refuse_foreign_files()
+        with locked(self._lock, "training"):
+            if self.holds_run and not resume:
+                if self.has_trained:
+                    raise LongreachError(
+                        f"{self.path} already holds a run; continue it with --resume, or choose "
+                        "another --out"
+                    )
+                self.metrics.unlink(missing_ok=True)
+                self.identity.unlink()
+            self._clear_unfinished_start()
+            try:
+                yield
+            finally:
+                self._clear_unfinished_start()
+
+    def read_identity(self) -> Identity:
+        return read_record(Identity, self.identity)
+
+    def read_config(self) -> TrainConfig:
+        return load_config(self.config)
+
+    def write_config(self, config: TrainConfig) -> None:
+        write_atomically(
+            self.config, yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
+        )
+
+    def _refuse_foreign_files(self) -> None:
+        if self.holds_run:
+            return
+        entries = [self.metrics, self.result, self.checkpoints, self.model, self.plot]
+        entries += [self.path / "config.json", self.path / "corpus.json"]
+        if not self._lock.exists():  # Beside a lock, these are left from a start that was killed.
+            entries += [self.config, self.corpus, self.validation, self.tokenizer]
+        for entry in entries:
+            if entry.exists():
+                raise LongreachError(
+                    f"{self.path} already holds {entry.name} and is not a run; choose another --out"
+                )
+
+    def _clear_unfinished_start(self) -> None:
+        if self.holds_run:
+            return
+        self.config.unlink(missing_ok=True)
+        for folder in (self.corpus, self.validation, self.tokenizer):
+            for entry in (folder, *self.path.glob(f".{folder.name}.*")):
+                shutil.rmtree(entry, ignore_errors=True)
+
+
+class TrainingRun(NamedTuple):
     """`text` is None if the run learns from batches that its caller makes."""
 
     folder: RunFolder
@@ -21,7 +187,7 @@ class Run(NamedTuple):
     text: Split | None
 
 
-def open_run(folder: RunFolder, config: TrainConfig | None = None) -> Run:
+def open_run(folder: RunFolder, config: TrainConfig | None = None) -> TrainingRun:
     """The run in `folder`, under `config` or else its saved one."""
     identity, config = folder.read_identity(), config or folder.read_config()
 
@@ -42,7 +208,7 @@ def open_run(folder: RunFolder, config: TrainConfig | None = None) -> Run:
     training = corpus(config.data.path, folder.corpus, identity.data_fingerprint)
     held_out = corpus(config.data.validation, folder.validation, identity.validation_fingerprint)
     text = split_text(config.data, training, held_out) if training else None
-    return Run(folder, config, identity, load_tokenizer(folder.tokenizer), text)
+    return TrainingRun(folder, config, identity, load_tokenizer(folder.tokenizer), text)
 
 
 def split_text(data: Data, training: Corpus, validation: Corpus | None) -> Split:
@@ -51,3 +217,71 @@ def split_text(data: Data, training: Corpus, validation: Corpus | None) -> Split
     if not data.held_out:
         return Split(whole(training), Part(training, []), "nothing")
     return split(training, data.held_out)
+
+
+class MetricsLog:
+    """Appends to metrics.jsonl, after cutting off the steps that a killed run never saved."""
+
+    def __init__(self, run: RunFolder, step: int, size: int, tensorboard: bool) -> None:
+        self._path, self._board = run.metrics, None
+        self._file = run.metrics.open("ab", buffering=0)
+        self._file.truncate(min(size, run.metrics.stat().st_size))
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(str(run.tensorboard), purge_step=step + 1)
+
+    def write(self, metrics: dict[str, Any]) -> None:
+        line = memoryview(f"{json.dumps(metrics)}\n".encode())
+        while line:
+            line = line[self._file.write(line) :]
+        if self._board:
+            held_out = {f"held_out/{k}": v for k, v in metrics.get("held_out", {}).items()}
+            for name, value in (metrics | held_out).items():
+                if isinstance(value, float):
+                    self._board.add_scalar(name, value, metrics["step"])
+
+    def sync(self) -> int:
+        """Make the lines so far durable, and return their size."""
+        os.fsync(self._file.fileno())
+        return self._path.stat().st_size
+
+    def close(self) -> None:
+        self._file.close()
+        if self._board:
+            self._board.close()
+
+
+def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
+    """The lines of a metrics.jsonl, without a last one that is still being written."""
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                if line.endswith(b"\n"):
+                    yield json.loads(line)
+            except ValueError:
+                raise LongreachError(f"{path}, line {number}: not valid JSON") from None
+
+
+def plot_loss(run: RunFolder, title: str) -> None:
+    """Write the run's loss.png: the loss of each step, its local mean, and the held-out loss."""
+    from matplotlib.ticker import EngFormatter  # matplotlib is slow to import.
+
+    from longreach.plots import COLORS, panels
+
+    points, held_out = [], []
+    for line in read_metrics(run.metrics):
+        points.append((line["tokens"], line["loss"]))
+        if "held_out" in line:
+            held_out.append((line["tokens"], line["held_out"]["loss"]))
+    steps = np.array(points)
+    stretches = np.array_split(steps, min(len(steps), _MOST_POINTS))
+    means = np.array([stretch.mean(0) for stretch in stretches])
+    with panels(run.plot) as (axes,):
+        axes.plot(*steps.T, color=COLORS[0], alpha=0.25, linewidth=0.6)
+        axes.plot(*means.T, color=COLORS[0], label="training")
+        if held_out:
+            axes.plot(*np.array(held_out).T, "o--", color=COLORS[1], label="held out")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.set(title=title, xlabel="tokens", ylabel="loss (nats per token)")
+        axes.legend()

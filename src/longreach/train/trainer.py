@@ -1,35 +1,50 @@
-"""One run, from its config to its result."""
+"""One run, from its config to its result: it starts anew, resumes, or continues in a copy."""
 
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median_high
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from longreach.data import Corpus, is_corpus, prepare, tokenizer_for
 from longreach.data.packing import ShuffledRows
-from longreach.data.stored import read_record, write_record
+from longreach.data.stored import new_folder, read_record, write_record
 from longreach.errors import LongreachError
+from longreach.interop.loading import load_network
 from longreach.network import Network
 from longreach.network.network import build_parts
 from longreach.objectives import objective_for
 from longreach.spec.model import ModelSpec
+from longreach.text import Tokenizer
 from longreach.train import checkpoints
-from longreach.train.batches import Batches, corpus_batches
-from longreach.train.config import TrainConfig
-from longreach.train.folder import RunFolder
+from longreach.train.config import TrainConfig, model_spec, resolved
 from longreach.train.learner import Learner
-from longreach.train.loop import Loop
-from longreach.train.metrics import check_tensorboard, read_metrics
-from longreach.train.process import deferred_signals, own_randomness, reseed
-from longreach.train.resources import out_of_memory
-from longreach.train.results import Observer, Result
-from longreach.train.resuming import copy_run, reconciled
-from longreach.train.run import Run, open_run
-from longreach.train.starting import Pretrained, create, initial_model
-from longreach.train.world import World, joined
+from longreach.train.loop import Batches, TrainingLoop, corpus_batches, deferred_signals
+from longreach.train.run import (
+    Identity,
+    Observer,
+    Result,
+    RunFolder,
+    TrainingRun,
+    open_run,
+    read_metrics,
+    split_text,
+)
+from longreach.train.world import World, has_bf16, joined, out_of_memory, require_memory, reseed
+
+# A resumed run may change these. The rest fix the model and the order of the data.
+_CHANGEABLE = {"steps", "batch.micro_rows", "tensorboard"}
+_CHANGEABLE_SECTIONS = {"optimizer", "schedule", "validation", "checkpoint", "system"}
+
+
+class Pretrained(NamedTuple):
+    network: Network
+    tokenizer: Tokenizer
 
 
 def train(
@@ -47,60 +62,63 @@ def train(
     and the values that `config` sets. With `origin`, a copy of that run does. `batches` takes the
     place of `config.data`.
 
-    SIGTERM and Ctrl-C save a checkpoint, and then raise SystemExit or KeyboardInterrupt.
+    SIGTERM and Ctrl-C save a checkpoint, and then raise SystemExit or KeyboardInterrupt. However
+    the run ends, the process has the settings that it had before.
     """
-    check_tensorboard(config)
+    if config.tensorboard and find_spec("tensorboard") is None:
+        raise LongreachError("tensorboard is not installed; run `pip install 'longreach[track]'`")
     folder = RunFolder(out)
     earlier = folder if resume and folder.holds_run else RunFolder(origin) if origin else None
-    settings = reconciled(earlier, config, Observer()) if earlier else config
+    settings = _reconciled(earlier, config, Observer()) if earlier else config
     initial: Pretrained | None = None
 
     with ExitStack() as stack:
-        world = stack.enter_context(joined(settings.system.device))
+        world = stack.enter_context(joined(settings.system))
+        if world.device.type == "cuda" and not has_bf16(world.device):
+            config = config.with_defaults({"system.precision": "fp32"})
         watcher = observer if observer and world.rank == 0 else Observer()
 
         def claim() -> TrainConfig:
             nonlocal initial
             if earlier not in (None, folder):
-                copy_run(earlier, folder.path, settings)
+                _copy_run(earlier, folder.path, settings)
             stack.enter_context(folder.claimed(resume or earlier is not None))
             if not folder.holds_run:
                 if resume:
                     watcher.note(f"{folder.path} holds no run yet, so this one starts there")
                 initial = initial_model(config)
-                create(folder, config, initial, world, batches is None, watcher)
-            return reconciled(folder, config, watcher)
+                _create(folder, config, initial, world, batches is None, watcher)
+            return _reconciled(folder, config, watcher)
 
         run = open_run(folder, world.first(claim))
         if (batches is None) == (run.text is None):
             source = "text" if run.text else "generated examples"
             raise LongreachError(f"{folder.path} was started on {source}, and needs the same")
-        last, progress = world.first(lambda: checkpoints.latest(folder, run.config.budget.steps))
-        if progress.step == run.config.steps and folder.result.exists():
-            watcher.note(f"{folder.path} has finished its {progress.step:,} steps")
+        last, position = world.first(lambda: checkpoints.latest(folder, run.config.budget.steps))
+        if position.step == run.config.steps and folder.result.exists():
+            watcher.note(f"{folder.path} has finished its {position.step:,} steps")
             return read_record(Result, folder.result)
         world.first(lambda: _reopen(run))
 
-        stop = stack.enter_context(deferred_signals())
-        stack.enter_context(own_randomness(world.device, run.config.system.deterministic))
+        signals = stack.enter_context(deferred_signals())
         try:
             learner = _learner(run, world)
             if last is None:
                 reseed(world.device, run.config.seed)
-                learner.fill(
-                    _first_weights(run.identity.spec, initial or initial_model(run.config))
-                )
+                initial = initial or initial_model(run.config)
+                learner.fill(_first_weights(run.identity.spec, initial))
             else:
                 checkpoints.load(last, learner)
                 watcher.note(f"resuming from {last}")
             initial = None  # Frees its memory.
-            Loop(run, learner, batches or _batches(run, learner), watcher, stop).run(progress)
+            batches = batches or _batches(run, learner)
+            TrainingLoop(run, learner, batches, watcher, signals).run(position)
         except torch.OutOfMemoryError:
             raise out_of_memory(run.config, world) from None
         return world.first(lambda: _finish(run))
 
 
-def _reopen(run: Run) -> None:
+def _reopen(run: TrainingRun) -> None:
     """Mark the run as unfinished, and delete any model that a killed process was writing."""
     run.folder.write_config(run.config)
     run.folder.result.unlink(missing_ok=True)
@@ -108,7 +126,7 @@ def _reopen(run: Run) -> None:
         shutil.rmtree(abandoned)
 
 
-def _learner(run: Run, world: World) -> Learner:
+def _learner(run: TrainingRun, world: World) -> Learner:
     """A learner whose weights have no values yet."""
     spec, config, diffusion = run.identity.spec, run.config, run.config.diffusion
     objective = objective_for(spec, run.tokenizer.eos_id, diffusion.form, diffusion.mask_rates)
@@ -126,14 +144,14 @@ def _first_weights(spec: ModelSpec, initial: Pretrained | None) -> Iterator[tupl
         yield from module.state_dict(prefix=f"{path}.").items()
 
 
-def _batches(run: Run, learner: Learner) -> Batches:
+def _batches(run: TrainingRun, learner: Learner) -> Batches:
     assert run.text is not None
     part, seed = run.text.training, run.config.seed
     rows = ShuffledRows(part, run.config.budget.length, seed)
     return corpus_batches(part.corpus, rows, run.tokenizer, learner.objective, seed)
 
 
-def _finish(run: Run) -> Result:
+def _finish(run: TrainingRun) -> Result:
     rates = []
     for last in read_metrics(run.folder.metrics):
         rates.append(last["tokens_per_second"])
@@ -151,3 +169,128 @@ def _finish(run: Run) -> Result:
     )
     write_record(run.folder.result, result)
     return result
+
+
+def initial_model(config: TrainConfig) -> Pretrained | None:
+    """The model that `config.init` names, if any."""
+    if config.init is None:
+        return None
+    return Pretrained(*load_network(config.init, "cpu", "float32", tokenizer=config.tokenizer))
+
+
+def run_tokenizer(config: TrainConfig, initial: Pretrained | None) -> Tokenizer:
+    """The initial model's, or the one named, or that of a prepared corpus, or bytes."""
+    name, source = config.tokenizer, config.data.path
+    if initial is not None:
+        return initial.tokenizer
+    if is_corpus(source):
+        own = Corpus(Path(source)).tokenizer()
+        if name in (None, f"bpe:{own.size}"):
+            return own
+        if name and name.startswith("bpe:"):
+            raise _other_tokenizer(Corpus(Path(source)))
+    return tokenizer_for(name or "bytes", source, config.data)
+
+
+def _create(
+    folder: RunFolder,
+    config: TrainConfig,
+    initial: Pretrained | None,
+    world: World,
+    with_data: bool,
+    observer: Observer,
+) -> None:
+    """Write all that a run needs for its first step. Mistakes show before any text is tokenised."""
+    data, device = config.data, world.device.type
+    if initial is None and not is_corpus(data.path):
+        config = config.with_defaults({"tokenizer": "bytes"})
+    tokenizer = run_tokenizer(config, initial)
+    spec = model_spec(config, tokenizer.size, initial.network.spec if initial else None)
+    objective_for(spec, tokenizer.eos_id, config.diffusion.form, config.diffusion.mask_rates)
+    require_memory(spec, config, world)
+    length = resolved(config, spec, device).budget.length
+
+    def corpus(source: str, target: Path, limit: int | None = None) -> Corpus:
+        if not is_corpus(source):
+            return prepare(
+                source, target, tokenizer, data, max_tokens=limit, progress=observer.preparing
+            )
+        found = Corpus(Path(source))
+        if found.manifest.tokenizer_fingerprint != tokenizer.fingerprint:
+            raise _other_tokenizer(found)
+        if limit:
+            raise LongreachError(f"{source} is already prepared, so data.max_tokens cannot apply")
+        return found
+
+    training = validation = tokens = None
+    if with_data:
+        training = corpus(data.path, folder.corpus, data.max_tokens)
+        validation = corpus(data.validation, folder.validation) if data.validation else None
+        tokens = split_text(data, training, validation).training.tokens
+        if tokens < length:
+            raise LongreachError(
+                f"{training.manifest.source} is too short: it has {tokens:,} tokens to train on, "
+                f"and one row takes {length:,}; give more text, or lower batch.length"
+            )
+    tokenizer.save(folder.tokenizer)
+    folder.write_config(resolved(config, spec, device, tokens).with_absolute_paths())
+    identity = Identity(
+        spec=spec,
+        tokenizer_fingerprint=tokenizer.fingerprint,
+        data_fingerprint=training.manifest.fingerprint if training else None,
+        validation_fingerprint=validation.manifest.fingerprint if validation else None,
+    )
+    write_record(folder.identity, identity)
+
+
+def _other_tokenizer(corpus: Corpus) -> LongreachError:
+    return LongreachError(
+        f"{corpus.folder} was prepared with another tokenizer than this run's, one of "
+        f"{corpus.tokenizer().size:,} ids; use that one, or prepare the text again"
+    )
+
+
+def _reconciled(folder: RunFolder, config: TrainConfig, observer: Observer) -> TrainConfig:
+    """The saved config with the values that `config` sets, if the run can change them."""
+    if not folder.holds_run:
+        raise LongreachError(f"{folder.path} holds no run to continue")
+    saved, given = folder.read_config(), config.with_absolute_paths().given()
+    before = saved.flat()
+    if given.get("steps", saved.steps) != saved.steps:
+        # The warm-up is stored as a share of the steps, and should last as many as before.
+        warmup_steps = round((saved.schedule.warmup or 0) * saved.budget.steps)
+        given.setdefault("schedule.warmup", float(f"{min(warmup_steps / given['steps'], 1):.6g}"))
+    changes = {key: value for key, value in given.items() if before.get(key) != value}
+    for key, value in changes.items():
+        changeable = key in _CHANGEABLE or key.partition(".")[0] in _CHANGEABLE_SECTIONS
+        if not (changeable or _same_corpus(folder, key, value)):
+            raise LongreachError(
+                f"{folder.path} was started with {key} {before.get(key)!r:.80}, and cannot resume "
+                f"with {value!r:.80}; leave it out, or start a new run with --init"
+            )
+    for key, value in changes.items():
+        observer.note(f"{key} changes from {before[key]} to {value}")
+    return saved.overridden(changes)
+
+
+def _copy_run(origin: RunFolder, target: Path, config: TrainConfig) -> None:
+    """Copy what `origin` needs to go on under `config`, once that is known to be possible."""
+    if open_run(origin, config).text is None:
+        raise LongreachError(f"{origin.path} learnt a generated task, which only compare can train")
+    last, _ = checkpoints.latest(origin, config.budget.steps)
+    # Metrics come after the checkpoint, so they reach its step even if `origin` is still training.
+    entries = [last, origin.metrics, origin.identity, origin.config, origin.tokenizer]
+    with new_folder(target) as partial:
+        for entry in (*entries, origin.corpus, origin.validation):
+            if entry is not None and entry.exists():
+                copy = shutil.copytree if entry.is_dir() else shutil.copy
+                copy(entry, partial / entry.relative_to(origin.path))
+
+
+def _same_corpus(folder: RunFolder, key: str, value: Any) -> bool:
+    """Whether a changed data path leads to the tokens that the run has always read."""
+    if key not in ("data.path", "data.validation") or not is_corpus(value):
+        return False
+    identity = folder.read_identity()
+    known = identity.data_fingerprint if key == "data.path" else identity.validation_fingerprint
+    return Corpus(Path(value)).manifest.fingerprint == known

@@ -36,14 +36,14 @@ def train(
     device: DeviceOption = "auto",
     as_json: JsonOption = False,
 ) -> None:
-    """Time whole training steps on random tokens: bf16 autocast on a GPU, fp32 on a CPU."""
+    """Time whole training steps on random tokens: bf16 autocast if the GPU has it, else fp32."""
     from longreach.bench import training
     from longreach.bench.peers import transformers_config
     from longreach.bench.timing import hardware, matrix_rate
-    from longreach.objectives.choice import DiffusionForm
+    from longreach.objectives import DiffusionForm, training_flops
     from longreach.ops.placement import resolve_device, resolve_dtype
     from longreach.train.config import System
-    from longreach.train.resources import training_flops
+    from longreach.train.world import has_bf16
 
     forms = cast(list[DiffusionForm], form.split(","))
     for name in forms:
@@ -56,10 +56,10 @@ def train(
     ]
     for spec in specs if peer else ():  # Refused now, before any timing is lost.
         transformers_config(spec)
-    precision = "bf16" if place.type == "cuda" else "fp32"
+    precision = "bf16" if has_bf16(place) else "fp32"
     manner = {"compile": compiled, "graphs": graphs, "recompute": recompute}
     system = System.parse({"precision": precision, **manner})
-    matrix = matrix_rate(place, resolve_dtype("auto", place))
+    matrix = matrix_rate(place, resolve_dtype(precision, place))
     rows = []
     for spec in specs:
         ways = {

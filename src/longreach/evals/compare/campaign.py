@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from longreach.api import load
-from longreach.data.stored import read_record, write_record
+from longreach.data.stored import locked, read_record, write_record
 from longreach.errors import LongreachError
 from longreach.evals.compare.entries import Entry, settle
 from longreach.evals.compare.plan import Plan, TaskPlan, is_incidental
@@ -24,10 +24,10 @@ from longreach.evals.compare.results import ACCURACY, BITS_PER_BYTE, Comparison,
 from longreach.evals.compare.runs import TRIAL, Trial, read_run
 from longreach.evals.compare.workers import Workers
 from longreach.evals.solver import Cell, ModelSolver, TaskBatches, measure_accuracy
+from longreach.ops.compiled.memory import keep_freed_memory
 from longreach.ops.placement import resolve_device
 from longreach.train import Diverged, train
-from longreach.train.folder import RunFolder
-from longreach.train.lock import locked
+from longreach.train.run import RunFolder
 
 PLAN = "plan.json"
 
@@ -101,6 +101,8 @@ class Job:
 
     def __call__(self) -> None:
         device = resolve_device(self.entry.config.system.device)
+        if device.type == "cpu":
+            keep_freed_memory()  # As `longreach train` does.
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
         trial = Trial(jobs=self.jobs, device=name, task=self.task and self.task.model_dump())
         try:

@@ -14,11 +14,12 @@ from longreach.errors import LongreachError
 from longreach.evals.compare.plan import Plan, TaskPlan
 from longreach.evals.solver import check_grid, check_vocabulary
 from longreach.evals.tasks import Haystack, Materials
+from longreach.objectives import training_flops
 from longreach.spec.model import ModelSpec
 from longreach.text import Tokenizer
-from longreach.train import TrainConfig, defaults
-from longreach.train.resources import training_flops
-from longreach.train.starting import initial_model, run_tokenizer
+from longreach.train import TrainConfig
+from longreach.train.config import model_spec, resolved
+from longreach.train.trainer import initial_model, run_tokenizer
 
 # Few enough that nine tiny runs finish within a quarter of an hour on two cores.
 _CPU_STEPS = 300
@@ -37,7 +38,7 @@ class Entry:
 
     @cached_property
     def spec(self) -> ModelSpec:
-        return defaults.model_spec(self.config, self.tokenizer.size, self.initial)
+        return model_spec(self.config, self.tokenizer.size, self.initial)
 
     @property
     def flops_per_token(self) -> int:
@@ -71,7 +72,7 @@ def settle(plan: Plan, data_folder: Path, device: str) -> list[Entry]:
             others = [_resized(arm, first.flops_per_token) for arm in others]
         entries += [first, *others]
     for entry in entries:
-        defaults.resolved(entry.config, entry.spec, device)  # Refuses impossible shapes.
+        resolved(entry.config, entry.spec, device)  # Refuses impossible shapes.
         if plan.task is not None:
             _check_task(plan.task, entry)
     return entries
@@ -101,7 +102,7 @@ def _prepared(plan: Plan, arm: str, data_folder: Path) -> Entry:
 
 def _budget(plan: Plan, first: Entry, device: str) -> dict[str, int]:
     corpus_tokens = first.corpus.tokens if first.corpus else None
-    steps, rows, length = defaults.resolved(first.config, first.spec, device, corpus_tokens).budget
+    steps, rows, length = resolved(first.config, first.spec, device, corpus_tokens).budget
     if plan.tokens_per_parameter:
         tokens = plan.tokens_per_parameter * first.spec.parameter_count()
         steps = max(1, round(tokens / (rows * length)))

@@ -10,11 +10,10 @@ from longreach.data.stored import read_record
 from longreach.errors import LongreachError
 from longreach.evals.compare.plan import Match
 from longreach.evals.solver import Cell, pooled
+from longreach.objectives import training_flops
 from longreach.spec.schema import Record
 from longreach.train import Result, TrainConfig
-from longreach.train.folder import Identity, RunFolder
-from longreach.train.metrics import read_metrics
-from longreach.train.resources import training_flops
+from longreach.train.run import Identity, RunFolder, read_metrics
 
 TRIAL = "trial.json"
 _CURVE_POINTS = 100
