@@ -1,13 +1,14 @@
-"""The files under examples/, which docs/custom-architectures.md shows."""
+"""The files under examples/, which the manual shows."""
 
 import json
+import runpy
 import sys
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 
-from longreach import architecture
+from longreach import architecture, load
 from longreach.cli.plugins import load_plugin
 from longreach.testing import check_contract
 
@@ -40,6 +41,15 @@ def test_an_example_trains_and_generates(cli, tmp_path, file, objective):
     assert last["held_out"]["loss"] < 0.9 * first["loss"]
     generated = cli(*plugins, "generate", run, "--max-tokens", 5, "--seed", 0, "--json")
     assert len(json.loads(generated.out)["token_ids"]) == 5
+
+
+@pytest.mark.parametrize("objective", ["ar", "diffusion"])
+def test_a_loop_of_ones_own_lowers_the_loss_and_saves(tmp_path, monkeypatch, objective):
+    arguments = [EXAMPLES.parent / "LICENSE", tmp_path, "--objective", objective, "--steps", 4]
+    monkeypatch.setattr("sys.argv", ["own_loop.py", *map(str, arguments)])
+    losses = runpy.run_path(str(EXAMPLES / "own_loop.py"), run_name="__main__")["losses"]
+    assert losses[-1] < 0.9 * losses[0]
+    assert load(tmp_path).spec.objective == objective
 
 
 def test_a_plugin_may_also_be_imported(monkeypatch):

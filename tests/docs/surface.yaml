@@ -28,12 +28,13 @@ python:
   longreach.evals.harness: [HarnessModel]
   longreach.evals.harness.HarnessModel: [pretrained, '*', source=None, batch_size=16, max_length=None,
     truncation='left', samples=32, seed=0, device='auto', dtype='auto']
-  Model: [tokenizer, spec, device, dtype, new_state, load_state, forward, hidden_states, generate,
-    complete, events, sampling, engine, likelihoods, parameter_groups, save]
+  Model: [tokenizer, spec, device, dtype, new_state, load_state, forward, hidden_states, loss,
+    generate, complete, events, sampling, engine, likelihoods, parameter_groups, save]
   Model.new_state: [batch_size=1]
   Model.load_state: [path]
   Model.forward: [ids, state=None, keep=None, '*', mask=None, cu_seqlens=None, last=None]
   Model.hidden_states: [ids, '*', mask=None, cu_seqlens=None]
+  Model.loss: [ids, labels=None, '*', mask=None, cu_seqlens=None, seed=None]
   Model.generate: [prompt, '*', stream=False, state=None, draft=None, '**settings']
   Model.complete: [prompts, sampling, '**options']
   Model.events: [prompts, sampling, '*', state=None, draft=None, watch=False, '**options']

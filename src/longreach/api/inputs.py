@@ -12,29 +12,27 @@ from longreach.spec.model import ModelSpec
 from longreach.state import Sequences
 
 
-def as_ids(ids: object, device: torch.device) -> Tensor:
-    tensor = _as_integers(ids, "ids")
-    if tensor.ndim != 2 or tensor.numel() == 0:
+def pack(
+    ids: object, mask: object, cu_seqlens: Tensor | None, spec: ModelSpec, device: torch.device
+) -> tuple[Tensor, Tensor | None, Tensor, Sequences]:
+    """The checked ids and mask; the tokens without their padding, and the sequences among them."""
+    rows, present = _as_integers(ids, "ids").to(device, torch.int64), None
+    if rows.ndim != 2 or rows.numel() == 0:
         raise LongreachError(
-            f"ids must have the shape (batch, length), not empty; got {tuple(tensor.shape)}"
+            f"ids must have the shape (batch, length), not empty; got {tuple(rows.shape)}"
         )
-    return tensor.to(device, torch.int64)
-
-
-def as_mask(mask: object, ids: Tensor) -> Tensor:
-    tensor = torch.as_tensor(mask, device=ids.device).bool()
-    if tensor.shape != ids.shape or not tensor.any():
-        raise LongreachError("mask needs the shape of ids, and at least one token")
-    return tensor
-
-
-def pack(ids: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None) -> tuple[Tensor, Sequences]:
-    """The tokens without their padding, and where each sequence lies among them."""
     if mask is None:
-        return ids.flatten(), Sequences.of_batch(len(ids), ids.shape[1], cu_seqlens, ids.device)
-    if cu_seqlens is not None:
-        raise LongreachError("give a mask or cu_seqlens, not both")
-    return ids[mask], Sequences.of_lengths(mask.sum(1).tolist(), ids.device)
+        tokens = rows.flatten()
+        sequences = Sequences.of_batch(len(rows), rows.shape[1], cu_seqlens, device)
+    else:
+        present = torch.as_tensor(mask, device=device).bool()
+        if present.shape != rows.shape or not present.any():
+            raise LongreachError("mask needs the shape of ids, and at least one token")
+        if cu_seqlens is not None:
+            raise LongreachError("give a mask or cu_seqlens, not both")
+        tokens, sequences = rows[present], Sequences.of_lengths(present.sum(1).tolist(), device)
+    _check_vocabulary(tokens, spec.vocab_size)
+    return rows, present, tokens, sequences
 
 
 def unpack(rows: Tensor, shape: torch.Size, mask: Tensor | None) -> Tensor:
@@ -44,7 +42,7 @@ def unpack(rows: Tensor, shape: torch.Size, mask: Tensor | None) -> Tensor:
     return rows.new_zeros(*shape, rows.shape[-1]).index_put((mask,), rows)
 
 
-def check_vocabulary(tokens: Tensor, size: int) -> None:
+def _check_vocabulary(tokens: Tensor, size: int) -> None:
     """The check reads the tokens on the host, which tracing and graph capture do not allow."""
     if torch.compiler.is_compiling() or tokens.is_meta:
         return

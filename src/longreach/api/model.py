@@ -16,7 +16,7 @@ from longreach.engine.settings import Options
 from longreach.errors import LongreachError
 from longreach.interop.loading import load_network
 from longreach.network import Network, parameter_groups
-from longreach.objectives import Likelihood, likelihoods
+from longreach.objectives import Batch, Likelihood, likelihoods, objective_for
 from longreach.spec.model import ModelSpec
 from longreach.state import Rows, Sequences, State, Step
 from longreach.state.weights import Weights
@@ -82,10 +82,7 @@ class Model(nn.Module):
         zero. `cu_seqlens` packs several documents in one row. `last` asks only for the logits of
         each sequence's last tokens, (sequences, last, vocabulary), and skips the work for the rest.
         """
-        ids = inputs.as_ids(ids, self.device)
-        mask = None if mask is None else inputs.as_mask(mask, ids)
-        tokens, sequences = inputs.pack(ids, mask, cu_seqlens)
-        inputs.check_vocabulary(tokens, self.spec.vocab_size)
+        ids, mask, tokens, sequences = inputs.pack(ids, mask, cu_seqlens, self.spec, self.device)
         if isinstance(state, State):
             logits = self._continue(tokens, sequences, state, keep, last)
         elif state is not None:
@@ -105,13 +102,40 @@ class Model(nn.Module):
         self, ids: Tensor, *, mask: Tensor | None = None, cu_seqlens: Tensor | None = None
     ) -> list[Tensor]:
         """The residual stream after each block, (batch, length, width), in at least fp32."""
-        ids = inputs.as_ids(ids, self.device)
-        mask = None if mask is None else inputs.as_mask(mask, ids)
-        tokens, sequences = inputs.pack(ids, mask, cu_seqlens)
-        inputs.check_vocabulary(tokens, self.spec.vocab_size)
+        ids, mask, tokens, sequences = inputs.pack(ids, mask, cu_seqlens, self.spec, self.device)
         with self.network.recording() as streams:
             self.network(tokens, Step.whole(sequences, len(tokens), self.spec.block_size))
         return [inputs.unpack(stream, ids.shape, mask) for stream in streams[1:-1]]
+
+    def loss(
+        self,
+        ids: Tensor,
+        labels: Tensor | None = None,
+        *,
+        mask: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        seed: int | None = None,
+    ) -> Tensor:
+        """The mean loss that `train` reports. Auxiliary losses add to its gradient alone.
+
+        `labels` line up with `ids`, which are their default, and -100 is not scored. Autoregression
+        predicts each from the ids before it. Diffusion masks scored ids, with noise from `seed` or
+        else from torch's generator. `mask` and `cu_seqlens` are as in `forward`.
+        """
+        if seed is not None and not (isinstance(seed, Integral) and 0 <= seed < 2**64):
+            raise LongreachError(f"seed must be a whole number from 0 to 2**64 - 1, got {seed!r}")
+        host = torch.device("cpu")
+        ids, mask, tokens, sequences = inputs.pack(ids, mask, cu_seqlens, self.spec, host)
+        labels = inputs.packed_labels(ids if labels is None else labels, ids, mask, self.spec)
+        lengths = sequences.cu_seqlens.diff().tolist()
+        batch = Batch.labelled(tokens, labels, lengths, None if seed is None else int(seed))
+        objective = objective_for(self.spec, self.tokenizer.eos_id)
+        if not (count := objective.target_count(batch)):
+            first = ", and nothing predicts a sequence's first token" if objective.overlap else ""
+            raise LongreachError(f"no token is scored: -100 and padding are not{first}")
+        loss = objective.loss(self.network, objective.collate(batch, self.device))
+        minimised = loss.mean(count)
+        return loss.total.detach() / count + (minimised - minimised.detach())
 
     @overload
     def generate(self, prompt: str, *, stream: Literal[False] = ..., **settings: Any) -> str: ...
