@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import longreach
 import longreach.hf
 from longreach.interop.export import Plan, export
-from tests.interop.checkpoints import IDS, assert_same, edit_tensors
+from tests.interop.checkpoints import IDS, assert_same, edit_tensors, reference_model
 from tests.models import micro_model
 
 PROMPTS = ["To be, or not", "Ay"]
@@ -76,6 +76,34 @@ def test_padding_and_packing_leave_the_loss_as_it_is(tmp_path):
         torch.testing.assert_close(theirs(ids, attention_mask=ids != 0, labels=ids).loss, expected)
     ids, positions = torch.cat(rows)[None], torch.cat([torch.arange(len(r)) for r in rows])[None]
     torch.testing.assert_close(theirs(ids, position_ids=positions, labels=ids).loss, expected)
+
+
+def test_hidden_states_are_those_of_transformers_llama(tmp_path):
+    llama = reference_model("llama", num_hidden_layers=3, eos_token_id=None)
+    llama.save_pretrained(tmp_path / "llama")
+    longreach.load(tmp_path / "llama").save(tmp_path / "ours")
+    ours = AutoModelForCausalLM.from_pretrained(tmp_path / "ours")
+    mask = torch.arange(19) >= torch.tensor([[0], [5]])
+    asked = {"attention_mask": mask.long(), "output_hidden_states": True}
+    expected = torch.stack(llama(IDS, **asked).hidden_states)[:, mask]
+    for options in ({}, {"labels": IDS}, {"use_cache": True, "logits_to_keep": 1}):
+        found = ours(IDS, **asked, **options, return_dict=False)[-1]
+        assert_same(torch.stack(found)[:, mask], expected)
+    assert ours(IDS, **asked).hidden_states[1].requires_grad and ours(IDS).hidden_states is None
+    asked |= {"max_new_tokens": 3, "return_dict_in_generate": True, "do_sample": False}
+    found, expected = (model.generate(IDS, **asked).hidden_states[-1] for model in (ours, llama))
+    assert_same(torch.stack(found), torch.stack(expected))
+
+
+def test_a_diffusion_model_gives_hidden_states_or_its_loss(tmp_path):
+    model = micro_model("diffusion-hybrid")
+    theirs, _ = wrapped(model, tmp_path)
+    torch.manual_seed(1)
+    torch.testing.assert_close(theirs(IDS, labels=IDS).loss, model.loss(IDS, seed=1))
+    theirs.config.output_hidden_states = True
+    torch.testing.assert_close([*theirs(IDS).hidden_states[1:-1]], model.hidden_states(IDS)[:-1])
+    with pytest.raises(longreach.LongreachError, match="no hidden states"):
+        theirs(IDS, labels=IDS)
 
 
 @pytest.mark.parametrize("preset", ["sambay", "diffusion-hybrid"])

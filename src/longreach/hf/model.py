@@ -1,5 +1,6 @@
 """Any Longreach network as one of transformers' causal language models."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +13,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from longreach.api import Model
-from longreach.api.inputs import packed_labels
+from longreach.api.inputs import packed_labels, unpack
 from longreach.errors import LongreachError
 from longreach.hf.config import LongreachConfig
 from longreach.hf.denoising import generate_by_blocks
@@ -72,30 +73,39 @@ class LongreachForCausalLM(PreTrainedModel, GenerationMixin):
     ) -> Any:
         """A `position_ids` of 0 starts a new document. A diffusion model given `labels` returns
         its own loss, on the tokens whose label is not −100, and no logits."""
-        for name in ("inputs_embeds", "output_attentions", "output_hidden_states"):
+        for name in ("inputs_embeds", "output_attentions"):
             if kwargs.get(name) is not None and kwargs[name] is not False:
                 raise LongreachError(f"Longreach's models do not support {name}")
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         if mask.ndim != 2:
             raise LongreachError("attention_mask must be (batch, length)")
         mask = mask[:, -input_ids.shape[1] :].bool()
+        recorded = kwargs.get("output_hidden_states")
+        recorded = self.config.output_hidden_states if recorded is None else recorded
+        spec, items = self.network.spec, num_items_in_batch
+        if labels is not None:
+            if past_key_values is not None:
+                raise LongreachError("labels cannot be scored from past_key_values")
+            if recorded and spec.objective == "diffusion":
+                raise LongreachError("diffusion's loss runs on noised ids, so has no hidden states")
+            labels = packed_labels(labels, input_ids, mask, spec)
         # A pass from a state records no gradients, so `use_cache` is ignored in training.
         caching = use_cache and labels is None and not (self.training and torch.is_grad_enabled())
-        if past_key_values is not None or caching:
-            if labels is not None:
-                raise LongreachError("labels cannot be scored from past_key_values")
-            output = self._continue(input_ids, mask, past_key_values, logits_to_keep)
-        else:
-            starts = mask & (mask.cumsum(1) == 1)
-            if position_ids is not None:
-                starts |= mask & (position_ids == 0)
-            if labels is not None:
-                labels = packed_labels(labels, input_ids, mask, self.network.spec)
-            if labels is not None and self.network.spec.objective == "diffusion":
-                output = self._diffusion_loss(input_ids, mask, starts, labels, num_items_in_batch)
+        with ExitStack() as hooks:
+            streams = hooks.enter_context(self.network.recording()) if recorded else []
+            if past_key_values is not None or caching:
+                last = 0 if recorded else logits_to_keep
+                output = self._continue(input_ids, mask, past_key_values, last)
+            elif labels is not None and spec.objective == "diffusion":
+                output = self._diffusion_loss(input_ids, mask, position_ids, labels, items)
             else:
-                output = self._one_pass(input_ids, mask, starts, labels, num_items_in_batch)
-                output.logits = output.logits[:, -logits_to_keep:]
+                output = self._one_pass(input_ids, mask, position_ids, labels, items)
+        if output.logits is not None:
+            output.logits = output.logits[:, -logits_to_keep:]
+        if recorded:
+            del streams[-2]  # transformers gives the last block's only after the norm.
+            padded = (unpack(stream, input_ids.shape, mask) for stream in streams)
+            output["hidden_states"] = tuple(rows.to(self.network.dtype) for rows in padded)
         return output.to_tuple() if return_dict is False else output
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
@@ -127,31 +137,29 @@ class LongreachForCausalLM(PreTrainedModel, GenerationMixin):
         wanted = min(last, ids.shape[1]) if unpadded_end else None
         logits = model(ids, past.state, mask=None if mask.all() else mask, last=wanted)
         past.columns += ids.shape[1]
-        return CausalLMOutputWithPast(logits=logits[:, -last:], past_key_values=past)
+        return CausalLMOutputWithPast(logits=logits, past_key_values=past)
 
     def _one_pass(
-        self, ids: Tensor, mask: Tensor, starts: Tensor, labels: Tensor | None, items: Any
+        self, ids: Tensor, mask: Tensor, positions: Tensor | None, labels: Tensor | None, items: Any
     ) -> Any:
         network, tokens = self.network, ids[mask]
-        sequences = Sequences.of_lengths(_lengths(starts[mask]), ids.device)
+        sequences = Sequences.of_lengths(_lengths(mask, positions), ids.device)
         step = Step.whole(sequences, len(tokens), network.spec.block_size)
         hidden, reports = network(tokens, step)
-        logits = network.logits(
-            hidden.new_zeros(*ids.shape, hidden.shape[-1]).index_put((mask,), hidden)
-        )
+        logits = network.logits(unpack(hidden, ids.shape, mask))
         if labels is None:
             return CausalLMOutputWithPast(logits=logits)
         # No token predicts the first of a document. Callers expect logits, so the loss uses them.
-        following = labels.masked_fill(starts[mask], IGNORED).roll(-1)
+        following = labels.masked_fill(step.positions == 0, IGNORED).roll(-1)
         targets = torch.full_like(ids, IGNORED, dtype=torch.int64).index_put((mask,), following)
         terms = F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
         loss = Loss(terms.sum(), terms.detach(), reports).mean(int(following.ge(0).sum()), items)
         return CausalLMOutputWithPast(loss=loss, logits=logits)
 
     def _diffusion_loss(
-        self, ids: Tensor, mask: Tensor, starts: Tensor, labels: Tensor, items: Any
+        self, ids: Tensor, mask: Tensor, positions: Tensor | None, labels: Tensor, items: Any
     ) -> Any:
-        batch = Batch.labelled(ids[mask], labels, _lengths(starts[mask]))
+        batch = Batch.labelled(ids[mask], labels, _lengths(mask, positions))
         end = getattr(self.config, "eos_token_id", None)
         objective = objective_for(self.network.spec, end[0] if isinstance(end, list) else end)
         loss = objective.loss(self.network, objective.collate(batch, ids.device))
@@ -176,6 +184,9 @@ class LongreachForCausalLM(PreTrainedModel, GenerationMixin):
         """Does nothing, for the reason that `LongreachConfig.register_for_auto_class` gives."""
 
 
-def _lengths(starts: Tensor) -> list[int]:
-    """The documents' lengths, from a flag at each one's first token."""
-    return F.pad(starts, (0, 1), value=True).nonzero().flatten().diff().tolist()
+def _lengths(mask: Tensor, positions: Tensor | None) -> list[int]:
+    """The documents' lengths. One starts at each row's first token, and at each position 0."""
+    starts = mask.cumsum(1) == 1
+    if positions is not None:
+        starts |= positions == 0
+    return F.pad(starts[mask], (0, 1), value=True).nonzero().flatten().diff().tolist()
