@@ -83,6 +83,16 @@ def test_every_flash_tile_is_right_on_the_gpu(dtype, width, value_width):
         assert_matches_float64(attention, inputs, "cuda", TOLERANCE[dtype], **layout)
 
 
+@pytest.mark.gpu
+def test_a_card_without_fused_attention_takes_the_math_backend():
+    """No fused kernel takes bf16 before Ampere. On any card, none takes a strided last axis."""
+    inputs = {name: t.cuda().bfloat16().mT.contiguous().mT for name, t in heads(60).items()}
+    with forced("portable"):
+        actual = attention(**inputs, lengths=[60])
+    expected = attention(**{name: t.cpu().double() for name, t in inputs.items()}, lengths=[60])
+    assert_close(actual, expected, "attention", TOLERANCE[torch.bfloat16])
+
+
 @pytest.mark.parametrize("layout", [{}, {"window": 64}, {"block": 32}], ids=str)
 def test_nothing_as_large_as_length_squared_is_made_or_kept(layout):
     length, made, kept = 4096, [], []

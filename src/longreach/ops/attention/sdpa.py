@@ -9,11 +9,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from longreach.ops.attention.visibility import Visibility, tile_map
+from longreach.ops.backend import pick
 from longreach.state.step import Sequences
 
 _QUERY_TILE = 128
 _MOST_SAVED_KEYS = 1024
+# In order of preference. Cards before Ampere lack the first two, and in bf16 the third as well.
 _FUSED = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+_BACKENDS = [*_FUSED, SDPBackend.MATH]
 
 
 def fused_attention(
@@ -25,14 +28,15 @@ def fused_attention(
         parts = v.split(head_dim, dim=-1)
         return torch.cat([fused_attention(q, k, part, scale, mask, causal) for part in parts], -1)
     on_gpu = q.is_cuda and q.dtype != torch.float64
-    # The GPU kernel for fp32 and for masks knows no groups, and all need widths in eights.
-    heads = q.shape[2] if on_gpu and (q.dtype == torch.float32 or mask is not None) else k.shape[2]
+    # The GPU kernel for fp32, masks and older cards knows no groups; all need widths in eights.
+    ungrouped = on_gpu and (q.dtype == torch.float32 or mask is not None or pick(q) != "triton")
+    heads = q.shape[2] if ungrouped else k.shape[2]
     k, v = (
         t if t.shape[2] == heads else t.repeat_interleave(heads // t.shape[2], 2) for t in (k, v)
     )
     if on_gpu and head_dim % 8:
         q, k, v = (F.pad(t, (0, -head_dim % 8)) for t in (q, k, v))
-    with sdpa_kernel(_FUSED, set_priority=True) if on_gpu else nullcontext():
+    with sdpa_kernel(_BACKENDS, set_priority=True) if on_gpu else nullcontext():
         out = F.scaled_dot_product_attention(
             q.transpose(1, 2),
             k.transpose(1, 2),
