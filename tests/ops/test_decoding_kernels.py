@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from longreach.ops.differential import normed_difference
 from longreach.ops.linear import linear
-from longreach.ops.norm import add_norm
+from longreach.ops.norm import add_norm, normed_difference
 from longreach.ops.rope import Rotary
 from longreach.spec.rope import Rope
 from longreach.state import Rows, Sequences, Step

@@ -15,12 +15,11 @@ from longreach.layers import Context
 from longreach.ops import attention, gated_attention
 from longreach.ops.carry import carry
 from longreach.ops.conv import causal_conv
-from longreach.ops.differential import normed_difference
 from longreach.ops.expert_gather import mix_experts
 from longreach.ops.gate import silu_gate
 from longreach.ops.grouped import grouped_linear
 from longreach.ops.linear import linear
-from longreach.ops.norm import add_norm, rms_norm
+from longreach.ops.norm import add_norm, normed_difference, rms_norm
 from longreach.ops.product_keys import retrieve
 from longreach.ops.rope import Rotary
 from longreach.ops.sampling import sample

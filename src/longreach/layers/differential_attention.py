@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from longreach.layers.norm import RMSNorm
 from longreach.ops.attention import KeyValues
-from longreach.ops.differential import normed_difference
+from longreach.ops.norm import normed_difference
 
 _NORM_EPS = 1e-5  # The paper's, whatever the model's other norms use.
 

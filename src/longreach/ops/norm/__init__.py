@@ -1,10 +1,14 @@
-"""Normalisation, with the residual sum or the gate that comes before it."""
+"""Normalisation, with the residual sum, the gate or the difference that comes before it.
 
+Statistics and the residual stream are at least fp32. Each function ends with its reference.
+"""
+
+import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from longreach.ops.backend import fuses_by_hand
+from longreach.ops.backend import compute_dtype, fuses_by_hand, pick, upcast
 from longreach.ops.compiled import loops_suit
-from longreach.ops.norm.reference import reference_add_norm, reference_rms_norm
 
 
 def add_norm(
@@ -23,11 +27,17 @@ def add_norm(
         from longreach.ops.norm.cpu import cpu_add_norm
 
         return cpu_add_norm(residual, update, multiplier, weight, bias, eps)
-    if not fuses_by_hand(residual):
-        return reference_add_norm(residual, update, multiplier, weight, bias, eps)
-    from longreach.ops.norm.kernel import triton_add_norm
+    if fuses_by_hand(residual):
+        from longreach.ops.norm.kernel import triton_add_norm
 
-    return triton_add_norm(residual, update, multiplier, weight, bias, eps)
+        return triton_add_norm(residual, update, multiplier, weight, bias, eps)
+    if update is not None:
+        residual = torch.add(residual, update, alpha=multiplier)
+    if bias is None:
+        normed = F.rms_norm(residual, weight.shape, upcast(weight), eps)
+    else:
+        normed = F.layer_norm(residual, weight.shape, upcast(weight), upcast(bias), eps)
+    return normed.to(compute_dtype(weight)), residual
 
 
 def rms_norm(
@@ -38,8 +48,27 @@ def rms_norm(
         from longreach.ops.norm.cpu import cpu_rms_norm
 
         return cpu_rms_norm(x, weight, eps, gate, groups)
-    if not fuses_by_hand(x):
-        return reference_rms_norm(x, weight, eps, gate, groups)
-    from longreach.ops.norm.kernel import triton_rms_norm
+    if fuses_by_hand(x):
+        from longreach.ops.norm.kernel import triton_rms_norm
 
-    return triton_rms_norm(x, weight, eps, gate, groups)
+        return triton_rms_norm(x, weight, eps, gate, groups)
+    wide = upcast(x) if gate is None else upcast(x) * F.silu(upcast(gate))
+    grouped = wide.unflatten(-1, (groups, -1))
+    return (F.rms_norm(grouped, grouped.shape[-1:], eps=eps).flatten(-2) * weight).to(x.dtype)
+
+
+def normed_difference(
+    maps: Tensor, lambda_q: Tensor, lambda_k: Tensor, lambda_init: float, gain: Tensor, eps: float
+) -> Tensor:
+    """(1 − λ₀) RMSNorm(first − λ second), with λ as in `layers.attention.Differential`.
+
+    `maps` is (R, G, 2, n, w), λq and λk are (2, w / 2), and the result is (R, G × n, w).
+    """
+    if pick(maps) == "triton" and not torch.is_grad_enabled():
+        from longreach.ops.norm.kernel import triton_difference
+
+        return triton_difference(maps.contiguous(), lambda_q, lambda_k, lambda_init, gain, eps)
+    first, second = upcast(maps).unbind(2)
+    terms = (upcast(lambda_q) * lambda_k).sum(-1).exp()
+    difference = (first - (terms[0] - terms[1] + lambda_init) * second).flatten(1, 2)
+    return ((1 - lambda_init) * rms_norm(difference, gain, eps)).to(maps.dtype)

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from longreach.ops.backend import compute_dtype
 from longreach.ops.gpu import await_inputs, dense, launch, padded, sigmoid, tile_count, token_rows
-from longreach.ops.operators import differentiable
+from longreach.ops.operators import differentiable, operator
 from longreach.ops.recompute import recomputable
 
 _BACKWARD_PROGRAMS = 1024
+_PAIRS = 4  # of differential heads, in a program
 
 
 @triton.jit
@@ -178,3 +179,47 @@ def triton_rms_norm(
     gate = None if gate is None else token_rows(gate.reshape(rows.shape))
     arguments = (rows, None, gate, weight.contiguous(), None, _Settings(eps, x.dtype, groups))
     return recomputable(_norm(*arguments)[0], lambda: _norm(*arguments)[0]).view(x.shape)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _difference(
+    maps, lambda_q, lambda_k, gain, out, count, lambda_init, eps,
+    GROUP: tl.constexpr, WIDTH: tl.constexpr, HEADS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """λ, the difference of two maps and its norm in one pass."""
+    channels = tl.arange(0, triton.next_power_of_2(WIDTH))
+    live = channels < WIDTH
+    scale = tl.load(gain + channels, live, 0.0).to(tl.float32) * (1 - lambda_init)
+    # The two vectors of each of λq and λk lie end to end, and are as long as a map is wide.
+    products = tl.load(lambda_q + channels, live, 0.0).to(tl.float32)
+    products *= tl.load(lambda_k + channels, live, 0.0).to(tl.float32)
+    added = tl.exp(tl.sum(tl.where(channels < WIDTH // 2, products, 0.0)))
+    removed = tl.exp(tl.sum(tl.where(channels < WIDTH // 2, 0.0, products)))
+
+    await_inputs(OVERLAP)
+    heads = tl.program_id(0).to(tl.int64) * HEADS + tl.arange(0, HEADS)[:, None]
+    inside = (heads < count) & live[None, :]
+    cells = maps + (heads + heads // GROUP * GROUP) * WIDTH + channels[None, :]
+    first = tl.load(cells, inside, 0.0).to(tl.float32)
+    second = tl.load(cells + GROUP * WIDTH, inside, 0.0).to(tl.float32)
+    x = first - (added - removed + lambda_init) * second
+    x *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + eps)[:, None] * scale[None, :]
+    tl.store(out + heads * WIDTH + channels[None, :], x, inside)
+
+
+def _difference_shape(maps: Tensor, *_: object) -> Tensor:
+    rows, groups, _two, group, width = maps.shape
+    return maps.new_empty(rows, groups * group, width)
+
+
+@operator("normed_difference", _difference_shape)
+def triton_difference(
+    maps: Tensor, lambda_q: Tensor, lambda_k: Tensor, lambda_init: float, gain: Tensor, eps: float
+) -> Tensor:
+    out = _difference_shape(maps)
+    count = out.shape[0] * out.shape[1]
+    launch(
+        _difference, (tile_count(count, _PAIRS),), maps, lambda_q, lambda_k, gain, out, count,
+        lambda_init, eps, GROUP=maps.shape[3], WIDTH=maps.shape[4], HEADS=_PAIRS, num_warps=1,
+    )  # fmt: skip
+    return out
