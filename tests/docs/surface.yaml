@@ -99,7 +99,7 @@ python:
   Layer.forward: [x, context]
   Context: [recur, attend, positions, wanted, reports]
   Context.recur: [recurrence, slot, '*inputs']
-  Context.attend: [q, k, v, scale=None]
+  Context.attend: [q, k, v, scale=None, sinks=0]
   Context.wanted: [x]
   Recurrence: [scan, outputs, block_states]
   Recurrence.scan: [inputs, state, sequences]
@@ -194,18 +194,20 @@ keys:
   settings of diffusion-mamba: [objective=diffusion]
   settings of doge: [ffn=mlp, experts, top_k, balance]
   settings of jamba: [ffn=routed, experts, top_k, balance]
-  mixer attention: [kind=attention, heads, bias=False, out_bias=False, differential=False, kv_heads,
-    head_dim, window, rope.base=10000.0, rope.fraction=1.0, rope.ntk_factor=1.0, rope.scaling.factor,
-    rope.scaling.kind=linear, rope.scaling.context, rope.scaling.slow_turns=1.0, rope.scaling.fast_turns=4.0,
-    rope.scaling.kind=llama3, rope.scaling.fast_turns=32.0, rope.scaling.kind=yarn, rope.scaling.rounded=True,
-    rope.scaling.amplitude=1.0, rope.scaling.kind=dynamic, export_kv, export_memory]
-  mixer cross-attention: [kind=cross-attention, heads, bias=False, out_bias=False, differential=False,
-    kv, head_dim]
-  mixer dynamic-mask: [kind=dynamic-mask, heads, kv_heads, head_dim, gate=multiplicative, gate_per=kv,
-    keep_window, keep_own=False, window, qk_norm=False, bias=False, rope.base=10000.0, rope.fraction=1.0,
-    rope.ntk_factor=1.0, rope.scaling.factor, rope.scaling.kind=linear, rope.scaling.context,
-    rope.scaling.slow_turns=1.0, rope.scaling.fast_turns=4.0, rope.scaling.kind=llama3, rope.scaling.fast_turns=32.0,
-    rope.scaling.kind=yarn, rope.scaling.rounded=True, rope.scaling.amplitude=1.0, rope.scaling.kind=dynamic]
+  mixer attention: [kind=attention, heads, bias=False, output_gate=False, scale, kv_heads, head_dim,
+    window, sinks=0, qk_norm=False, rope.base=10000.0, rope.fraction=1.0, rope.ntk_factor=1.0,
+    rope.scaling.factor, rope.scaling.kind=linear, rope.scaling.context, rope.scaling.slow_turns=1.0,
+    rope.scaling.fast_turns=4.0, rope.scaling.kind=llama3, rope.scaling.fast_turns=32.0, rope.scaling.kind=yarn,
+    rope.scaling.rounded=True, rope.scaling.amplitude=1.0, rope.scaling.kind=dynamic, out_bias=False,
+    differential=False, export_kv, export_memory]
+  mixer cross-attention: [kind=cross-attention, heads, bias=False, output_gate=False, scale,
+    out_bias=False, differential=False, kv, head_dim]
+  mixer dynamic-mask: [kind=dynamic-mask, heads, bias=False, output_gate=False, scale, kv_heads,
+    head_dim, window, sinks=0, qk_norm=False, rope.base=10000.0, rope.fraction=1.0, rope.ntk_factor=1.0,
+    rope.scaling.factor, rope.scaling.kind=linear, rope.scaling.context, rope.scaling.slow_turns=1.0,
+    rope.scaling.fast_turns=4.0, rope.scaling.kind=llama3, rope.scaling.fast_turns=32.0, rope.scaling.kind=yarn,
+    rope.scaling.rounded=True, rope.scaling.amplitude=1.0, rope.scaling.kind=dynamic, gate=multiplicative,
+    gate_per=kv, keep_window, keep_own=False, out_bias]
   mixer gmu: [kind=gmu, memory, normalized=False, width]
   mixer mamba: [kind=mamba, bidirectional=False, export_memory, conv=4, conv_bias=True, bias=False,
     inner, rank, state=16, inner_norms=False]

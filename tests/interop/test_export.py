@@ -6,7 +6,7 @@ import transformers
 
 import longreach
 from longreach.interop.export import _plain_spec, _plain_weights, export, plan_export
-from longreach.spec import MLP, Attention, Mamba2, ModelSpec, Rope, RoutedExperts
+from longreach.spec import MLP, Attention, CrossAttention, Mamba2, ModelSpec, Rope, RoutedExperts
 from longreach.spec.model import Parallel
 from longreach.testing import random_model
 from tests.interop.checkpoints import IDS, assert_same, their_logits
@@ -77,6 +77,9 @@ _BLOCK = {"mixer": _ATTENTION, "ffn": MLP(hidden=8)}
         ({"ffn": None}, {}, r"blocks\[1\].ffn = None"),
         ({"mixer": Parallel(mixers=[_ATTENTION] * 2)}, {}, "mixer.kind = parallel"),
         ({"ffn": MLP(hidden=8, activation="relu2")}, {}, "ffn.activation = relu2"),
+        ({"mixer": _ATTENTION.replace(qk_norm=True)}, {}, "mixer.qk_norm = True"),
+        ({"mixer": _ATTENTION.replace(output_gate=True)}, {}, "mixer.output_gate = True"),
+        ({"mixer": _ATTENTION.replace(scale=0.5)}, {}, "mixer.scale = 0.5"),
         ({}, {"logit_multiplier": 0.5}, "logit_multiplier = 0.5"),
         ({}, {"residual_multiplier": 0.5, "parameterization": "mup++"}, "residual_multiplier"),
     ],
@@ -89,10 +92,14 @@ def test_a_field_that_a_family_does_not_know_is_refused_by_name(block, fields, c
     assert plan_export(spec).format == "wrapper"
 
 
-def test_folded_multipliers_reach_parallel_mixers_and_shared_experts():
+def test_folded_multipliers_reach_every_layer_and_spare_an_explicit_scale():
     mixer = Parallel(mixers=[_ATTENTION, Mamba2(heads=2, head_dim=8, state=4, bias=True)])
     ffn = RoutedExperts(experts=3, top_k=2, hidden=8, shared=8)
     blocks = [{"mixer": mixer, "ffn": ffn}, {"ffn": MLP(hidden=8, bias=True)}]
+    shared = _ATTENTION.replace(scale=0.9, export_kv="kv")
+    gated = _ATTENTION.replace(output_gate=True)
+    mixers = [shared, CrossAttention(heads=2, kv="kv"), gated, gated.replace(qk_norm=True)]
+    blocks += [{"mixer": mixer} for mixer in mixers]
     model = random_model(ModelSpec.parse({"vocab_size": 61, "width": 64, "blocks": blocks} | MUP))
     plain = longreach.Model(_plain_spec(model.spec), model.tokenizer).to(model.dtype)
     plain.network.load_state_dict(_plain_weights(model.network))

@@ -166,7 +166,7 @@ def test_no_tensor_has_an_entry_for_each_pair_of_tokens(fields):
 @pytest.mark.parametrize(
     ("mixer", "fields", "message"),
     [
-        (dynamic(kv_heads=3), {}, "kv_heads: 3 is not a divisor"),
+        (dynamic(kv_heads=3), {}, "heads: 4 query heads do not split over 3"),
         (dynamic(keep_window=4), {}, "keep_window: needs the additive gate"),
         (dynamic(gate="additive", keep_window=4, window=8), {}, "within a sliding window"),
         (dynamic(gate="additive", keep_window=4), DIFFUSION, "keep_own: must be true"),

@@ -21,11 +21,15 @@ WIDTHS = (64, 192, 384, 2560)  # The presets' heads have 16, 32, 64 and 128 chan
 LONG = 8192  # Past any keep-window, and enough to cut a scan into segments.
 
 _DOGE = {"kind": "dynamic-mask", "heads": 8, "kv_heads": 4, "gate": "additive", "qk_norm": True}
-# Layers of checkpoints that can be loaded, where they differ from the presets'.
+_QWEN = {"kind": "attention", "heads": 16, "kv_heads": 4, "head_dim": 256}
+_QWEN |= {"qk_norm": True, "output_gate": True, "rope": {"fraction": 0.25}}
+# Layers of checkpoints that can be loaded or converted, where they differ from the presets'.
 CHECKPOINT_BLOCKS = [
     {"mixer": {"kind": "attention", "heads": 9, "kv_heads": 3, "head_dim": 64, "rope": {}}},
     {"mixer": {"kind": "attention", "heads": 32, "kv_heads": 32, "head_dim": 100, "rope": {}}},
-    {"mixer": {"kind": "attention", "heads": 16, "kv_heads": 4, "head_dim": 256, "rope": {}}},
+    {"mixer": _QWEN},
+    {"mixer": _QWEN | {"window": 128, "sinks": 4}},
+    {"mixer": _QWEN | {"head_dim": 64, "window": 128, "sinks": 4}},
     {
         "mixer": {"kind": "mamba2", "heads": 128, "groups": 8},
         "ffn": {"kind": "routed", "experts": 16, "hidden": 14336},
@@ -37,6 +41,7 @@ CHECKPOINT_BLOCKS = [
     {"mixer": _DOGE | {"head_dim": 128, "window": 1024}},
     {"mixer": _DOGE | {"head_dim": 64}},
     {"mixer": _DOGE | {"head_dim": 96, "keep_window": 2048, "gate_per": "query"}},
+    {"mixer": _DOGE | {"head_dim": 256, "keep_window": 256, "sinks": 4}},
 ]
 
 

@@ -69,6 +69,9 @@ CASES = {
     "blocks": (Masking("additive", None, 5, True), documents([7, 33], 4), 40),
     "two streams": (Masking("additive", None, 5, True), two_streams([8, 28], False), 72),
     "noised rows": (Masking("additive", None, 5, True), two_streams([8, 28], True), 72),
+    "sliding, sinks": (Masking("additive", window=5, sinks=2), documents([3, 37]), 40),
+    "kept, sinks": (Masking("additive", keep_window=3, sinks=2), documents([9, 31]), 40),
+    "two streams, sinks": (Masking("additive", None, 5, True, 2), two_streams([8, 28], False), 72),
 }
 
 
@@ -83,19 +86,19 @@ def test_outputs_and_gradients_match_float64(case, device):
 @pytest.mark.gpu
 @on_every_card
 @pytest.mark.parametrize(
-    ("dtype", "head_dim", "window"),
+    ("dtype", "head_dim", "window", "sinks"),
     [
-        (torch.bfloat16, 128, None),
-        (torch.bfloat16, 128, 300),
-        (torch.float16, 64, 300),
-        (torch.bfloat16, 256, 300),
-        (torch.float32, 32, 300),
+        (torch.bfloat16, 128, None, 0),
+        (torch.bfloat16, 128, 300, 0),
+        (torch.float16, 64, 300, 4),
+        (torch.bfloat16, 256, 300, 0),
+        (torch.float32, 32, 300, 4),
     ],
 )
-def test_every_tile_size_is_right_on_the_gpu(dtype, head_dim, window):
+def test_every_tile_size_is_right_on_the_gpu(dtype, head_dim, window, sinks):
     q, k, v, gates = inputs(2200, 4, 2, head_dim)
     tensors = [*(t.bfloat16() for t in (q, k, v)), gates]
-    masking = Masking("additive", None, window, True)
+    masking = Masking("additive", None, window, True, sinks)
     tolerance = 1e-4 if dtype == torch.float32 else 1e-2
     for make_step in (documents([1, 1300, 899]), two_streams([60, 1040], False)):
         check(tensors, masking, make_step, "cuda", dtype, tolerance)
@@ -105,13 +108,16 @@ def test_portable_tiles_are_recomputed_in_a_long_sequence():
     check(inputs(700), Masking("additive", keep_window=100), documents([700]), "cpu")
 
 
-def test_equal_gates_make_a_sliding_window(device):
+@pytest.mark.parametrize("sinks", [0, 2])
+def test_equal_gates_make_a_sliding_window(sinks, device):
     q, k, v, _ = (t.to(device) for t in inputs(40))
     step, gates = documents([40])(device), torch.ones(40, 1, device=device)
-    kept = gated_attention.attend(q, k, v, gates, Masking("additive", None, 4), {}, step, None, 1.0)
+    masking = Masking("additive", None, 4, sinks=sinks)
+    kept = gated_attention.attend(q, k, v, gates, masking, {}, step, None, 1.0)
     distance = torch.arange(40)[:, None] - torch.arange(40)
     scores = torch.einsum("ihd,jd->hij", q, k[:, 0]).cpu()
-    weights = scores.masked_fill((distance < 0) | (distance >= 4), -torch.inf).softmax(-1)
+    hidden = (distance < 0) | (distance >= 4) & (torch.arange(40) >= sinks)
+    weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
     assert_close(kept, torch.einsum("hij,jd->ihd", weights, v[:, 0].cpu()), "the last four keys")
 
 
@@ -158,9 +164,11 @@ def check_chunks(tensors, masking, block_size, chunks, device, tolerance=1e-4):
         assert torch.equal(actual, wanted), name
 
 
-@pytest.mark.parametrize(("window", "block_size"), [(1, 1), (5, 2), (70, 1)])
-def test_the_cache_is_exact_and_the_same_however_it_was_filled(window, block_size, device):
-    masking = Masking("additive", None, window, block_size > 1)
+@pytest.mark.parametrize(
+    ("window", "block_size", "sinks"), [(1, 1, 0), (5, 2, 0), (70, 1, 0), (3, 2, 3)]
+)
+def test_the_cache_is_exact_and_the_same_however_it_was_filled(window, block_size, sinks, device):
+    masking = Masking("additive", None, window, block_size > 1, sinks)
     chunks = [([2, 0], [2, 0]), ([6, 4], [0, 2]), ([window + 21, 8], [window + 17, 8])]
     chunks.append(([2, 2], [2, 2]))
     check_chunks(inputs(200, 4, 2), masking, block_size, chunks, device)
@@ -176,12 +184,13 @@ def test_each_key_may_evict_the_one_before_it(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("head_dim", "sinks"), [(128, 0), (256, 4)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 1e-2), (torch.float32, 1e-4)])
-def test_the_cache_is_exact_on_the_gpu(dtype, tolerance):
-    *rest, gates = inputs(2000, 4, 2, 128, levels=60)
+def test_the_cache_is_exact_on_the_gpu(dtype, tolerance, head_dim, sinks):
+    *rest, gates = inputs(2000, 4, 2, head_dim, levels=60)
     chunks = [([700, 100], [650, 100]), ([1, 1], [1, 1]), ([300, 899], [300, 899])]
     tensors = [*(t.to(dtype) for t in rest), gates]
-    check_chunks(tensors, Masking("additive", None, 256), 1, chunks, "cuda", tolerance)
+    check_chunks(tensors, Masking("additive", None, 256, sinks=sinks), 1, chunks, "cuda", tolerance)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -24,6 +24,7 @@ class Case:
     block: int = 1
     wanted: tuple | None = None
     value_dim: int | None = None
+    sinks: int = 0
 
 
 CASES = {
@@ -39,6 +40,10 @@ CASES = {
     "wide window": Case((300,), (140,), (3,), heads=(2, 2, 1), window=100),
     "window of one": Case((7,), (3,), (3,), window=1),
     "window and blocks": Case((12, 40), (10, 8), (4, 8), window=6, block=4, wanted=(5, 8)),
+    "sinks": Case((0, 2, 8, 100), (14, 1, 3, 1), (13, 1, 2, 1), window=6, sinks=3),
+    "many sinks": Case((300, 9), (2, 170), (2, 3), heads=(1, 1, 1), window=20, sinks=70),
+    "sinks far behind": Case((1, 30), (90, 80), (9, 2), window=4, sinks=3, wanted=(2, 1)),
+    "sinks and blocks": Case((0, 40), (18, 8), (16, 4), window=3, block=4, sinks=5),
 }
 LARGE = {
     "grouped decode": Case((9000, 1, 2000), (1, 1, 1), (1, 1, 0), (32, 8, 8), 128),
@@ -46,6 +51,11 @@ LARGE = {
     "denoising": Case((8192,), (64,), (32,), (20, 20, 20), 128, block=32),
     "long prefill": Case((3000, 0), (1500, 700), (1500, 700), (8, 4, 2), 64),
     "wide heads": Case((500,), (100,), (100,), (4, 2, 1), 160),
+    "heads of 256": Case((3000, 70), (1, 1), (1, 1), (16, 4, 4), 256),
+    "prefill, heads of 256": Case((500, 0), (100, 300), (100, 7), (8, 2, 2), 256),
+    "sinks, decode": Case((5000, 2, 129), (1, 1, 1), (1, 1, 1), (9, 3, 3), 64, 128, sinks=4),
+    "sinks, blocks": Case((640,), (16,), (8,), (4, 2, 2), 128, 100, block=8, sinks=70),
+    "sinks, prefill": Case((900, 1), (700, 500), (700, 450), (9, 3, 3), 64, 128, sinks=4),
     "many sequences": Case((70,) * 150, (2, 0, 1) * 50, (1, 0, 1) * 50),
 }
 
@@ -54,7 +64,8 @@ def expected_rows(q, k, v, case, length):
     k, v = (t.double().repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     key = torch.arange(len(k), device=k.device)
     block = key[length:, None] // case.block * case.block
-    seen = (key < block + case.block) & (key > block - (case.window or len(k) + 1))
+    recent = key > block - (case.window or len(k) + 1)
+    seen = (key < block + case.block) & (recent | (key < case.sinks))
     scores = 0.3 * torch.einsum("ihd,jhd->hij", q.double(), k)
     return torch.einsum("hij,jhd->ihd", scores.masked_fill(~seen, -torch.inf).softmax(-1), v)
 
@@ -72,12 +83,14 @@ def check(case, device, dtype=torch.float32, tolerance=1e-5):
 
     def cache_of(lengths):
         """Keys and values, with NaN wherever nothing was committed."""
-        leading = (count, case.window) if case.window else (count * wide, PAGE_SIZE)
+        leading = (count, case.sinks + case.window) if case.window else (count * wide, PAGE_SIZE)
         cache = whole[0].new_full((2, *leading, key_heads, case.head_dim), torch.nan)
         for s, length in enumerate(lengths):
-            at = torch.arange(max(0, length - (case.window or length)), length, device=device)
+            at = torch.arange(length, device=device)
+            at = at[(at < case.sinks) | (at >= length - (case.window or length))]
             entry = slots[s].expand(at.shape) if case.window else pages[s, at // PAGE_SIZE]
-            cache[:, entry, at % leading[1]] = whole[s][at].transpose(0, 1)
+            ring = case.sinks + (at - case.sinks) % (leading[1] - case.sinks)
+            cache[:, entry, at.where(at < case.sinks, ring)] = whole[s][at].transpose(0, 1)
         return cache[0], cache[1, ..., : case.value_dim].contiguous()
 
     def regrouped(values):
@@ -96,7 +109,7 @@ def check(case, device, dtype=torch.float32, tolerance=1e-5):
         [expected_rows(q, kv[:, 0], regrouped(kv[:, 1]), case, n) for q, kv, n in parts]
     )
     index = rows.index if rows else slice(None)
-    source = KeyValues(k, regrouped(v), case.window, *cache)
+    source = KeyValues(k, regrouped(v), case.window, *cache, case.sinks)
     actual = attention.attend(q[index], source, step, rows, 0.3)
     assert_close(actual, expected[index], "attention", tolerance)
 

@@ -17,7 +17,8 @@ from longreach.interop.families import FAMILIES
 from longreach.interop.family import Family, named_layers
 from longreach.network import Network
 from longreach.source.folder import INDEX
-from longreach.spec import Attention, CrossAttention, DynamicMaskAttention, Mamba2, ModelSpec
+from longreach.spec import Attention, DynamicMaskAttention, Mamba2, ModelSpec
+from longreach.spec.attention import QuerySpec
 from longreach.spec.experts import ExpertsSpec
 from longreach.spec.layer import LayerSpec
 from longreach.spec.mup import Parameterization
@@ -144,8 +145,7 @@ def _plain_weights(network: Network) -> dict[str, Tensor]:
             scale(module, rule.residual_multiplier(spec.depth))
     for block, site in spec.sites():
         for path, layer in named_layers(block).items():
-            if isinstance(layer, Attention | CrossAttention | DynamicMaskAttention):
-                keys = site.key_values(layer.kv) if isinstance(layer, CrossAttention) else layer
+            if isinstance(layer, QuerySpec) and (keys := layer.source(site)).scale is None:
                 size, module = keys.head_dim, f"blocks.{site.index}.{path}"
                 factor = rule.attention_scale(size) / Parameterization().attention_scale(size)
                 if f"{module}.q_norm.weight" in weights:

@@ -2,7 +2,6 @@
 
 from longreach.layers import (  # noqa: F401 (they register themselves)
     attention,
-    cross_attention,
     dynamic_mask,
     experts,
     gated_memory,

@@ -60,25 +60,31 @@ class Context:
             return run_two_streams(recurrence, inputs, step)
         return recurrence.outputs(inputs, None, step.sequences)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, sinks: int = 0
+    ) -> Tensor:
         """softmax(scale · q kᵀ) v over the tokens that each query may see, cached ones included.
 
         k and v are (T, kv_heads, h). q is (T, heads, h), or has only the `wanted` rows, and the
         result has as many rows as q. The spec declares `keys` and `values`, each as
-        Page((kv_heads, h)), or for a sliding window as Slot((window, kv_heads, h)).
+        Page((kv_heads, h)), or for a sliding window as Slot((sinks + window, kv_heads, h)). A
+        sequence's first `sinks` tokens stay in sight beside the window.
         """
         layout = self.declared or {}
         keys, values = layout.get("keys"), layout.get("values")
-        window = keys.shape[0] if isinstance(keys, Slot) else None
+        window = keys.shape[0] - sinks if isinstance(keys, Slot) else None
+        if sinks and (sinks < 0 or window is None or window < 1):
+            raise LongreachError(f"{sinks} sinks need 'keys' in a longer Slot, not in {keys}")
         for name, declared, new in (("keys", keys, k), ("values", values, v)):
             entry = tuple(new.shape[1:])
-            needed = Slot((window, *entry)) if window else Page(entry)
+            needed = Slot((sinks + window, *entry)) if window else Page(entry)
             if declared != needed:
                 raise LongreachError(
                     f"attend needs {name!r}: {needed} in the spec's storage(), which has {declared}"
                 )
         q, k = q.to(v.dtype), k.to(v.dtype)  # A position encoding may have widened them.
-        source = KeyValues(k, v, window, self.storage.get("keys"), self.storage.get("values"))
+        held = self.storage.get("keys"), self.storage.get("values")
+        source = KeyValues(k, v, window, *held, sinks)
         rows = None if len(q) == self.step.tokens else self.rows
         out = attention.attend(q, source, self.step, rows, scale or q.shape[-1] ** -0.5)
         attention.commit(source, self.step)

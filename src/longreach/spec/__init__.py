@@ -1,7 +1,6 @@
 """Architectures as data. Nothing here imports torch."""
 
-from longreach.spec.attention import Attention, CrossAttention
-from longreach.spec.dynamic_mask import DynamicMaskAttention
+from longreach.spec.attention import Attention, CrossAttention, DynamicMaskAttention
 from longreach.spec.experts import PEER, CrossDomainExperts, RoutedExperts
 from longreach.spec.gated_memory import GatedMemory
 from longreach.spec.layer import FeedForwardSpec, MixerSpec, Page, Site, Slot

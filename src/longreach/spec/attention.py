@@ -1,8 +1,9 @@
-"""Specs of self-attention and of cross-attention on shared keys and values."""
+"""Specs of self-attention, of cross-attention on a shared cache, and of dynamic mask attention."""
 
+from dataclasses import replace
 from typing import Literal
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from longreach.spec.layer import (
     Export,
@@ -18,113 +19,241 @@ from longreach.spec.layer import (
 from longreach.spec.rope import Rope
 from longreach.spec.schema import MisplacedError
 
+Gating = Literal["multiplicative", "additive"]
+
+GATE_CHANNELS = 8
+"""Channels by which a key grows when it carries its additive gate."""
+
 
 class QuerySpec(MixerSpec):
-    """What both kinds of attention own: query heads and an output projection."""
+    """What every kind of attention owns: query heads and an output projection.
+
+    `output_gate` multiplies each channel of the heads by a sigmoid of the layer's input. `scale`
+    multiplies query-key products, in place of 1/√head_dim or µP's rule.
+    """
 
     heads: PositiveInt
     bias: bool = False
-    out_bias: bool = False
-    differential: bool = False
+    output_gate: bool = False
+    scale: PositiveFloat | None = None
 
-    def _check_heads(self, kv_heads: int) -> None:
-        if self.heads % kv_heads:
+    def source(self, site: Site) -> KeyValueExport:
+        """The keys and values that the queries read, and how."""
+        raise NotImplementedError
+
+    def check(self, site: Site) -> None:
+        if self.heads % (kv_heads := self.source(site).heads):
             raise MisplacedError(
                 ["heads"], f"{self.heads} query heads do not split over {kv_heads} key-value heads"
             )
-        if self.differential and kv_heads % 2:
+
+    def parameter_count(self, site: Site) -> int:
+        source = self.source(site)
+        inner = self.heads * source.head_dim
+        queries = linear_count(site.width, (1 + self.output_gate) * inner, self.bias)
+        return queries + source.qk_norm * source.head_dim + inner * site.width
+
+    def flops_per_token(self, site: Site, context: int) -> int:
+        products = (2 + self.output_gate) * site.width + 2 * self._keys_seen(site, context)
+        return 2 * self.heads * self.source(site).head_dim * products
+
+    def _keys_seen(self, site: Site, context: int) -> int:
+        return context
+
+
+class SoftmaxSpec(QuerySpec):
+    """Attention by one softmax map, or by the difference of two."""
+
+    out_bias: bool = False
+    differential: bool = False
+
+    def check(self, site: Site) -> None:
+        super().check(site)
+        if self.differential and (kv_heads := self.source(site).heads) % 2:
             raise MisplacedError(
                 ["differential"], f"pairs up heads, but there are {kv_heads} key-value heads"
             )
 
-    def _query_count(self, site: Site, head_dim: int) -> int:
-        inner = self.heads * head_dim
-        return (
-            linear_count(site.width, inner, self.bias)
-            + linear_count(inner, site.width, self.out_bias)
-            + self.differential * 6 * head_dim
+    def parameter_count(self, site: Site) -> int:
+        differential = self.differential * 6 * self.source(site).head_dim
+        return super().parameter_count(site) + self.out_bias * site.width + differential
+
+    def flops_per_token(self, site: Site, context: int) -> int:
+        wider_values = self.differential * 2 * self.heads * self.source(site).head_dim
+        return super().flops_per_token(site, context) + wider_values * self._keys_seen(
+            site, context
         )
 
-    def _query_flops(self, site: Site, head_dim: int, keys: int) -> int:
-        per_key = 6 if self.differential else 4
-        return self.heads * head_dim * (4 * site.width + per_key * keys)
 
+class SelfAttentionSpec(QuerySpec):
+    """Grouped queries on the layer's own keys: all of them, or the last `window`.
 
-class Attention(QuerySpec):
-    """Self-attention with grouped queries, over everything or the last `window` tokens."""
+    A sequence's first `sinks` tokens stay in sight beside a window. `qk_norm` gives each head of
+    the queries and keys an RMSNorm, before RoPE.
+    """
 
-    kind: Literal["attention"] = "attention"
     kv_heads: PositiveInt
     head_dim: PositiveInt
     window: PositiveInt | None = None
+    sinks: NonNegativeInt = 0
+    qk_norm: bool = False
     rope: Rope | None = None
+
+    def source(self, site: Site) -> KeyValueExport:
+        return KeyValueExport(self.kv_heads, self.head_dim, self.rope, self.qk_norm, self.scale)
+
+    def check(self, site: Site) -> None:
+        super().check(site)
+        if self.rope:
+            self.rope.check(self.head_dim)
+        if self.sinks and not self._reach(site):
+            raise MisplacedError(["sinks"], "stay in sight beside a window, but there is none")
+
+    def parameter_count(self, site: Site) -> int:
+        key_values = linear_count(site.width, 2 * self.kv_heads * self.head_dim, self.bias)
+        return super().parameter_count(site) + key_values + self.qk_norm * self.head_dim
+
+    def flops_per_token(self, site: Site, context: int) -> int:
+        key_values = 4 * site.width * self.kv_heads * self.head_dim
+        return super().flops_per_token(site, context) + key_values
+
+    def _reach(self, site: Site) -> int | None:
+        """The most keys that a query sees beside the sinks, if there is a limit."""
+        return self.window and self.window + site.block_size - 1
+
+    def _keys_seen(self, site: Site, context: int) -> int:
+        return min(context, self.sinks + (self._reach(site) or context))
+
+    def _held(self, *entry: int) -> Storage:
+        return Slot((self.sinks + self.window, *entry)) if self.window else Page(entry)
+
+    def _notes(self) -> list[str]:
+        return [
+            *[f"window {self.window}"] * bool(self.window),
+            *[f"sinks {self.sinks}"] * bool(self.sinks),
+            f"{self.heads}/{self.kv_heads} heads of {self.head_dim}",
+            *["QK norm"] * self.qk_norm,
+            *["RoPE"] * bool(self.rope),
+            *["output gate"] * self.output_gate,
+        ]
+
+
+class Attention(SoftmaxSpec, SelfAttentionSpec):
+    kind: Literal["attention"] = "attention"
     export_kv: str | None = None
     export_memory: str | None = None
 
     def check(self, site: Site) -> None:
-        self._check_heads(self.kv_heads)
-        if self.rope:
-            self.rope.check(self.head_dim)
+        super().check(site)
         if self.export_kv and self.window:
             raise MisplacedError(["export_kv"], "only attention without a window can be shared")
         if self.export_kv and self.export_kv == self.export_memory:
             raise MisplacedError(["export_memory"], "needs another name than export_kv")
 
-    def parameter_count(self, site: Site) -> int:
-        key_values = linear_count(site.width, 2 * self.kv_heads * self.head_dim, self.bias)
-        return self._query_count(site, self.head_dim) + key_values
-
-    def flops_per_token(self, site: Site, context: int) -> int:
-        keys = min(context, self.window + site.block_size - 1) if self.window else context
-        key_values = 4 * site.width * self.kv_heads * self.head_dim
-        return self._query_flops(site, self.head_dim, keys) + key_values
-
     def storage(self, site: Site) -> dict[str, Storage]:
-        entry = (self.kv_heads, self.head_dim)
-        held = Slot((self.window, *entry)) if self.window else Page(entry)
-        return {"keys": held, "values": held}
+        return dict.fromkeys(["keys", "values"], self._held(self.kv_heads, self.head_dim))
 
     def exports(self, site: Site) -> dict[str, Export]:
-        exports: dict[str, Export] = {}
-        if self.export_kv:
-            exports[self.export_kv] = KeyValueExport(self.kv_heads, self.head_dim, self.rope)
+        exports: dict[str, Export] = {self.export_kv: self.source(site)} if self.export_kv else {}
         if self.export_memory:
             exports[self.export_memory] = MemoryExport(self.heads * self.head_dim)
         return exports
 
     def describe(self) -> str:
-        notes = [
-            f"window {self.window}" if self.window else "full",
-            f"{self.heads}/{self.kv_heads} heads of {self.head_dim}",
-            *["RoPE"] * bool(self.rope),
-            *["differential"] * self.differential,
-        ]
+        notes = ["full"] * (not self.window) + self._notes() + ["differential"] * self.differential
         return f"attention ({', '.join(notes)})"
 
 
-class CrossAttention(QuerySpec):
-    """Attention on the keys and values exported as `kv`, with their head size and RoPE.
+class CrossAttention(SoftmaxSpec):
+    """Attention on the keys and values exported as `kv`, with their head size, RoPE and QK norm.
 
-    A `head_dim`, if stated, is checked against theirs.
+    `scale` is by default the exporter's too. A `head_dim`, if stated, is checked against theirs.
     """
 
     kind: Literal["cross-attention"] = "cross-attention"
     kv: str
     head_dim: PositiveInt | None = None
 
+    def source(self, site: Site) -> KeyValueExport:
+        export = site.key_values(self.kv)
+        return replace(export, scale=self.scale or export.scale)
+
     def check(self, site: Site) -> None:
-        source = site.key_values(self.kv)
-        self._check_heads(source.heads)
-        if self.head_dim not in (None, source.head_dim):
+        super().check(site)
+        if self.head_dim not in (None, size := self.source(site).head_dim):
             raise MisplacedError(
-                ["head_dim"], f"is {self.head_dim}, but {self.kv!r} has heads of {source.head_dim}"
+                ["head_dim"], f"is {self.head_dim}, but {self.kv!r} has heads of {size}"
             )
-
-    def parameter_count(self, site: Site) -> int:
-        return self._query_count(site, site.key_values(self.kv).head_dim)
-
-    def flops_per_token(self, site: Site, context: int) -> int:
-        return self._query_flops(site, site.key_values(self.kv).head_dim, context)
 
     def describe(self) -> str:
         return f"cross-attention on {self.kv!r}" + " (differential)" * self.differential
+
+
+class DynamicMaskAttention(SelfAttentionSpec):
+    """Self-attention in which each key has a learned gate, one per key-value or per query head.
+
+    A `multiplicative` gate scales the key's attention weight and an `additive` one joins its logit.
+
+    With `keep_window`, a query sees the sinks and that many keys: those with the largest gates so
+    far. Its own key competes with the rest, unless `keep_own` gives it its whole block beside the
+    best keys before that block. `bias` is for every projection, unless `out_bias` is stated.
+    """
+
+    kind: Literal["dynamic-mask"] = "dynamic-mask"
+    gate: Gating = "multiplicative"
+    gate_per: Literal["kv", "query"] = "kv"
+    keep_window: PositiveInt | None = None
+    keep_own: bool = False
+    out_bias: bool | None = None
+    rope: Rope | None = Rope()
+
+    @property
+    def gate_heads(self) -> int:
+        return self.heads if self.gate_per == "query" else self.kv_heads
+
+    @property
+    def has_out_bias(self) -> bool:
+        return self.bias if self.out_bias is None else self.out_bias
+
+    def check(self, site: Site) -> None:
+        super().check(site)
+        if not self.keep_window:
+            return
+        if self.gate != "additive":
+            raise MisplacedError(["keep_window"], "needs the additive gate")
+        if self.window:
+            raise MisplacedError(
+                ["keep_window"], "cannot choose within a sliding window; set one of the two"
+            )
+        if site.block_size > 1 and not self.keep_own:
+            raise MisplacedError(["keep_own"], "must be true for a keep-window under diffusion")
+
+    def parameter_count(self, site: Site) -> int:
+        delta = linear_count(self.kv_heads * self.head_dim, self.gate_heads, self.bias)
+        vectors = self.gate_heads + self.has_out_bias * site.width
+        return super().parameter_count(site) + delta + vectors
+
+    def flops_per_token(self, site: Site, context: int) -> int:
+        delta = 2 * self.kv_heads * self.head_dim * self.gate_heads
+        return super().flops_per_token(site, context) + delta
+
+    def _reach(self, site: Site) -> int | None:
+        kept = self.keep_window and self.keep_window + self.keep_own * site.block_size
+        return kept or super()._reach(site)
+
+    def storage(self, site: Site) -> dict[str, Storage]:
+        heads, size = self.gate_heads, self.head_dim
+        if self.keep_window:
+            places = (heads, self.sinks + self.keep_window)
+            return {
+                "keys": Slot((*places, size)),
+                "values": Slot((*places, size)),
+                "gates": Slot(places, "precise"),
+                "lives": Slot(places, "index"),
+            }
+        carried = GATE_CHANNELS if self.gate == "additive" else 0
+        return {"keys": self._held(heads, size + carried), "values": self._held(heads, size)}
+
+    def describe(self) -> str:
+        kept = [f"keeps {self.keep_window}"] * bool(self.keep_window)
+        return f"dynamic mask attention ({', '.join([self.gate, *kept, *self._notes()])})"

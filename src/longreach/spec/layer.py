@@ -53,11 +53,13 @@ class MemoryExport:
 
 @dataclass(frozen=True)
 class KeyValueExport:
-    """An attention layer's keys and values, cached ones included."""
+    """An attention layer's keys and values, cached ones included, and how to read them."""
 
     heads: int
     head_dim: int
     rope: Rope | None
+    qk_norm: bool = False
+    scale: float | None = None
 
 
 Export = MemoryExport | KeyValueExport

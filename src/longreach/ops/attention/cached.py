@@ -22,8 +22,9 @@ _FEW_QUERIES = 4  # With more, matrix products repay a copy of the cache.
 class KeyValues:
     """A step's keys and values, and where the earlier ones are cached, if the step has a history.
 
-    The cache is pages (pages, page_size, heads, width), or with a window a ring
-    (slots, window, heads, width) that has position p at p % window.
+    The cache is pages (pages, page_size, heads, width), or with a window it is
+    (slots, sinks + window, heads, width): the sinks, and then a ring that has any later position p
+    at (p − sinks) % window.
     """
 
     keys: Tensor
@@ -31,6 +32,7 @@ class KeyValues:
     window: int | None = None
     cached_keys: Tensor | None = None
     cached_values: Tensor | None = None
+    sinks: int = 0
 
     def pairs(self) -> list[tuple[Tensor, Tensor]]:
         """Keys and then values, each as the new tensor and the cache in its split of heads."""
@@ -41,9 +43,10 @@ class KeyValues:
     def address(self, history: History, owner: Tensor | int, at: Tensor) -> tuple[Tensor, Tensor]:
         """Where the cache holds position `at` of sequence `owner`."""
         assert self.cached_keys is not None
-        size = self.cached_keys.shape[1]
+        size, sinks = self.cached_keys.shape[1], self.sinks
         entry = history.slots[owner] if self.window else history.pages[owner, at // size]
-        return entry.long().expand(at.shape), at % size
+        place = at.where(at < sinks, sinks + (at - sinks) % (size - sinks)) if sinks else at % size
+        return entry.long().expand(at.shape), place
 
     def table(self, history: History) -> Tensor:
         """Each sequence's entries of the cache: its slot, or its pages."""
@@ -61,45 +64,31 @@ def cached_attention(
         lambda: (step.positions if rows is None else step.positions[rows.index]).long(),
     )
     queries = step.sequences if rows is None else rows.sequences
+    (k, held_k), (v, held_v) = source.pairs()
+    layout = step.sequences.cu_seqlens, history.lengths, source.table(history)
     if queries.longest <= _FEW_QUERIES and _loops_suit(source, q):
-        return _in_place(q, source, step, history, positions, queries, scale)
+        from longreach.ops.attention import cpu
+
+        out = q.new_zeros(*q.shape[:2], v.shape[-1])
+        places = step.derive(
+            ("query places", len(q)), lambda: (positions.int(), queries.locate(len(q))[0].int())
+        )
+        cpu.attend(
+            (v.shape[1], len(q)), q, k, v, held_k, held_v, out, *places, *layout,
+            source.window or 0, source.sinks, step.block_size, scale, q.shape[1] // v.shape[1],
+        )  # fmt: skip
+        return out
     if pick(q) != "triton" or q.requires_grad:
-        return _by_sequence(q, source, step, history, positions, queries, scale)
+        return _by_sequence(q, source, step, positions, queries, scale)
     from longreach.ops.attention.kernel_paged import paged_attention
 
     most_keys = history.longest + step.sequences.longest
     if source.window:
-        most_keys = min(most_keys, source.window + queries.longest + step.block_size)
-    (k, held_k), (v, held_v) = source.pairs()
+        most_keys = min(most_keys, source.sinks + source.window + queries.longest + step.block_size)
     return paged_attention(
-        q, k, v, held_k, held_v, positions, queries.cu_seqlens, step.sequences.cu_seqlens,
-        history.lengths, source.table(history), bool(source.window), step.block_size,
-        queries.longest, most_keys, scale,
+        q, k, v, held_k, held_v, positions, queries.cu_seqlens, *layout, bool(source.window),
+        source.sinks, step.block_size, queries.longest, most_keys, scale,
     )  # fmt: skip
-
-
-def _in_place(
-    q: Tensor,
-    source: KeyValues,
-    step: Step,
-    history: History,
-    positions: Tensor,
-    asking: Sequences,
-    scale: float,
-) -> Tensor:
-    from longreach.ops.attention import cpu
-
-    (k, held_k), (v, held_v) = source.pairs()
-    out = q.new_zeros(*q.shape[:2], v.shape[-1])
-    places = step.derive(
-        ("query places", len(q)), lambda: (positions.int(), asking.locate(len(q))[0].int())
-    )
-    cpu.attend(
-        (v.shape[1], len(q)), q, k, v, held_k, held_v, out, *places, step.sequences.cu_seqlens,
-        history.lengths, source.table(history), source.window or 0, step.block_size, scale,
-        q.shape[1] // v.shape[1],
-    )  # fmt: skip
-    return out
 
 
 def _loops_suit(source: KeyValues, *others: Tensor) -> bool:
@@ -109,39 +98,43 @@ def _loops_suit(source: KeyValues, *others: Tensor) -> bool:
 
 
 def _by_sequence(
-    q: Tensor,
-    source: KeyValues,
-    step: Step,
-    history: History,
-    positions: Tensor,
-    asking: Sequences,
-    scale: float,
+    q: Tensor, source: KeyValues, step: Step, positions: Tensor, asking: Sequences, scale: float
 ) -> Tensor:
-    """One sequence and one tile of queries at a time."""
-    size = step.block_size
+    """One sequence and one tile of queries at a time. Keys are numbered without the `gap`
+    between the sinks and the first query's window."""
+    history, size, sinks = step.history, step.block_size, source.sinks
+    assert history is not None
     block_starts = positions - positions % size
     spans = zip(step.sequences.spans(), asking.spans(), history.lengths.tolist(), strict=True)
     outputs = []
     for owner, ((start, end), (first, last), length) in enumerate(spans):
         if first == last:
             continue
-        oldest = max(0, length - source.window + 1) if source.window else 0
-        address = source.address(history, owner, torch.arange(oldest, length, device=q.device))
+        reach = source.window - 1 if source.window else length + end - start
+        gap = max(0, length - reach - sinks)
+        address = source.address(history, owner, _skipping(sinks, sinks + gap, length, q.device))
         k, v = (
             torch.cat([held[address].to(q.dtype), new[start:end]]) for new, held in source.pairs()
         )
         for tile in range(first, last, _QUERY_TILE):
             queries = slice(tile, min(tile + _QUERY_TILE, last))
-            high = (block_starts[queries] + size - oldest).clamp(max=len(k))
-            reach = source.window - 1 if source.window else length + end - start
-            low = (block_starts[queries] - reach - oldest).clamp(min=0)
-            keys = slice(int(low[0]), int(high[-1]))
-            index = torch.arange(keys.start, keys.stop, device=q.device)
-            mask = (low[:, None] <= index) & (index < high[:, None])
+            high = (block_starts[queries] + size - gap).clamp(max=len(k))
+            low = (block_starts[queries] - reach - gap).clamp(min=0)
+            oldest, newest = int(low[0]), int(high[-1])
+            index = _skipping(sinks, oldest, newest, q.device)
+            keys = index if sinks else slice(oldest, newest)
+            mask = ((low[:, None] <= index) | (index < sinks)) & (index < high[:, None])
             outputs.append(
                 fused_attention(q[None, queries], k[None, keys], v[None, keys], scale, mask)
             )
     return torch.cat(outputs, dim=1)[0]
+
+
+def _skipping(sinks: int, oldest: int, end: int, device: torch.device) -> Tensor:
+    """The numbers below `end`, without those from `sinks` up to `oldest`."""
+    gap = max(0, oldest - sinks)
+    index = torch.arange(gap, end, device=device)
+    return index.where(index >= oldest, index - gap) if sinks else index
 
 
 def commit(source: KeyValues, step: Step) -> None:
@@ -150,7 +143,7 @@ def commit(source: KeyValues, step: Step) -> None:
     if history is None or history.keeps == "none":
         return
     table, ring = source.table(history), bool(source.window)
-    layout = history.keep, step.sequences.cu_seqlens, history.lengths, table, ring
+    layout = history.keep, step.sequences.cu_seqlens, history.lengths, table, ring, source.sinks
     if pick(source.keys) == "triton":
         from longreach.ops.attention.kernel_paged import paged_commit
 
@@ -165,7 +158,8 @@ def commit(source: KeyValues, step: Step) -> None:
         return
     owner, offset = step.sequences.locate(step.tokens)
     to_go = history.keep[owner] - offset
-    kept = (to_go > 0) & (to_go <= (source.window or step.tokens))
+    lasting = (to_go <= (source.window or step.tokens)) | (step.positions < source.sinks)
+    kept = (to_go > 0) & lasting
     address = source.address(history, owner[kept], step.positions[kept])
     for new, held in source.pairs():
         held[address] = new[kept].to(held.dtype)

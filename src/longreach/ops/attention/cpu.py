@@ -1,6 +1,6 @@
 """Cached attention for a few queries on a CPU, which reads the cache where it lies.
 
-`table` has each sequence's pages, or with a window its slot.
+`table` has each sequence's pages, or with a window its slot. `cached.KeyValues` has the layout.
 """
 
 from longreach.ops.compiled.arrays import Floats, Ints, Tiles, new_tile, totals
@@ -14,7 +14,7 @@ def attend(
     head: int, query: int,
     q: Floats, k: Floats, v: Floats, held_k: Floats, held_v: Floats, out: Floats,
     positions: Ints, owners: Ints, cu_seqlens: Ints, lengths: Ints, table: Ints,
-    window: int, block_size: int, scale: float, running: Tiles,
+    window: int, sinks: int, block_size: int, scale: float, running: Tiles,
 ) -> None:  # fmt: skip
     """One query and one value head, with all the query heads that read it. `out` starts as zeros.
 
@@ -23,18 +23,22 @@ def attend(
     """
     group, sharing, span = q.shape[1] // v.shape[1], q.shape[1] // k.shape[1], held_k.shape[1]
     s, block = owners[query], positions[query] // block_size * block_size
-    at = max(0, block - window + 1) if window else 0
+    at, oldest = 0, block - window + 1 if window else 0
     end = min(block + block_size, lengths[s] + cu_seqlens[s + 1] - cu_seqlens[s])
     products = new_tile()
     for g in range(group):
         running[g, 0], running[g, 1] = -3e38, 0
     while at < end:
+        at = at if at < sinks else max(at, oldest)
+        stop = min(sinks, end) if at < sinks else end
         if at < lengths[s]:
-            entry, first = table[s, 0 if window else at // span], at % span
+            entry = table[s, 0 if window else at // span]
+            first = at if at < sinks else sinks + (at - sinks) % (span - sinks)
             keys, values = held_k[entry, ...], held_v[entry, ...]
-            count = min(LANES, min(span - first, min(lengths[s], end) - at))
+            count = min(LANES, min(span - first, min(lengths[s], stop) - at))
         else:
-            keys, values, first, count = k, v, cu_seqlens[s] + at - lengths[s], min(LANES, end - at)
+            keys, values = k, v
+            first, count = cu_seqlens[s] + at - lengths[s], min(LANES, stop - at)
         for g in range(group):
             reader = head * group + g
             source = reader // sharing
@@ -62,11 +66,12 @@ def attend(
 @loop
 def commit(
     head: int, s: int, new: Floats, held: Floats, keep: Ints, cu_seqlens: Ints, lengths: Ints,
-    table: Ints, ring: bool,
+    table: Ints, ring: bool, sinks: int,
 ) -> None:  # fmt: skip
     span = held.shape[1]
     for offset in range(keep[s]):
         at = lengths[s] + offset
         entry = table[s, 0 if ring else at // span]
+        place = at if at < sinks else sinks + (at - sinks) % (span - sinks)
         for c in range(0, new.shape[2], LANES):
-            held[entry, at % span, head, c:] = new[cu_seqlens[s] + offset, head, c:]
+            held[entry, place, head, c:] = new[cu_seqlens[s] + offset, head, c:]

@@ -1,5 +1,6 @@
 """Attention through torch's fused kernels: cuDNN on a GPU, flash attention on a CPU."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
@@ -12,7 +13,7 @@ from longreach.ops.attention.visibility import Visibility, tile_map
 from longreach.ops.backend import pick
 from longreach.state.step import Sequences
 
-_QUERY_TILE = 128
+QUERY_TILE = 128
 _MOST_SAVED_KEYS = 1024
 # In order of preference. Cards before Ampere lack the first two, and in bf16 the third as well.
 _FUSED = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
@@ -60,22 +61,27 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scal
 
 
 def tiled_attention(q: Tensor, k: Tensor, v: Tensor, seen: Visibility, scale: float) -> Tensor:
-    """A tile of queries at a time, against the tiles of keys that any of them sees."""
-    key_tiles, value_tiles = k.split(_QUERY_TILE), v.split(_QUERY_TILE)
-    queries = torch.arange(len(q), device=q.device).split(_QUERY_TILE)
-    keys = torch.arange(len(k), device=q.device).split(_QUERY_TILE)
+    """Any mask, by fused attention on tiles."""
+    tiles = [t.split(QUERY_TILE) for t in (k, v, torch.arange(len(k), device=q.device))]
 
-    def attend_tile(q: Tensor, index: Tensor, tiles: list[int]) -> Tensor:
-        k, v, key = (torch.cat([t[i] for i in tiles]) for t in (key_tiles, value_tiles, keys))
-        return fused_attention(q[None], k[None], v[None], scale, seen.sees(index[:, None], key))[0]
+    def attend_tile(q: Tensor, query: Tensor, touched: list[int]) -> Tensor:
+        k, v, key = (torch.cat([t[i] for i in touched]) for t in tiles)
+        return fused_attention(q[None], k[None], v[None], scale, seen.sees(query, key))[0]
 
-    outputs = []
-    touched, _ = tile_map(seen, len(k), _QUERY_TILE)
-    for tile, index, row in zip(q.split(_QUERY_TILE), queries, touched, strict=True):
-        tiles = row.nonzero().flatten().tolist()
-        if torch.is_grad_enabled() and len(tiles) * _QUERY_TILE > _MOST_SAVED_KEYS:
+    return by_tiles(attend_tile, q, seen, len(k), _MOST_SAVED_KEYS)
+
+
+def by_tiles(
+    attend: Callable[..., Tensor], q: Tensor, seen: Visibility, keys: int, most_saved: int
+) -> Tensor:
+    """`attend` to each tile of q, with its indices (n, 1) and the tiles of keys that it touches."""
+    queries = torch.arange(len(q), device=q.device)[:, None].split(QUERY_TILE)
+    outputs, (rows, _) = [], tile_map(seen, keys, QUERY_TILE)
+    for tile, query, row in zip(q.split(QUERY_TILE), queries, rows, strict=True):
+        touched = row.nonzero().flatten().tolist()
+        if torch.is_grad_enabled() and len(touched) * QUERY_TILE > most_saved:
             # Saved for the backward pass, the masks of all tiles would add up to L × L.
-            outputs.append(checkpoint(attend_tile, tile, index, tiles, use_reentrant=False))
+            outputs.append(checkpoint(attend, tile, query, touched, use_reentrant=False))
         else:
-            outputs.append(attend_tile(tile, index, tiles))
+            outputs.append(attend(tile, query, touched))
     return torch.cat(outputs)

@@ -10,26 +10,45 @@ sees key j exactly when j ≤ i < expiry[j]. One integer a key replaces the L ×
 
 Lives only fall, so a cache of W keys with their gates and lives is exact. A new key takes the place
 of the one that it pushes out, which makes the cache the same however the tokens were chunked.
+
+Sinks take further places in a keep-window, and never lose them: a sink's gate is ranked and cached
+with a minus sign, which outranks any size.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from longreach.errors import LongreachError
 from longreach.ops import attention
 from longreach.ops.attention import KeyValues
-from longreach.ops.attention.schedule import schedule
-from longreach.ops.attention.visibility import visibility
+from longreach.ops.attention.reference import dropped_keys, reference_attention
+from longreach.ops.attention.visibility import schedule, visibility
 from longreach.ops.backend import pick
 from longreach.ops.gated_attention import portable
-from longreach.ops.gated_attention.masking import Masking
-from longreach.ops.gated_attention.reference import reference_attention
-from longreach.spec.dynamic_mask import GATE_CHANNELS
+from longreach.spec.attention import GATE_CHANNELS, Gating
 from longreach.state.step import Rows, Step
 
-__all__ = ["Masking", "attend", "prepare"]
+
+@dataclass(frozen=True)
+class Masking:
+    """The fields of `spec.DynamicMaskAttention` that decide how a gate acts."""
+
+    gate: Gating
+    window: int | None = None
+    keep_window: int | None = None
+    keep_own: bool = False
+    sinks: int = 0
+
+    def own_block(self, step: Step) -> bool:
+        """Whether a query sees its block outright, or the block competes for the keep-window."""
+        outright = self.keep_window is None or self.keep_own
+        if step.two_streams and not outright:
+            raise LongreachError("a keep-window needs keep_own: true to train under diffusion")
+        return outright
 
 
 def attend(
@@ -48,35 +67,55 @@ def attend(
         k, v = (t.repeat_interleave(gates.shape[1] // t.shape[1], dim=1) for t in (k, v))
 
     def ordinary(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        source = KeyValues(k, v, masking.window, storage.get("keys"), storage.get("values"))
+        held = storage.get("keys"), storage.get("values")
+        source = KeyValues(k, v, masking.window, *held, masking.sinks)
         out = attention.attend(q, source, step, rows, scale)
         attention.commit(source, step)
         return out
 
     if masking.gate == "multiplicative":
         return ordinary(q, k, v * gates.to(v.dtype)[..., None])
-    if step.history is not None:
-        if masking.keep_window is None:
-            return ordinary(*_carrying(q, k, gates / scale), v)
-        return _continue_window(q, k, v, gates.T, storage, step, rows, masking.keep_own, scale)
+    if step.history is not None and masking.keep_window is None:
+        return ordinary(*_carrying(q, k, gates / scale), v)
+    bias = ranked = gates.T
+    if masking.sinks:
+        ranked = bias * torch.where(step.positions < masking.sinks, -1, 1)
+    sequences, history, backend = step.sequences, step.history, pick(q)
+    if history is not None and backend == "triton":
+        from longreach.ops.gated_attention.kernel import continue_window
+
+        queries = sequences if rows is None else rows.sequences
+        return continue_window(
+            q, k, v, ranked, storage["keys"], storage["values"], storage["gates"], storage["lives"],
+            step.positions if rows is None else step.positions[rows.index],
+            queries.cu_seqlens, sequences.cu_seqlens, history.slots, history.lengths, history.keep,
+            queries.longest, sequences.longest, step.block_size, masking.keep_own,
+            history.keeps != "none", scale,
+        )  # fmt: skip
+    if history is not None:
+        return portable.continue_window(
+            q, k, v, ranked, storage, step, rows, masking.keep_own, scale
+        )
     if q.shape[0] == 0:
         return torch.empty_like(q)
-    window, sequences, backend = masking.keep_window, step.sequences, pick(q)
-    window = window if window and sequences.longest > window else None
-    reach = step, rows, masking.window, masking.own_block(step)
+    places = masking.keep_window and masking.sinks + masking.keep_window
+    places = places if places and sequences.longest > places else None
+    reach = step, rows, masking.window, masking.sinks, masking.own_block(step)
     if backend == "reference":
-        return reference_attention(q, k, v, gates, visibility(*reach), window, scale)
+        seen, bias = visibility(*reach), bias[:, None]
+        bias = bias.where(~dropped_keys(ranked, seen, places), -torch.inf) if places else bias
+        return reference_attention(q, k, v, seen, scale, bias)
     if backend == "triton":
         from longreach.ops.attention.kernel_flash import flash_attention
-        from longreach.ops.gated_attention.kernel_expiry import expiries
+        from longreach.ops.gated_attention.kernel import expiries
 
         expiry = None
-        if window:
-            expiry = expiries(gates.detach().T, sequences.cu_seqlens, sequences.longest, window)
-        return flash_attention(q, k, v, schedule(*reach), scale, gates.T, expiry)
-    if window:
-        expiry = portable.expiries(gates.T, sequences, window)
-        return portable.tiled_attention(q, k, v, gates.T, expiry, visibility(*reach), scale)
+        if places:
+            expiry = expiries(ranked.detach(), sequences.cu_seqlens, sequences.longest, places)
+        return flash_attention(q, k, v, schedule(*reach), scale, bias, expiry)
+    if places:
+        expiry = portable.expiries(ranked, sequences, places)
+        return portable.tiled_attention(q, k, v, bias, expiry, visibility(*reach), scale)
     # Torch's fused kernels need values as wide as the keys.
     wide = ordinary(*_carrying(q, k, gates / scale), F.pad(v, (0, GATE_CHANNELS)))
     return wide[..., :-GATE_CHANNELS]
@@ -86,35 +125,9 @@ def prepare(like: Tensor, step: Step, rows: Rows | None, masking: Masking) -> No
     """Derive the masks that `attend` will need, so that compiled layers only read them."""
     if masking.gate == "additive" and step.history is None and pick(like) == "triton":
         if rows is None or len(rows.index):
-            schedule(step, rows, masking.window, masking.own_block(step))
+            schedule(step, rows, masking.window, masking.sinks, masking.own_block(step))
     elif masking.keep_window is None or step.history is None:
-        attention.prepare(like, step, rows, masking.window)
-
-
-def _continue_window(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    gates: Tensor,
-    storage: Mapping[str, Tensor],
-    step: Step,
-    rows: Rows | None,
-    keep_own: bool,
-    scale: float,
-) -> Tensor:
-    if pick(q) != "triton":
-        return portable.continue_window(q, k, v, gates, storage, step, rows, keep_own, scale)
-    from longreach.ops.gated_attention.kernel_window import continue_window
-
-    history, queries = step.history, step.sequences if rows is None else rows.sequences
-    assert history is not None
-    return continue_window(
-        q, k, v, gates, storage["keys"], storage["values"], storage["gates"], storage["lives"],
-        step.positions if rows is None else step.positions[rows.index],
-        queries.cu_seqlens, step.sequences.cu_seqlens, history.slots, history.lengths, history.keep,
-        queries.longest, step.sequences.longest, step.block_size, keep_own,
-        history.keeps != "none", scale,
-    )  # fmt: skip
+        attention.prepare(like, step, rows, masking.window, masking.sinks)
 
 
 def _carrying(q: Tensor, k: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:

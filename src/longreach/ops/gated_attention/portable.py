@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from longreach.ops.attention.visibility import Visibility, tile_map
+from longreach.ops.attention.sdpa import QUERY_TILE, by_tiles
+from longreach.ops.attention.visibility import Visibility
 from longreach.ops.backend import upcast
 from longreach.state.step import Rows, Sequences, Step
 
@@ -42,8 +42,9 @@ def _attend(q: Tensor, parts: Sequence[_Keys], scale: float) -> Tensor:
 
 
 def _strengths(gates: Tensor) -> Tensor:
-    """Gates as integers in the same order, in which even NaN has its place."""
-    return gates.detach().float().view(torch.int32) & 0x7FFFFFFF
+    """Gates as integers in the same order, in which even NaN has its place. Sinks are on top."""
+    bits = gates.detach().float().view(torch.int32)
+    return bits.where(bits >= 0, 0x7FFFFFFF)
 
 
 def _contest(
@@ -83,8 +84,8 @@ def tiled_attention(
     q: Tensor, k: Tensor, v: Tensor, gates: Tensor, expiry: Tensor, seen: Visibility, scale: float
 ) -> Tensor:
     """k and v are (T, Hg, h); gates and expiry are (Hg, T)."""
-    queries, keys = (torch.arange(len(t), device=q.device).split(_TILE) for t in (q, k))
-    tiles = [t.split(_TILE, 1) for t in (k.transpose(0, 1), v.transpose(0, 1), gates)]
+    keys = torch.arange(len(k), device=q.device).split(QUERY_TILE)
+    tiles = [t.split(QUERY_TILE, 1) for t in (k.transpose(0, 1), v.transpose(0, 1), gates)]
 
     def attend_tile(q: Tensor, query: Tensor, touched: list[int]) -> Tensor:
         key = torch.cat([keys[i] for i in touched])
@@ -92,16 +93,7 @@ def tiled_attention(
         k, v, gates = (torch.cat([t[i] for i in touched], 1) for t in tiles)
         return _attend(q, [_Keys(k, v, gates, seen.sees(query, key) & alive)], scale)
 
-    outputs = []
-    for tile, query, row in zip(
-        q.split(_TILE), queries, tile_map(seen, len(k), _TILE)[0], strict=True
-    ):
-        arguments = tile, query[:, None], row.nonzero().flatten().tolist()
-        if torch.is_grad_enabled() and len(arguments[2]) * _TILE > _MOST_SAVED_KEYS:
-            outputs.append(checkpoint(attend_tile, *arguments, use_reentrant=False))
-        else:
-            outputs.append(attend_tile(*arguments))
-    return torch.cat(outputs)
+    return by_tiles(attend_tile, q, seen, len(k), _MOST_SAVED_KEYS)
 
 
 def continue_window(
@@ -168,10 +160,8 @@ class _Window:
         key = torch.arange(count, device=expiry.device)
         old_alive = rivals <= expiry[:, None, : self.filled]
         new_alive = (rivals <= expiry[:, None, self.size : self.size + count]) & (key < reach)
-        return [
-            _Keys._make([*(t[:, : self.filled] for t in self.held), old_alive]),
-            _Keys._make([*(t[:, :count] for t in new), new_alive]),
-        ]
+        parts = (self.held, self.filled, old_alive), (new, count, new_alive)
+        return [_Keys(k[:, :n], v[:, :n], g[:, :n].abs(), alive) for (k, v, g), n, alive in parts]
 
     def admit(self, new: Sequence[Tensor], expiry: Tensor, lives: Tensor, keep: int) -> None:
         """Each surviving new key takes the place that it would have reached token by token."""

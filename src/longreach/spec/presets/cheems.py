@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, cast
 
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
-from longreach.spec.dynamic_mask import DynamicMaskAttention, Gating
+from longreach.spec.attention import DynamicMaskAttention, Gating
 from longreach.spec.layer import FeedForwardSpec
 from longreach.spec.model import ModelSpec
 from longreach.spec.presets.registry import Preset, register

@@ -6,8 +6,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field, PositiveInt
 
-from longreach.spec.attention import Attention, CrossAttention
-from longreach.spec.dynamic_mask import DynamicMaskAttention
+from longreach.spec.attention import Attention, CrossAttention, DynamicMaskAttention
 from longreach.spec.experts import PEER, CrossDomainExperts, RoutedExperts
 from longreach.spec.layer import FeedForwardSpec, MixerSpec
 from longreach.spec.mamba import Mamba, Mamba2

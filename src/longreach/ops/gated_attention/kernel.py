@@ -1,4 +1,11 @@
-"""A cached step of the keep-window, in three launches that read nothing back to the host.
+"""The keep-window's kernels: each key's expiry, and a cached step.
+
+For their expiries, a warp's `_TILE` keys meet their sequence's keys a few at a time and only count
+their losses. Each then returns to the few among which its lives ran out, to find the very key that
+took the last. Keys lie along the warp's threads, so no sum crosses threads. Gates are compared as
+the integers of their bits, so that even NaN has a rank and every index stays valid.
+
+A cached step is three launches that read nothing back to the host:
 
 1. `_judge` gives an expiry to every cached and every new key, and notes whom each new key evicts.
 2. `_read` attends over the cached keys and then the new ones. The query heads of one gate head
@@ -6,16 +13,91 @@
 3. `_admit` follows each surviving new key's chain of evictions back to a place in the cache.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.attention.kernel_flash_tiles import absorb, dot
-from longreach.ops.gated_attention.kernel_expiry import TILE, contest, losses, strengths
+from longreach.ops.attention.kernel_flash import absorb, dot
 from longreach.ops.gpu import LOG2_E, await_inputs, launch, padded, tile_count
 from longreach.ops.operators import operator
 
+_TILE = 128
+_RIVALS = tl.constexpr(16)
 _QUERY_BYTES = 2**14  # in a tile: more would not fit the smallest cards' shared memory in fp32
+
+
+@triton.jit
+def _strengths(gates, mask):
+    """A sink, whose sign bit is set, beats every other key. What is masked beats nothing."""
+    bits = tl.load(gates, mask).to(tl.uint32, bitcast=True)
+    return tl.where(mask, tl.minimum(bits, 0x7FFFFFFF).to(tl.int32), -1)
+
+
+@triton.jit
+def _beaten(strength, index, rivals, first, count):
+    """Which of the rivals from `first` on outrank the keys at `index`, as (rivals, keys)."""
+    turn = first + tl.arange(0, _RIVALS)[:, None]
+    others = _strengths(rivals + turn, turn < count)
+    return (others > strength[None, :] - (turn > index[None, :])).to(tl.int32)
+
+
+@triton.jit
+def _losses(strength, index, rivals, count):
+    """How many of `count` rivals outrank each key."""
+    lost = tl.zeros_like(index)
+    for first in range(0, count, _RIVALS):
+        lost += tl.sum(_beaten(strength, index, rivals, first, count), 0)
+    return lost
+
+
+@triton.jit
+def _contest(strength, index, lives, own, rivals, count):
+    """The expiry among `count` rivals of the keys at `index`: the tile that begins at `own`."""
+    fatal, entering = tl.zeros_like(lives), lives  # Where a key's lives run out, and those left.
+    for first in range(0, count, _RIVALS):
+        if (own <= first) & (first < own + index.shape[0]):
+            lives -= tl.sum(_beaten(strength, index, rivals, first, count), 0)
+        else:  # All of them win a tie, or none does.
+            turn = first + tl.arange(0, _RIVALS)[:, None]
+            others = _strengths(rivals + turn, turn < count)
+            lives -= tl.sum((others > strength[None, :] - (first > own)).to(tl.int32), 0)
+        fatal = tl.where(lives > 0, first + _RIVALS, fatal)
+        entering = tl.where(lives > 0, lives, entering)
+    for _ in range(_RIVALS):
+        entering -= (_strengths(rivals + fatal, fatal < count) > strength - (fatal > index)).to(
+            tl.int32
+        )
+        fatal += (entering > 0).to(tl.int32)
+    return tl.maximum(fatal, index)
+
+
+@triton.jit(do_not_specialize=["tokens", "tiles", "window"])
+def _expiries(
+    gates, cu_seqlens, expiry, tokens, tiles, window, TILE: tl.constexpr, OVERLAP: tl.constexpr
+):
+    await_inputs(OVERLAP)
+    sequence, own = tl.program_id(0) // tiles, tl.program_id(0) % tiles * TILE
+    start = tl.load(cu_seqlens + sequence)
+    count = tl.load(cu_seqlens + sequence + 1) - start
+    if (own < count) & (count > window):
+        first = tl.program_id(1).to(tl.int64) * tokens + start
+        index = own + tl.arange(0, TILE)
+        strength = _strengths(gates + first + index, index < count)
+        lives = tl.zeros_like(index) + window
+        end = _contest(strength, index, lives, own, gates + first, count)
+        tl.store(expiry + first + index, start + end, index < count)
+
+
+@operator("expiries", lambda gates, *_: gates.new_empty(gates.shape, dtype=torch.int32))
+def expiries(gates: Tensor, cu_seqlens: Tensor, longest: int, window: int) -> Tensor:
+    (heads, tokens), tiles = gates.shape, tile_count(longest, _TILE)
+    expiry = gates.new_full(gates.shape, tokens, dtype=torch.int32)
+    launch(
+        _expiries, ((len(cu_seqlens) - 1) * tiles, heads), gates.contiguous(), cu_seqlens, expiry,
+        tokens, tiles, window, TILE=_TILE, num_warps=1,
+    )  # fmt: skip
+    return expiry
 
 
 @triton.jit
@@ -50,22 +132,22 @@ def _judge(
         place = index + WINDOW
         real, occupied = (place >= 0) & (index < count), (place >= 0) & (place < filled)
         if own < 0:  # Empty places have no strength and give way one after another.
-            strength = tl.maximum(strengths(held_gates + held + place, occupied), 0)
+            strength = tl.maximum(_strengths(held_gates + held + place, occupied), 0)
             lives = tl.where(
                 occupied, tl.load(held_lives + held + place, occupied), place - filled + 1
             )
         else:
-            strength = strengths(gates + first + index, real)
+            strength = _strengths(gates + first + index, real)
             lives = tl.full((TILE,), WINDOW, tl.int32)
             for at in range(0, filled, PLACES):
                 some = at + tl.arange(0, PLACES)
-                earlier = strengths(held_gates + held + some, some < filled)
+                earlier = _strengths(held_gates + held + some, some < filled)
                 for key in range(own, tl.minimum(own + TILE, count)):
                     stronger = earlier > tl.max(tl.where(index == key, strength, 0))
                     lives -= tl.where(index == key, tl.sum(stronger.to(tl.int32)), 0)
-        end = contest(strength, index, lives, own, gates + first, count)
+        end = _contest(strength, index, lives, own, gates + first, count)
         tl.store(evicted + first + end, index, real & (index < end) & (end < keep))
-        lives -= losses(strength, index, gates + first, keep)
+        lives -= _losses(strength, index, gates + first, keep)
         if own < 0:
             tl.store(held_expiry + _places(sequence, WINDOW) + place, end, real)
             tl.store(held_lives + held + place, lives, occupied & (keep > 0))
@@ -87,7 +169,8 @@ def _absorb_keys(
         row, inside = key.to(tl.int64)[:, None], (key[:, None] < count) & (channel < DIM)
         keys = tl.load(k + row * k_stride + channel, inside, 0).to(q.dtype)
         values = tl.load(v + row * v_stride + channel, inside, 0).to(q.dtype)
-        scores = (dot(q, keys.T) * scale + tl.load(gates + key, key < count, 0)[None, :]) * LOG2_E
+        products = dot(q, keys.T) * scale
+        scores = (products + tl.abs(tl.load(gates + key, key < count, 0))[None, :]) * LOG2_E
         alive = rivals[:, None] <= tl.load(expiry + key, key < count, -1)[None, :]
         scores = tl.where(alive & (key[None, :] < reach[:, None]), scores, -float("inf"))
         peak, mass, total = absorb(scores, values, peak, mass, total)
@@ -181,11 +264,11 @@ def continue_window(
     dim, group = q.shape[2], q.shape[1] // heads
     shapes = {"WINDOW": window, "DIM": dim, "PADDED": padded(dim)}
 
-    tiles = tile_count(window, TILE) + tile_count(longest, TILE)
+    tiles = tile_count(window, _TILE) + tile_count(longest, _TILE)
     launch(
         _judge, (sequences * tiles, heads), gates, held_gates, held_lives, held_expiry,
         expiry, new_lives, evicted, cu_seqlens, slots, lengths, keep, tokens, tiles,
-        WINDOW=window, TILE=TILE, PLACES=min(2048, padded(window, 1)), num_warps=1,
+        WINDOW=window, TILE=_TILE, PLACES=min(2048, padded(window, 1)), num_warps=1,
     )  # fmt: skip
     if len(q):
         head_bytes = padded(dim) * q.itemsize
