@@ -69,3 +69,20 @@ def test_a_spoiled_row_says_so_and_still_gives_a_valid_id(kernel_device, spoiler
         tokens, probability = draw(logits, *arguments([SETTINGS[5]] * 3, kernel_device))
         assert probability.isnan().tolist() == [True, True, False]
         assert ((tokens >= 0) & (tokens < 50)).all()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_mask_and_biases_act_as_changed_logits_would(kernel_device):
+    settings = arguments(SETTINGS, kernel_device)
+    logits = torch.randn(len(SETTINGS), 45, device=kernel_device)[:, :40]
+    words = torch.randint(-(2**31), 2**31, (len(SETTINGS), 2), dtype=torch.int32)
+    bias = [[0, 0, 0, 4], [3, 3, 39, 0], [4.0, 5.0, -2.0, 7.0]]
+    original, changed = logits.clone(), logits.clone()
+    for row, token, value in zip(*bias, strict=True):
+        changed[row, token] += value
+    for row, own in enumerate(words.tolist()):
+        changed[row, [i for i in range(40) if not own[i // 32] >> i % 32 & 1]] = -torch.inf
+    bias = tuple(torch.tensor(part, device=kernel_device) for part in bias)
+    got = sample(logits, *settings, mask=words.to(kernel_device), bias=bias)
+    torch.testing.assert_close(got, portable_sample(changed, *settings))
+    assert torch.equal(logits, original)

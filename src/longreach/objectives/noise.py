@@ -17,8 +17,7 @@ from enum import IntEnum
 import numpy as np
 from numpy import ndarray
 
-_GOLDEN = 0x9E3779B97F4A7C15
-"""2⁶⁴ divided by the golden ratio."""
+from longreach.ops.sampling import GOLDEN, scramble
 
 
 class Draw(IntEnum):
@@ -36,8 +35,8 @@ def as_seeds(seeds: Sequence[int]) -> ndarray:
 
 def uniform(seeds: ndarray, draw: Draw, counters: ndarray | int = 0) -> ndarray:
     """A number in [0, 1) for each seed and counter, which broadcast."""
-    steps = np.atleast_1d(counters).astype(np.uint64) * np.uint64(_GOLDEN)
-    bits = _scramble(_scramble(_scramble(seeds) + np.uint64(draw)) + steps)
+    steps = np.atleast_1d(counters).astype(np.uint64) * np.uint64(GOLDEN)
+    bits = scramble(scramble(scramble(seeds) + np.uint64(draw)) + steps)
     return (bits >> np.uint64(11)) * 2.0**-53
 
 
@@ -47,7 +46,7 @@ def spread_levels(seeds: ndarray, index: ndarray) -> ndarray:
     Each level is uniform. Successive blocks step by the golden ratio, so that those of a document
     cover the interval evenly, however many there are.
     """
-    return (uniform(seeds, Draw.LEVEL) + index * (_GOLDEN / 2**64)) % 1
+    return (uniform(seeds, Draw.LEVEL) + index * (GOLDEN / 2**64)) % 1
 
 
 def mask_weights(scored: ndarray, counts: ndarray, seeds: ndarray, index: ndarray) -> ndarray:
@@ -58,10 +57,3 @@ def mask_weights(scored: ndarray, counts: ndarray, seeds: ndarray, index: ndarra
     masked = np.empty_like(scored)
     np.put_along_axis(masked, order, np.arange(size) < counts[:, None], axis=1)
     return (masked & scored) * (scored.sum(1) / counts)[:, None]
-
-
-def _scramble(bits: ndarray) -> ndarray:
-    """SplitMix64's output function."""
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
