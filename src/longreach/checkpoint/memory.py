@@ -1,4 +1,4 @@
-"""Whether a model's weights fit a device."""
+"""A device's free memory, and whether a model's weights fit it."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +19,7 @@ def free_bytes(device: torch.device) -> int:
     free = psutil.virtual_memory().available
     for path in _LIMITS:
         with suppress(OSError, ValueError):
-            free = min(free, int(Path(path).read_text()))
+            free = min(free, int(Path(path).read_text()) - psutil.Process().memory_info().rss)
     return free
 
 
