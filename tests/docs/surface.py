@@ -77,7 +77,7 @@ RECORDS = {
     "run result": "longreach.train:Result",
     "comparison plan": "longreach.evals.compare.plan:Plan",
     "sampling": "longreach:Sampling",
-    "engine options": "longreach.engine.settings:Options",
+    "engine options": "longreach.engine.budget:Options",
     "completion request": "longreach.serve.protocol:CompletionBody",
     "chat request": "longreach.serve.protocol:ChatBody",
 }

@@ -69,8 +69,8 @@ python:
     block]
   Logprob: [token_id, value, top]
   Statistics: [passes, prefilled_tokens, generated_tokens, prefix_hits, cached_tokens, drafted_tokens,
-    accepted_tokens, waiting, running, slots, slots_used, pages, pages_used, pages_cached, snapshots,
-    graphs]
+    accepted_tokens, preemptions, waiting, running, slots, slots_used, pages, pages_used, pages_cached,
+    snapshots, graphs]
   Likelihood: [log_probs, likeliest, log_prob, greedy]
   Tokenizer: [encode, encode_batch, encode_prompt, encode_chat, decode, eos_id, stop_ids, chat_stops,
     defaults, fingerprint]
@@ -171,7 +171,8 @@ keys:
     tokens_per_parameter, match=parameters, seeds=3, learning_rates, search_seeds=1, task.name,
     task.settings, task.haystack, task.shortest, task.lengths, task.depths, task.samples=100]
   sampling: [max_tokens=128, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, seed, stop, stop_token_ids,
-    ignore_eos=False, logprobs, prompt_logprobs, steps, unmasking=confidence, threshold=0.9]
+    ignore_eos=False, logprobs, prompt_logprobs, steps, unmasking=confidence, threshold=0.9,
+    logit_bias]
   engine options: [max_batch=32, max_context, memory, chunk_tokens, snapshots=64, draft_tokens=4,
     graphs=True]
   completion request: [model, n=1, max_tokens, max_completion_tokens, temperature, top_p, seed,
@@ -239,6 +240,6 @@ server:
   routes: [GET /health, GET /metrics, POST /v1/chat/completions, POST /v1/completions, GET /v1/models,
     'GET /v1/models/{name}']
   metrics: [longreach_cached_tokens, longreach_generated_tokens, longreach_pages, longreach_pages_cached,
-    longreach_pages_used, longreach_prefilled_tokens, longreach_prefix_hits, longreach_prefix_snapshots,
-    longreach_queue_depth, longreach_responses, longreach_slots, longreach_slots_used, longreach_time_between_tokens_seconds,
-    longreach_time_to_first_token_seconds]
+    longreach_pages_used, longreach_preemptions, longreach_prefilled_tokens, longreach_prefix_hits,
+    longreach_prefix_snapshots, longreach_queue_depth, longreach_responses, longreach_slots,
+    longreach_slots_used, longreach_time_between_tokens_seconds, longreach_time_to_first_token_seconds]

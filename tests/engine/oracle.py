@@ -61,6 +61,16 @@ def running_ahead(engine, ahead=True):
     return engine
 
 
+def cramped(model, draft=None, **options):
+    """An engine with 11 pages. Two prompts of 250 tokens start, and cannot both grow by 80."""
+    spec, caches = model.spec, 2 if draft is model else 1
+    memory = caches * (3 * spec.slot_bytes(4) + 12 * 64 * spec.token_bytes(4))
+    snapshots = 0 if spec.slot_bytes() else 2
+    return model.engine(
+        draft, memory=memory, max_batch=2, max_context=384, snapshots=snapshots, **options
+    )
+
+
 def poison(engine):
     """Fill every free slot and page with NaN."""
     cache = engine.cache

@@ -1,6 +1,7 @@
 import random
 from collections import defaultdict
 
+import psutil
 import pytest
 import torch
 
@@ -94,6 +95,14 @@ def test_the_cache_stays_within_its_budget_and_load_queues(name):
     assert engine.statistics().waiting >= 3
     assert sum(event.finish == "length" for event in engine.drain()) == 6
     assert_everything_came_back(engine)
+
+
+def test_the_default_budget_leaves_room_within_a_containers_limit(tmp_path, monkeypatch):
+    limit = tmp_path / "memory.max"
+    limit.write_text(f"{psutil.Process().memory_info().rss + (1 << 30)}\n")
+    monkeypatch.setattr("longreach.checkpoint.memory._LIMITS", [limit])
+    cache = micro_model("transformer").engine().cache
+    assert 2**28 < sum(tensor.nbytes for *_, tensor in cache.named_tensors()) < 1.05 * 2**29
 
 
 def test_a_context_beyond_the_budget_is_refused():

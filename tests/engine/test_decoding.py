@@ -83,6 +83,40 @@ def test_log_probabilities_are_the_models_own():
         assert [token for token, _ in entry.top] == row.topk(len(entry.top)).indices.tolist()
 
 
+@pytest.mark.parametrize("draft", [None, "ngram"])
+def test_a_bias_shifts_its_own_requests_logits_and_no_score(draft):
+    model, ids, bias = micro_model("mamba2"), prompt(6), torch.zeros(257)
+    plain = greedy(model, ids, 9)[0]
+    bias[plain[0]], bias[7] = -100, 2.5
+    biased = GREEDY.replace(logit_bias={plain[0]: -100, "7": 2.5}, logprobs=0)
+    other, got = model.complete([ids, ids], [GREEDY, biased], draft=draft)
+    scores = model(torch.tensor([ids + got.token_ids]))[0, 5:-1].detach().log_softmax(1)
+    assert got.token_ids == (scores + bias).argmax(1).tolist() != scores.argmax(1).tolist()
+    expected = scores[range(9), got.token_ids].tolist()
+    assert [entry.value for entry in got.logprobs] == pytest.approx(expected, abs=1e-4)
+    assert other.token_ids == plain
+
+
+def test_a_bias_reaches_every_place_of_a_block():
+    biased = GREEDY.replace(logit_bias={7: 100})
+    assert micro_model("diffusion-mamba").complete([[1]], biased)[0].token_ids == [7] * 9
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "released"),
+    [
+        ("mamba2", {}, [253, 159, 249, 181, 172, 39, 215, 72]),
+        ("diffusion-mamba", {"unmasking": "random"}, [159, 249, 181, 198, 116, 122, 72, 211]),
+    ],
+)
+def test_a_seed_draws_what_it_drew_in_the_first_release(name, settings, released):
+    """With level logits, the tokens depend on the noise alone."""
+    model = micro_model(name, tie_embeddings=False)
+    torch.nn.init.zeros_(model.network.head.weight)
+    sampling = Sampling(max_tokens=8, seed=-5, ignore_eos=True, **settings)
+    assert model.complete([[1, 2, 3]], sampling)[0].token_ids == released
+
+
 def test_a_prompt_can_be_scored_again_and_without_generating():
     engine = micro_model("mamba2").engine()
     sampling = Sampling(max_tokens=0, prompt_logprobs=0)
@@ -102,6 +136,9 @@ def test_a_prompt_can_be_scored_again_and_without_generating():
         ("mamba2", [[1], [2, 3]], {}, "token ids"),
         ("mamba2", "text", {}, "token ids"),
         ("mamba2", [1] * 60, {"max_tokens": 5}, "limit of 64"),
+        ("mamba2", [1], {"logit_bias": {257: 1}}, "id 257, but only ids below 257"),
+        ("mamba2", [1], {"logit_bias": {1: 101}}, "logit_bias.*100"),
+        ("diffusion-mamba", [1], {"logit_bias": {257: 1}}, "id 257, but only ids below 257"),
         ("mamba2", [1], {"steps": 2}, "for diffusion"),
         ("diffusion-mamba", [1, 257], {}, "mask token"),
         ("diffusion-mamba", [1], {"steps": 5}, "block has 4"),

@@ -1,10 +1,18 @@
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 
 from longreach import Sampling
 from longreach.engine import runner
-from longreach.engine.buckets import ChunkBuckets, PassBuckets
-from tests.engine.oracle import assert_everything_came_back, prompt, run_together, running_ahead
+from tests.engine.oracle import (
+    assert_everything_came_back,
+    cramped,
+    prompt,
+    run_together,
+    running_ahead,
+)
 from tests.models import micro_model
 
 CASES = [
@@ -17,22 +25,24 @@ CASES = [
 ]
 
 
-class EagerGraphs(dict):
-    """Stands in for CUDA graphs: the same padded shapes, run again at every replay."""
+class EagerGraphs:
+    """Stands in for CUDA graphs: the same padded shapes, run again over the captured buffer."""
 
     def __init__(self, *_):
-        super().__init__()
+        self.captured = {}
 
-    def capture(self, shape, forward, harmless):
-        if shape not in self:
+    def capture(self, shape, run, harmless):
+        if shape not in self.captured:
             packed = harmless()
-            forward(packed, packed.buffer)
-            self[shape] = forward, packed
+            buffer = torch.from_numpy(packed.buffer)
+            self.captured[shape] = buffer, partial(run, packed, buffer)
+            run(packed, buffer)
         return True
 
     def replay(self, shape, packed):
-        forward, captured = self[shape]
-        return forward(captured, packed.buffer)
+        buffer, graph = self.captured[shape]
+        buffer.copy_(torch.from_numpy(packed.buffer))
+        return graph()
 
 
 def compare_with_eager(model, draft, monkeypatch, chunk_tokens):
@@ -43,6 +53,7 @@ def compare_with_eager(model, draft, monkeypatch, chunk_tokens):
         )
         for n in range(7)
     ]
+    requests[2] = requests[2][0], requests[2][1].replace(logit_bias={7: 4, 8: 4}, logprobs=None)
     plain = model.engine(max_context=128, graphs=False)
     expected = run_together(running_ahead(plain, False), requests)
     if model.device.type == "cpu":
@@ -55,8 +66,8 @@ def compare_with_eager(model, draft, monkeypatch, chunk_tokens):
         assert got.token_ids == want.token_ids
         values = [entry.value for entry in want.logprobs]
         assert [entry.value for entry in got.logprobs] == pytest.approx(values, abs=1e-3)
-    assert len(engine._runner._chunk_graphs) > 0
-    assert len(engine._runner._pass_graphs) > 1
+    assert len(engine._runner._chunk_graphs.captured) > 0
+    assert len(engine._runner._pass_graphs.captured) > 1
     assert_everything_came_back(engine)
 
 
@@ -72,26 +83,57 @@ def test_graph_replay_equals_eager(name, draft, chunk_tokens, monkeypatch):
     compare_with_eager(micro_model(name).cuda(), draft, monkeypatch, chunk_tokens)
 
 
-def test_warm_up_captures_every_shape_that_a_chunk_can_take():
-    buckets = ChunkBuckets(max_batch=40, block_size=24, most_tokens=4080)
-    shapes = set(buckets)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("name", "draft"), [("transformer", None), ("diffusion-hybrid", None)])
+def test_pages_that_come_and_go_reach_the_graphs(name, draft, device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(runner, "Graphs", EagerGraphs)
+    model = micro_model(name).to(device)
+    engine, sampling = cramped(model, draft), Sampling(max_tokens=76, seed=1, ignore_eos=True)
+    prompts = [prompt(length, length) for length in (250, 253)]
+    got = run_together(running_ahead(engine), [(ids, sampling) for ids in prompts])
+    assert got == model.complete(prompts, sampling, graphs=False)
+    assert engine.statistics().preemptions and engine.statistics().graphs
+    assert_everything_came_back(engine)
+
+
+class ListedGraphs(EagerGraphs):
+    def capture(self, shape, run, harmless):
+        self.captured[shape] = None
+        return True
+
+
+def warmed_up_runner(model, draft, monkeypatch, **options):
+    monkeypatch.setattr(runner, "Graphs", ListedGraphs)
+    own = model.engine(draft, max_context=240, snapshots=0, **options)._runner
+    own.capture_all()
+    return own
+
+
+def test_warm_up_captures_every_shape_that_a_chunk_can_take(monkeypatch):
+    model = micro_model("diffusion-mamba", block_size=24)
+    own = warmed_up_runner(model, None, monkeypatch, max_batch=40, chunk_tokens=4080)
+    shapes = set(own._chunk_graphs.captured)
     for counts in ([24], [144, 24], [48] * 32, [4080], [2064] + [24] * 8):
-        shape = buckets.fit(counts)
-        assert shape in shapes and shape.tokens % 24 == 0
-        assert shape.tokens >= sum(counts) and shape.sequences >= len(counts)
-    assert buckets.fit([24] * 33) is None
+        tokens, sequences = shape = own._replayable_chunk(sum(counts), len(counts))
+        assert shape in shapes and tokens % 24 == 0
+        assert tokens >= sum(counts) and sequences >= len(counts)
+    assert own._replayable_chunk(24 * 33, 33) is None
 
 
-@pytest.mark.parametrize(("size", "drafts", "wide"), [(1, 0, 1), (1, 4, 6), (32, 0, 64)])
-def test_warm_up_captures_every_shape_that_a_pass_can_take(size, drafts, wide):
-    buckets = PassBuckets(70, size, size > 1, drafts)
-    shapes = set(buckets)
-    for batch in range(1, 71):
-        for count in range(batch + 1):
-            counts = [wide] * count + [size] * (batch - count)
-            shape = buckets.fit(counts)
-            assert shape in shapes and len(shape.counts) >= batch
-            assert all(room >= need for room, need in zip(shape.counts, counts, strict=False))
+@pytest.mark.parametrize(
+    ("name", "draft", "narrow", "wide"),
+    [("mamba2", None, 1, 1), ("mamba2", "ngram", 1, 6), ("diffusion-mamba", None, 4, 8)],
+)
+def test_warm_up_captures_every_shape_that_a_pass_can_take(name, draft, narrow, wide, monkeypatch):
+    own = warmed_up_runner(micro_model(name), draft, monkeypatch, max_batch=70)
+    for size in range(1, 71):
+        batch = np.zeros(size, own._decoder.table.dtype)
+        for count in range(size + 1):
+            batch["count"], batch["keep"] = [wide] * count + [narrow] * (size - count), 1
+            shape = own._padded_shape(batch)
+            assert shape in own._pass_graphs.captured
+            assert (shape.counts[:size] >= batch["count"]).all()
 
 
 @pytest.mark.gpu

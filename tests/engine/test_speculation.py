@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from longreach import LongreachError, Sampling
-from longreach.engine.drafts import NgramDrafter
+from longreach.engine.speculation import SpeculativeDecoder
 from tests.engine.oracle import assert_everything_came_back, greedy, prompt, run, run_together
 from tests.models import micro_model
 
@@ -22,7 +22,7 @@ def test_accepting_any_number_of_drafts_and_then_none_gives_the_plain_tokens(nam
         drafts = [] if right is None else tokens[done : done + count]
         return [[(token + (at == right)) % 256 for at, token in enumerate(drafts)]]
 
-    monkeypatch.setattr(NgramDrafter, "propose", scripted)
+    monkeypatch.setattr(SpeculativeDecoder, "propose", scripted)
     engine = model.engine("ngram", max_context=64)
     got = run(engine, ids, GREEDY)
     assert got.token_ids == tokens

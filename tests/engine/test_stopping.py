@@ -2,19 +2,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longreach import Sampling
-from longreach.engine.transcript import Transcript
+from longreach.engine import Engine
 from longreach.text import ByteTokenizer, MessageText
+from tests.models import micro_model
+
+NETWORK = micro_model("mamba2").network
 
 
 def transcribe(tokens, stride, **settings):
-    transcript = Transcript(ByteTokenizer(), [], Sampling(**settings))
-    count, pieces = 0, []
+    """What a request reports if its passes give these tokens, `stride` at a time."""
+    engine = Engine(NETWORK, ByteTokenizer(), max_batch=1, snapshots=0, memory=1 << 20)
+    id_ = engine.submit([256], Sampling(**settings))
+    request, count, pieces = engine._scheduler.waiting[id_], 0, []
     for start in range(0, len(tokens), stride):
-        taken, text, finish = transcript.extend(tokens[start : start + stride])
-        count += taken
-        pieces.append(text)
-        if finish:
-            return count, pieces, finish
+        event = request.extend(tokens[start : start + stride], (), None)
+        count += len(event.token_ids)
+        pieces.append(event.text)
+        if event.finish:
+            return count, pieces, event.finish
 
 
 @given(

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from longreach.engine.unmasking import quota, reveal
+from longreach.engine.decoders import quota, reveal
 
 
 @pytest.mark.parametrize(

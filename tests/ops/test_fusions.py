@@ -125,7 +125,8 @@ def test_recomputing_changes_no_gradient(kernel_device):
     spec = ModelSpec.parse({"width": 8, "vocab_size": 256, "blocks": [block]})
     network = random_model(spec).to(kernel_device).network
     inputs = NextToken().collate(Batch([torch.randint(256, (5,))], [0]), kernel_device)
-    weights = [weight for weight in network.parameters() if weight is not network.head_weight]
+    head = (network.embedding if spec.tie_embeddings else network.head).weight
+    weights = [weight for weight in network.parameters() if weight is not head]
     expected = torch.autograd.grad(NextToken().loss(network, inputs).total, weights)
     with recomputing():
         total = NextToken().loss(network, inputs).total

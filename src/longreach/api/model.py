@@ -12,7 +12,7 @@ from longreach.api import generation, inputs
 from longreach.api.generation import Prompt
 from longreach.checkpoint import write_model
 from longreach.engine import Completion, Engine, Event, Sampling
-from longreach.engine.settings import Options
+from longreach.engine.budget import Options
 from longreach.errors import LongreachError
 from longreach.interop.loading import load_network
 from longreach.network import Network, parameter_groups

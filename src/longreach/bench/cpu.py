@@ -58,7 +58,7 @@ def measure(spec: ModelSpec, peer: bool = False) -> Iterator[CpuSpeed]:
 
     model = Model(spec)
     matrices = [m.weight for m in model.network.blocks.modules() if isinstance(m, torch.nn.Linear)]
-    head = model.network.head_weight
+    head = model.network.embedding.weight  # of the head's shape, and often the head itself
     body_flops, head_flops = 2 * sum(matrix.numel() for matrix in matrices), 2 * head.numel()
     rate = max(matrix_rate(_CPU, torch.float32) for _ in range(3))
 

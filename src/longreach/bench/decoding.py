@@ -15,10 +15,10 @@ from torch import Tensor
 
 from longreach.bench.decoding_report import Point, Setting, Sweep
 from longreach.bench.timing import hardware, peak_since_last, release_memory, seconds
+from longreach.checkpoint.memory import free_bytes
 from longreach.engine import Engine, Sampling
-from longreach.engine.budget import Budget
+from longreach.engine.budget import CacheBudget, Options
 from longreach.engine.runner import EAGER_CHUNKS
-from longreach.engine.settings import Options
 from longreach.errors import LongreachError
 from longreach.network import Network
 from longreach.network.network import Output
@@ -69,10 +69,9 @@ class DecodingBench:
     def __init__(self, network: Network, method: Method, bandwidth: float) -> None:
         self._network, self._method, self._bandwidth = network, method, bandwidth
         spec = network.spec
-        self._diffusion = spec.objective == "diffusion"
         # The engine refuses more steps than a block has tokens.
         wished = method.steps_per_block or max(1, spec.block_size // 2)
-        self._per_block = wished if self._diffusion else 1
+        self._per_block = wished if spec.block_size > 1 else 1
         self._timed = method.steps + -method.steps % self._per_block
         # The first commit comes a block in, and has a graph of its own to capture.
         self._untimed = self._per_block + _SETTLING_STEPS
@@ -116,7 +115,7 @@ class DecodingBench:
     def _holds(self, options: Options) -> bool:
         """Whether an engine with these options would run its whole batch at once."""
         try:
-            budget = Budget.plan([self._network], options)
+            budget = CacheBudget.plan([self._network], options)
         except LongreachError:
             return False
         spec, tokens = self._network.spec, options.max_context or 0
@@ -135,7 +134,7 @@ class DecodingBench:
         """An engine that is ready to have its prefill timed, or to skip it."""
         network, device = self._network, self._network.device
         # A batch that was asked for by number may use all the memory, without the usual margin.
-        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+        free = free_bytes(device) if device.type == "cuda" else None
         options = self._options(context, batch, free)
         if not self._holds(options):
             raise torch.OutOfMemoryError
@@ -155,7 +154,7 @@ class DecodingBench:
 
     def _point(self, context: int, batch: int) -> Point:
         network, device, real = self._network, self._network.device, self._method.prefill
-        peak_since_last(device)  # Before the rehearsal: a replayed graph allocates nothing.
+        peak_since_last(device)  # Before the warm-up: a replayed graph allocates nothing.
         engine = self._engine(context, batch)
         self._submit(engine, context, batch, self._new_tokens)
         prefill_seconds = seconds(engine.prefill_all, device)  # so that the batch starts in phase
@@ -185,10 +184,10 @@ class DecodingBench:
 
     def _submit(self, engine: Engine, context: int, batch: int, new_tokens: int) -> None:
         spec = engine.spec
-        steps = self._per_block if self._diffusion else None
+        steps = self._per_block if spec.block_size > 1 else None
         generator = torch.Generator().manual_seed(context)
         for row in range(batch):
-            prompt = torch.randint(spec.vocab_size - 1, (context,), generator=generator).tolist()
+            prompt = torch.randint(spec.output_vocab_size, (context,), generator=generator).tolist()
             sampling = Sampling(max_tokens=new_tokens, seed=row, ignore_eos=True, steps=steps)
             engine.submit(prompt, sampling)
 
@@ -198,7 +197,7 @@ def _skipping_prefill(network: Network) -> Network:
 
     def forward(ids: Tensor, step: Step) -> Output:
         if step.wanted is not None and len(step.wanted.index) == 0:
-            return Output(network.head_weight.new_empty(0, network.spec.width), {})
+            return Output(ids.new_empty(0, network.spec.width, dtype=network.dtype), {})
         return network(ids, step)
 
     skipping = copy(network)

@@ -104,7 +104,7 @@ def command(
         converse(model, sampling, prompt, system, None if as_json else _write, **options)
     elif as_json:
         print_json(_result(model, prompt or "", sampling, **options))
-    elif model.spec.objective == "diffusion" and stdout.is_terminal:
+    elif model.spec.block_size > 1 and stdout.is_terminal:
         from longreach.cli.denoising import show
 
         show(model.events([prompt or ""], sampling, watch=True, **options), model.tokenizer)

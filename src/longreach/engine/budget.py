@@ -1,33 +1,51 @@
-"""Divides a memory budget into slots for requests, slots for snapshots, and pages."""
+"""An engine's limits, and how its memory divides into slots, snapshots and pages."""
 
-import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
-import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from longreach.engine.settings import Options
+from longreach.checkpoint.memory import free_bytes
 from longreach.errors import LongreachError
 from longreach.network import Network
+from longreach.spec.schema import Record
 from longreach.state.cache import PAGE_SIZE, Cache, pages_for
 
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _LONGEST_CONTEXT = 1 << 20
 _MOST_PAGES = 1 << 18
 # One for the sequences that pad a batch, and one for the unfinished page of a snapshot in use.
 _SPARE_PAGES = 2
 
 
+class Options(Record):
+    """An engine's limits. None leaves the choice to the engine.
+
+    `memory` is the cache's budget in bytes; `max_batch` and `snapshots` shrink to fit it.
+    `max_context` bounds a request's prompt and output together. A step prefills at most
+    `chunk_tokens`. `graphs` allows CUDA graphs, and on a CPU recorded passes.
+    """
+
+    max_batch: PositiveInt = 32
+    max_context: PositiveInt | None = None
+    memory: PositiveInt | None = None
+    chunk_tokens: PositiveInt | None = None
+    snapshots: NonNegativeInt = 64
+    draft_tokens: int = Field(4, ge=1, le=31)
+    graphs: bool = True
+
+
 @dataclass(frozen=True)
-class Budget:
+class CacheBudget:
+    """`Options` with every choice made, and the memory counted out."""
+
     max_batch: int
     max_context: int
     chunk_tokens: int
     snapshots: int
     pages: int
+    draft_tokens: int
+    graphs: bool
 
     @classmethod
     def plan(cls, networks: Sequence[Network], options: Options) -> Self:
@@ -54,13 +72,13 @@ class Budget:
         rest -= snapshots * slot
         # A slot is of no use without pages for a short request beside it.
         batch = min(options.max_batch, 1 + rest // max(1, slot + page * pages(min(context, 256))))
-        if not page:
-            return cls(batch, context, chunk, snapshots, 0)
-        affordable = (memory - (batch + snapshots + 1) * slot) // page - _SPARE_PAGES
-        useful = min((batch + snapshots) * pages(context), max(_MOST_PAGES, pages(context)))
-        count = min(affordable, useful)
-        context = min(context, count * PAGE_SIZE // block * block)
-        return cls(batch, context, chunk, snapshots, count + _SPARE_PAGES)
+        count = 0
+        if page:
+            affordable = (memory - (batch + snapshots + 1) * slot) // page - _SPARE_PAGES
+            useful = min((batch + snapshots) * pages(context), max(_MOST_PAGES, pages(context)))
+            count = min(affordable, useful) + _SPARE_PAGES
+            context = min(context, (count - _SPARE_PAGES) * PAGE_SIZE // block * block)
+        return cls(batch, context, chunk, snapshots, count, options.draft_tokens, options.graphs)
 
     def cache(self, network: Network) -> Cache:
         slots = self.max_batch + self.snapshots + 1
@@ -70,26 +88,12 @@ class Budget:
 def _spare_memory(network: Network, chunk: int, options: Options) -> int:
     """What a GPU has free, less room for the activations of a chunk and the logits of a pass.
 
-    On a CPU, half of what the weights leave. Pages there take no memory until they are used.
+    On a CPU, half of what is free. Pages there take no memory until they are used.
     """
-    spec, device = network.spec, network.device
-    if device.type != "cuda":
-        weights = spec.parameter_count() * network.dtype.itemsize
-        return max(_host_memory() - weights, 1 << 30) // 2
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    free = torch.cuda.mem_get_info(device)[0] + unused
+    spec, free = network.spec, free_bytes(network.device)
+    if network.device.type != "cuda":
+        return max(free, 1 << 30) // 2
     rows = options.max_batch * max(spec.block_size, options.draft_tokens + 1)
     chunk = min(chunk, options.max_batch * (options.max_context or chunk))
     activations = (chunk + 2 * rows) * spec.width * 48 + (2 * rows + 1024) * spec.vocab_size
     return int(0.92 * free) - activations * network.dtype.itemsize
-
-
-def _host_memory() -> int:
-    """The machine's memory or its container's, in bytes; 8 GiB if the system does not say."""
-    limits = []
-    with suppress(AttributeError, ValueError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits, default=8 << 30)

@@ -1,109 +1,257 @@
-"""How a request advances: what it feeds to the next pass, and what it makes of the result.
+"""How requests advance: what they feed to the next pass, its shape, and what its samples mean.
 
     decode      [last token]                      keep 1
-    verify      [accepted tokens | drafts]        keep the accepted
+    verify      [accepted tokens | drafts]        keep the accepted      (speculation.py)
     denoise     [noisy block]                     keep 0
     commit      [finished block | masked block]   keep the finished
 
-Where a decoder can plan a pass without the result of the last, it names tokens that the device
-still holds, and the device never waits for the host.
+A decoder has a table with a row for each slot, and a batch is an array of copies of such rows. The
+id `~i` stands for sample i of the sequence's last pass, which the device still holds. A decoder
+that feeds those can plan a pass without the result of the last, and the device never waits.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import repeat
+from typing import NamedTuple, cast
 
-from longreach.engine.batch import Feed
-from longreach.engine.events import Logprob
-from longreach.engine.flight import Result
-from longreach.engine.request import Request
-from longreach.engine.unmasking import quota
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+
+from longreach.engine.request import Logprob, Request, Sampling
+from longreach.errors import LongreachError
+from longreach.ops.sampling import GOLDEN, scramble
+from longreach.spec.model import ModelSpec
+from longreach.state.cache import Cache
+from longreach.state.step import Keeps
+
+_COLDEST = 1e-30  # Any lower temperature would round to zero in fp32, which means greedy.
+
+Scores = Mapping[int, list[Logprob]]
+Outcomes = Iterable[tuple[list[int], Sequence[Logprob], list[int | None] | None]]
 
 
-class Progress(NamedTuple):
-    """Tokens that became final, and the unfinished block if there is one."""
+class PassShape(NamedTuple):
+    """Each sequence's tokens, and the rows that each samples.
 
-    tokens: list[int]
-    logprobs: list[Logprob]
-    block: list[int | None] | None = None
+    A shorter feed is filled up at its end, where no real token can see the filler.
+    """
+
+    counts: tuple[int, ...]
+    rows: int
+    keeps: Keeps
 
 
-class Decoder(ABC):
+class Decoder:
+    """Decodes a token a pass, for the `requests` in each slot. Other ways are its subclasses.
+
+    In a pass a sequence feeds at most `width` tokens, and samples or commits at most `rows`.
+    """
+
+    columns = (
+        ("id", "i8"), ("slot", "i8"), ("end", "i8"), ("seed", "u8"), ("temperature", "f4"),
+        ("top_k", "i4"), ("top_p", "f4"), ("min_p", "f4"), ("logprobs", "i4"), ("biased", "?"),
+        # The `step`-th pass at a position feeds `count` ids, commits `keep`, samples from `first`.
+        ("step", "i8"), ("count", "i4"), ("keep", "i4"), ("first", "i4"),
+    )  # fmt: skip
     plans_ahead = True
+    # Scoring a prompt takes the path that has no graphs, whose kernels would otherwise be missed.
+    warm_up_sampling = Sampling(max_tokens=2, seed=0, logprobs=1, prompt_logprobs=1)
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, cache: Cache, rows: int = 1, width: int = 1, *more: tuple[str, str]) -> None:
+        self.cache, self.rows, self.width = cache, rows, width
+        row = np.dtype([*self.columns, *more, ("ids", "i8", (width,))], align=True)
+        self.table = np.zeros(cache.slot_count, row)
+        self.requests: dict[int, Request] = {}
 
-    @abstractmethod
-    def plan(self, drafts: Sequence[int]) -> Feed | None:
-        """The next feed, or None if the passes launched so far will finish the request."""
+    @property
+    def slots(self) -> ndarray:
+        return np.fromiter(self.requests, np.int64, len(self.requests))
 
-    @abstractmethod
-    def absorb(self, feed: Feed, result: Result) -> Progress:
-        """Take the result of a feed. Results come in the order that they were planned."""
+    def check(self, prompt: ndarray, sampling: Sampling) -> None:
+        """Refuse a request that this way of decoding cannot serve."""
+        if not prompt.size:
+            raise LongreachError(
+                "the prompt is empty; an autoregressive model needs a token to follow"
+            )
+        for name in ("steps", "unmasking", "threshold"):
+            if getattr(sampling, name) != Sampling.model_fields[name].default:
+                raise LongreachError(f"{name} is for diffusion models; this one is autoregressive")
 
-    def _feed(self, ids: list[int], keep: int, first: int, step: int = 0, quota: int = 0) -> Feed:
-        request = self.request
-        return Feed(request.sequence, ids, keep, first, request.sampling, request.seed, step, quota)
+    def prefill_end(self, length: int) -> int:
+        """How much of a prompt of this length is committed before the first pass."""
+        return length - 1
 
+    def start(self, request: Request, slot: int) -> None:
+        """Take on a prefilled request."""
+        self.requests[slot] = request
+        row, sampling, most = self.table[slot], request.sampling, self.cache.spec.vocab_size
+        row["id"], row["slot"], row["end"] = request.id, slot, request.end
+        row["seed"] = scramble(np.array([request.seed], np.uint64) + GOLDEN)[0]
+        row["temperature"] = sampling.temperature and max(sampling.temperature, _COLDEST)
+        row["top_k"], row["top_p"] = min(sampling.top_k, most), sampling.top_p
+        row["min_p"], row["biased"] = sampling.min_p, bool(sampling.logit_bias)
+        row["logprobs"] = -1 if sampling.logprobs is None else min(sampling.logprobs, most)
+        row["ids"], row["count"], row["keep"] = request.tokens[-1:] or 0, 1, 1
 
-class TokenDecoder(Decoder):
-    """Every position is sampled with its own key, drafted or not, and a draft is accepted if it
-    is that sample. So drafts change how many passes an output takes, and never the output."""
+    def forget(self, request: Request) -> None:
+        """Free whatever was kept for a request."""
+        self.requests.pop(request.sequence.slot, None)
 
-    def plan(self, drafts: Sequence[int]) -> Feed | None:
-        request = self.request
-        committed = request.sequence.length
-        if committed + 1 >= request.end:
-            return None
-        pending = request.tokens[committed:] or [~0]
-        return self._feed([*pending, *drafts], len(pending), len(pending) - 1)
+    def plan(self) -> ndarray:
+        """The next batch. It leaves out those that the passes launched so far will finish."""
+        slots = self.slots
+        batch = self.table.take(slots[self.cache.lengths[slots] + 1 < self.table["end"][slots]])
+        self.table["ids"][slots] = ~0
+        return batch
 
-    def absorb(self, feed: Feed, result: Result) -> Progress:
-        drafts, accepted = feed.ids[feed.keep :], 0
-        while accepted < len(drafts) and drafts[accepted] == result.tokens[accepted]:
-            accepted += 1
-        return Progress(result.tokens[: accepted + 1], result.logprobs[: accepted + 1])
+    def shapes(self, size: int) -> list[PassShape]:
+        """The shapes that batches of up to `size` are padded to, smallest first."""
+        return [PassShape((1,) * size, 1, "all")]
+
+    def inputs(self, batch: ndarray, keys: ndarray) -> dict[str, ndarray]:
+        """What `choose` needs on the device."""
+        return {}
+
+    def choose(
+        self, inputs: Mapping[str, Tensor], fed: Tensor, samples: Tensor, probability: Tensor
+    ) -> Tensor:
+        """A pass's tokens (sequences, rows), from the ids `fed` and the samples, on the device."""
+        return samples
+
+    def read(self, batch: ndarray, tokens: ndarray, scores: Scores) -> Outcomes:
+        """For each row: the tokens that became final, their scores, and any unfinished block."""
+        return zip(tokens.tolist(), map(scores.get, range(len(batch)), repeat(())), repeat(None))
+
+    def warm_up(self) -> None:
+        """Do ahead of time what would delay the first requests."""
 
 
 class BlockDecoder(Decoder):
-    """Denoises a block at a time. The first starts with what prefill left of the prompt."""
+    """Denoises a block at a time. The first starts with what prefill left of the prompt.
 
-    def __init__(self, request: Request, size: int, mask: int) -> None:
-        super().__init__(request)
-        self._size, self._mask = size, mask
-        self._steps = request.sampling.steps or max(1, size // 2)
-        # Only a result can tell how many positions passed a threshold.
-        self.plans_ahead = request.sampling.unmasking != "threshold"
-        self._step = 0
-        self._masked = self._masked_at_start = size - len(request.prompt) % size
-        self._revealed: dict[int, Logprob] = {}
+    A block begins with `fresh` masks, of which `masked` remain after the passes planned. Every
+    rule for unmasking is `reveal` with a score, a quota and a threshold:
 
-    def plan(self, drafts: Sequence[int]) -> Feed | None:
-        request, size = self.request, self._size
-        start, keep = request.sequence.length, 0
-        ids = [~index for index in range(size)]
-        if self._step == 0:
-            ids = request.tokens[start:] + [self._mask] * self._masked
-        elif self._masked == 0:
-            if start + size >= request.end:
-                return None
-            ids, keep = ids + [self._mask] * size, size
-            self._step, self._masked, self._masked_at_start = 0, size, size
-        count = quota(self._masked_at_start, self._steps, self._step) if self.plans_ahead else 1
-        feed = self._feed(ids, keep, keep, self._step, count)
-        self._step, self._masked = self._step + 1, self._masked - count
-        return feed
+        rule         score                          quota      threshold
+        random       uniform noise                  `quota`    ∞
+        confidence   its candidate's probability    `quota`    ∞
+        threshold    its candidate's probability    1          the user's
+    """
 
-    def absorb(self, feed: Feed, result: Result) -> Progress:
-        given = len(self.request.tokens) % self._size
-        block = [None if token == self._mask else token for token in result.tokens[given:]]
-        if not self.plans_ahead:
-            self._masked = block.count(None)
-        for index, logprob in enumerate(result.logprobs[given:]):
-            if block[index] is not None:
-                self._revealed.setdefault(index, logprob)
-        if None in block:
-            return Progress([], [], block)
-        revealed, self._revealed = self._revealed, {}
-        return Progress(result.tokens[given:], [revealed[index] for index in sorted(revealed)])
+    warm_up_sampling = Sampling(max_tokens=2, seed=0, logprobs=1, steps=1)
+
+    def __init__(self, cache: Cache) -> None:
+        size, self._mask = cache.spec.block_size, cast(int, cache.spec.mask_token_id)
+        counts = ((name, "i4") for name in ("steps", "fresh", "masked", "quota"))
+        super().__init__(cache, size, 2 * size, *counts, ("threshold", "f4"), ("at_random", "?"))
+        self._revealed: dict[int, dict[int, Logprob]] = {}
+
+    def check(self, prompt: ndarray, sampling: Sampling) -> None:
+        if (prompt == self._mask).any():
+            raise LongreachError(f"the prompt holds the mask token, {self._mask}")
+        if sampling.prompt_logprobs is not None:
+            raise LongreachError("a diffusion model has no exact log-probabilities for a prompt")
+        if (sampling.steps or 1) > self.rows:
+            raise LongreachError(f"steps is {sampling.steps}, but a block has {self.rows} tokens")
+        if sampling.unmasking == "threshold" and sampling.steps:
+            raise LongreachError(
+                "the threshold rule takes as many steps as it needs; leave steps out"
+            )
+        if sampling.unmasking != "threshold" and sampling.threshold != Sampling().threshold:
+            raise LongreachError("threshold needs the unmasking rule 'threshold'")
+
+    def prefill_end(self, length: int) -> int:
+        return length - length % self.rows
+
+    def start(self, request: Request, slot: int) -> None:
+        super().start(request, slot)
+        row, sampling = self.table[slot], request.sampling
+        given = request.tokens[request.prefill_end :]
+        row["ids"] = given + [self._mask] * (self.width - len(given))
+        row["fresh"] = row["masked"] = self.rows - len(given)
+        row["step"], row["at_random"] = 0, sampling.unmasking == "random"
+        row["steps"], row["threshold"] = sampling.steps or max(1, self.rows // 2), np.inf
+        if sampling.unmasking == "threshold":
+            row["steps"], row["threshold"] = self.rows, sampling.threshold
+        self._revealed[request.id] = {}
+
+    def forget(self, request: Request) -> None:
+        super().forget(request)
+        self._revealed.pop(request.id, None)
+
+    def plan(self) -> ndarray:
+        table, slots, size = self.table, self.slots, self.rows
+        whole = table["masked"][slots] == 0
+        commits = slots[whole & (self.cache.lengths[slots] + size < table["end"][slots])]
+        table["step"][commits], table["fresh"][commits], table["masked"][commits] = 0, size, size
+        slots = np.concatenate([commits, slots[~whole]])
+        batch = table.take(slots)
+        batch["keep"] = batch["first"] = size * (np.arange(len(slots)) < len(commits))
+        batch["count"] = batch["keep"] + size
+        batch["quota"] = quota(batch["fresh"], batch["steps"], batch["step"])
+        table["ids"][slots, :size] = ~np.arange(size)
+        table["step"][slots] += 1
+        table["masked"][slots] -= batch["quota"]
+        # Only a result can tell how many places passed a threshold.
+        self.plans_ahead = bool(np.isinf(batch["threshold"]).all())
+        return batch
+
+    def shapes(self, size: int) -> list[PassShape]:
+        """Feeds that commit come first, so requests out of phase do not all pay for their width."""
+        rows, commits = self.rows, sorted({0, -(-size // 4), size})
+        return [
+            PassShape((2 * rows,) * n + (rows,) * (size - n), rows, "some" if n else "none")
+            for n in commits
+        ]
+
+    def inputs(self, batch: ndarray, keys: ndarray) -> dict[str, ndarray]:
+        noise = (scramble(keys + GOLDEN) >> 40).astype(np.float32) * np.float32(2**-24)
+        return {"noise": noise} | {n: batch[n] for n in ("quota", "threshold", "at_random")}
+
+    def choose(
+        self, inputs: Mapping[str, Tensor], fed: Tensor, samples: Tensor, probability: Tensor
+    ) -> Tensor:
+        block = (fed[inputs["rows"]] if "rows" in inputs else fed).view_as(samples)
+        rank = inputs["noise"].view_as(samples).where(inputs["at_random"][:, None], probability)
+        revealed = reveal(block == self._mask, rank, inputs["quota"], inputs["threshold"])
+        return samples.where(revealed, block)
+
+    def read(self, batch: ndarray, tokens: ndarray, scores: Scores) -> Outcomes:
+        counted = np.isfinite(batch["threshold"])
+        self.table["masked"][batch["slot"][counted]] = (tokens[counted] == self._mask).sum(1)
+        rows = zip(batch["id"].tolist(), batch["fresh"].tolist(), tokens.tolist(), strict=True)
+        for row, (id_, fresh, own) in enumerate(rows):
+            block = [None if token == self._mask else token for token in own[-fresh:]]
+            revealed = self._revealed.get(id_, {})
+            for index, logprob in enumerate(scores.get(row, [])[-fresh:]):
+                if block[index] is not None:
+                    revealed.setdefault(index, logprob)
+            if None in block:
+                yield [], (), block
+            else:
+                yield own[-fresh:], [revealed.pop(index) for index in sorted(revealed)], None
+
+
+def decoder_for(spec: ModelSpec) -> type[Decoder]:
+    return Decoder if spec.objective == "ar" else BlockDecoder
+
+
+def quota(masked: ndarray, steps: ndarray, step: ndarray) -> ndarray:
+    """Places to reveal at `step`, from 0, so that `steps` steps reveal all that began `masked`."""
+    return masked // steps + (step < masked % steps)
+
+
+def reveal(masked: Tensor, score: Tensor, quota: Tensor, threshold: Tensor) -> Tensor:
+    """Each row's `quota` best masked places, and every other whose score reaches its `threshold`.
+
+    `masked`, `score` and the result are (rows, G); `quota` and `threshold` are (rows,). Ties go to
+    the left. Nothing waits for the device.
+    """
+    # A NaN must not hold a place back, or its block would never finish.
+    score = score.nan_to_num().masked_fill_(~masked, -torch.inf)
+    order = score.argsort(dim=1, descending=True, stable=True)
+    leading = torch.arange(score.shape[1], device=score.device) < quota[:, None]
+    best = torch.empty_like(masked).scatter_(1, order, leading)
+    return masked & (best | (score >= threshold[:, None]))

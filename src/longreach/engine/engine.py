@@ -1,4 +1,8 @@
-"""The engine: continuous batching of requests over one network."""
+"""The engine: continuous batching of requests over one network.
+
+A step admits what fits, prefills a chunk, launches the next pass, and then processes the output of
+the last one, so that on a GPU the host's work hides behind the device's.
+"""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,27 +16,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longreach.engine.batch import Feed
-from longreach.engine.budget import Budget
-from longreach.engine.checks import check_draft, check_request, sampled_ids
-from longreach.engine.decoders import BlockDecoder, Decoder, Progress, TokenDecoder
-from longreach.engine.drafts import Drafter, ModelDrafter, NgramDrafter
-from longreach.engine.events import Event, Statistics, Totals
-from longreach.engine.flight import Flight
-from longreach.engine.rehearsal import rehearsal
-from longreach.engine.request import Request
-from longreach.engine.runner import Runner
+from longreach.engine.budget import CacheBudget, Options
+from longreach.engine.decoders import decoder_for
+from longreach.engine.request import Detokenizer, Event, Request, Sampling, Statistics, Totals
+from longreach.engine.runner import PendingOutput, Runner
 from longreach.engine.scheduler import Scheduler
-from longreach.engine.settings import Options, Sampling
+from longreach.engine.speculation import DraftModelDecoder, SpeculativeDecoder, check_draft
 from longreach.errors import LongreachError
 from longreach.network import Network
-from longreach.state import Cache, State
+from longreach.state import State
 from longreach.state.weights import Weights
-from longreach.text import Tokenizer
+from longreach.text import MissingTokenizer, Tokenizer
 
 _log = logging.getLogger("longreach")
-# Beyond this many tokens a pass is bound by arithmetic, and wrong drafts are no longer free.
-_FREE_TOKENS = 320
 _NOT_FINITE = "the model's logits are not finite; check its weights, or use a wider dtype"
 
 
@@ -54,29 +50,26 @@ class Engine:
         self.spec, self.tokenizer, self._device = network.spec, tokenizer, network.device
         chosen = Options.parse(options)
         self._weights = Weights(dict(network.named_parameters()))
-        limit = sampled_ids(self.spec, tokenizer)
-        check_draft(network, draft, limit)
+        # Only ids below this are generated: never the mask token, nor one that has no text.
+        limit = self.spec.output_vocab_size
+        self._limit = limit = min(limit, tokenizer.size) if tokenizer else limit
+        if draft is not None:
+            check_draft(network, draft, limit)
         networks = [network, draft] if isinstance(draft, Network) else [network]
-        self.budget = budget = Budget.plan(networks, chosen)
-        self._draft_tokens = chosen.draft_tokens if draft else 0
-        self._drafter: Drafter | None = NgramDrafter() if draft == "ngram" else None
-        with self._computing():
-            self._runner = Runner(network, budget, limit, self._draft_tokens, chosen.graphs)
-            if isinstance(draft, Network):
-                # It learns of each pass's last token one pass later, so it can be one more behind.
-                runner = Runner(draft, budget, limit, self._draft_tokens + 1, chosen.graphs)
-                self._drafter = ModelDrafter(runner, budget.chunk_tokens)
-        # Launching a pass before the last one's tokens are read keeps a GPU from waiting.
-        self._runs_ahead = self._device.type == "cuda" and not draft
-        self._scheduler = Scheduler(self.cache, self.budget)
-        self._decoders: dict[int, Decoder] = {}
-        self._flying: tuple[Flight, list[tuple[Decoder, Feed]]] | None = None
-        self._events: list[Event] = []
+        self.budget = budget = CacheBudget.plan(networks, chosen)
         self._totals, self._ids = Totals(), count()
-
-    @property
-    def cache(self) -> Cache:
-        return self._runner.cache
+        with self._computing():
+            self.cache = cache = budget.cache(network)
+            self._decoder = decoder_for(self.spec)(cache)
+            if isinstance(draft, Network):
+                self._decoder = DraftModelDecoder(cache, draft, budget, limit, self._totals)
+            elif draft:
+                self._decoder = SpeculativeDecoder(cache, budget.draft_tokens, self._totals)
+            self._runner = Runner(network, self._decoder, budget, limit)
+        self._scheduler = Scheduler(self._decoder, budget)
+        self._runs_ahead = self._device.type == "cuda"
+        self._pending: PendingOutput | None = None
+        self._events: list[Event] = []
 
     @property
     def max_context(self) -> int:
@@ -87,9 +80,30 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._scheduler.waiting or self._scheduler.running or self._events)
 
-    def check(self, prompt: Sequence[int], sampling: Sampling) -> None:
+    def check(self, prompt: Sequence[int], sampling: Sampling, resumed: int = 0) -> None:
         """Raise a `LongreachError` if the request does not suit this model and its limits."""
-        check_request(self.spec, self.max_context, prompt, sampling)
+        try:
+            ids = np.asarray(prompt)
+        except (TypeError, ValueError):
+            ids = np.asarray(None)
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise LongreachError(f"a prompt is a list of token ids, got {prompt!r:.60}")
+        for extreme in (ids.min(), ids.max()) if ids.size else ():
+            if not 0 <= extreme < self.spec.vocab_size:
+                raise LongreachError(
+                    f"token id {extreme} is outside the vocabulary of {self.spec.vocab_size}"
+                )
+        if resumed + len(ids) + sampling.max_tokens > self.max_context:
+            raise LongreachError(
+                f"{resumed + len(ids):,} prompt tokens and max_tokens {sampling.max_tokens:,} "
+                f"exceed the context limit of {self.max_context:,}"
+            )
+        for token, _ in sampling.logit_bias:
+            if token >= self._limit:
+                raise LongreachError(
+                    f"logit_bias has the id {token}, but only ids below {self._limit} are generated"
+                )
+        self._decoder.check(ids, sampling)
 
     def submit(
         self,
@@ -106,20 +120,23 @@ class Engine:
         are lengths of prefixes that later prompts may share, such as a document's or a turn's.
         `watch` asks for an event after every denoising step.
         """
-        sampling = sampling or Sampling()
+        sampling, tokenizer = sampling or Sampling(), self.tokenizer
         resumed = self._resumable(state) if state else 0
-        check_request(self.spec, self.max_context, prompt, sampling, resumed)
-        ids = np.pad(np.array(prompt, np.int64), (resumed, 0))
-        seed = int(torch.randint(2**62, ())) if sampling.seed is None else sampling.seed % 2**64
-        open_tokens = 1 if self.spec.objective == "ar" else len(prompt) % self.spec.block_size
+        self.check(prompt, sampling, resumed)
+        ids, detokenizer = np.pad(np.array(prompt, np.int64), (resumed, 0)), None
+        if tokenizer and not isinstance(tokenizer, MissingTokenizer):
+            detokenizer = Detokenizer(tokenizer, ids.tolist(), sampling.stop)
+        elif sampling.stop:
+            raise LongreachError("stop strings need a tokenizer")
+        ends = tokenizer.stop_ids if tokenizer and not sampling.ignore_eos else ()
         request = Request(
             id=next(self._ids),
             prompt=ids,
             sampling=sampling,
-            seed=seed,
+            seed=int(torch.randint(2**62, ())) if sampling.seed is None else sampling.seed % 2**64,
+            stop_ids={*sampling.stop_token_ids, *ends},
+            detokenizer=detokenizer,
             watch=watch,
-            tokenizer=self.tokenizer,
-            prefill_end=len(ids) - open_tokens,
             cuts=set(map(int, boundaries)),
             origin=state,
             resumed=resumed,
@@ -132,7 +149,7 @@ class Engine:
         found = self._scheduler.waiting.get(request) or self._scheduler.running.get(request)
         if found:
             with self._computing():
-                self._remove(found, reusable=True)
+                self._scheduler.remove(found, reusable=True)
         self._events = [event for event in self._events if event.request != request]
         return found is not None
 
@@ -140,7 +157,7 @@ class Engine:
         """Admit what fits, prefill one chunk, and advance every prefilled request by one pass."""
         with self._computing():
             self._admit_and_prefill()
-            with self._failing([decoder.request for decoder in self._decoders.values()]):
+            with self._failing(self._decoder.requests.values()):
                 self._decode()
         events, self._events = self._events, []
         return events
@@ -165,15 +182,24 @@ class Engine:
             raise LongreachError("warm_up needs an idle engine")
         with self._computing():
             self._runner.capture_all()
-            if self._drafter:
-                self._drafter.warm_up()
-        totals, self._totals = self._totals, Totals()
-        for requests in rehearsal(self.spec, self.budget, self._device):
-            for prompt, sampling in requests:
-                self.submit(prompt, sampling)
-            list(self.drain())
-            self.clear_prefixes()
-        self._totals = totals
+            self._decoder.warm_up()
+        totals = asdict(self._totals)
+        # Chunks of every kind: short and long, alone and packed, first and later. GPU kernels have
+        # variants by powers of two. A CPU has one for short steps and one for long.
+        lengths = [self.spec.block_size, self.spec.block_size + 16]
+        if self._device.type == "cuda":
+            lengths = [2**power for power in range(self.budget.chunk_tokens.bit_length() + 1)]
+        sampling = self._decoder.warm_up_sampling
+        longest = self.max_context - sampling.max_tokens
+        for length in lengths if longest > 0 else ():
+            alone = [0] * min(length + 1, longest), sampling
+            beside = [1] * min(length // 2 + 2, longest), sampling.replace(logit_bias={0: 1})
+            for requests in ([alone], [alone, beside]):
+                for request in requests:
+                    self.submit(*request)
+                list(self.drain())
+                self.clear_prefixes()
+        vars(self._totals).update(totals)
 
     def clear_prefixes(self) -> None:
         """Drop every snapshot."""
@@ -214,7 +240,10 @@ class Engine:
         return bool(chunks)
 
     def _open(self, request: Request) -> None:
-        self._runner.attach(request.sequence)
+        if not request.preempted:
+            request.cached_tokens = request.sequence.length
+            self._totals.prefix_hits += request.cached_tokens > 0
+            self._totals.cached_tokens += request.cached_tokens
         if origin := request.origin:
             if origin.lengths != [request.resumed]:
                 self._fail(request, "the state advanced while its request waited; submit a fork")
@@ -222,121 +251,79 @@ class Engine:
             held = origin.cache.read(origin.sequences[0])
             self.cache.write(request.sequence, request.resumed, held)
             request.origin = None
-        self._totals.prefix_hits += request.cached_tokens > 0
-        self._totals.cached_tokens += request.cached_tokens
         self._start_if_prefilled(request)
 
     def _prefill(self, chunks: Sequence[tuple[Request, int]]) -> None:
         sequences = [request.sequence for request, _ in chunks]
         ids = [r.tokens[r.sequence.length : r.sequence.length + size] for r, size in chunks]
-        wanted = [0 if r.sampling.prompt_logprobs is None else size for r, size in chunks]
-        if any(wanted):
-            hidden = self._runner.prefill_with_rows(sequences, ids, wanted)
-            for (request, _), rows in zip(chunks, hidden, strict=True):
-                self._score_prompt(request, rows)
-        else:
-            self._runner.prefill(sequences, ids)
-        for request, size in chunks:
+        hidden = self._runner.prefill(sequences, ids, [r.scores_prompt * n for r, n in chunks])
+        for index, (request, size) in enumerate(chunks):
             self._totals.prefilled_tokens += size
-            if request.id in self._scheduler.running:
-                self._scheduler.prefilled(request)
-                self._start_if_prefilled(request)
-
-    def _score_prompt(self, request: Request, rows: Tensor) -> None:
-        """Score the token that follows each of the `rows` just prefilled, if the request asks."""
-        top, end = request.sampling.prompt_logprobs, request.sequence.length + 1
-        if top is None:
-            return
-        following = torch.from_numpy(request.prompt[end - len(rows) : end])
-        scored = self._runner.score(rows, following, top).read()
-        request.prompt_logprobs += scored
-        if not all(isfinite(entry.value) for entry in scored):
-            self._fail(request, _NOT_FINITE)
-
-    def _start_if_prefilled(self, request: Request) -> None:
-        if request.to_prefill:
-            return
-        mask = self.spec.mask_token_id
-        self._decoders[request.id] = (
-            TokenDecoder(request)
-            if mask is None
-            else BlockDecoder(request, self.spec.block_size, mask)
-        )
-        self._report(request, Progress([], []))
-
-    def _decode(self) -> None:
-        decoders = list(self._decoders.values())
-        planned = zip(decoders, self._drafts([d.request for d in decoders]), strict=True)
-        feeds = [(decoder, feed) for decoder, drafts in planned if (feed := decoder.plan(drafts))]
-        earlier, self._flying = self._flying, None
-        launched = (self._runner.launch([feed for _, feed in feeds]), feeds) if feeds else None
-        self._totals.passes += bool(feeds)
-        if earlier:
-            self._land(*earlier)
-        if self._runs_ahead and all(decoder.plans_ahead for decoder in decoders):
-            self._flying = launched
-        elif launched:
-            self._land(*launched)
-
-    def _drafts(self, requests: Sequence[Request]) -> list[list[int]]:
-        most = self._draft_tokens
-        if self._drafter is None or len(requests) * (2 * most + 1) > _FREE_TOKENS:
-            return [[] for _ in requests]
-        proposals = zip(requests, self._drafter.propose(requests, most), strict=True)
-        return [drafts[: request.end - len(request.tokens) - 1] for request, drafts in proposals]
-
-    def _land(self, flight: Flight, feeds: Sequence[tuple[Decoder, Feed]]) -> None:
-        for (decoder, feed), result in zip(feeds, flight.wait(), strict=True):
-            request = decoder.request
-            if request.id not in self._decoders:
-                continue
-            if not result.finite:
+            if request.scores_prompt and not self._score_prompt(request, hidden[index]):
                 self._fail(request, _NOT_FINITE)
                 continue
-            progress = decoder.absorb(feed, result)
-            if self._drafter:
-                self._totals.drafted_tokens += len(feed.ids) - feed.keep
-                self._totals.accepted_tokens += len(progress.tokens) - 1
-            self._report(request, progress)
+            self._scheduler.prefilled(request)
+            self._start_if_prefilled(request)
 
-    def _report(self, request: Request, progress: Progress) -> None:
-        request.tokens += progress.tokens
-        taken, text, finish = request.transcript.extend(progress.tokens)
-        self._totals.generated_tokens += taken
-        block = progress.block if request.watch else None
-        if taken or finish or block or request.prompt_logprobs:
-            event = Event(
-                request=request.id,
-                token_ids=progress.tokens[:taken],
-                text=text,
-                logprobs=progress.logprobs[:taken],
-                prompt_logprobs=request.prompt_logprobs,
-                finish=finish,
-                cached_tokens=request.cached_tokens,
-                block=block,
-            )
+    def _score_prompt(self, request: Request, rows: Tensor) -> bool:
+        """Score the token that follows each of the `rows` just prefilled. False if not finite."""
+        top, end = request.sampling.prompt_logprobs or 0, request.sequence.length + 1
+        scored = self._runner.score(rows, request.prompt[end - len(rows) : end], top)
+        request.prompt_logprobs += scored
+        return all(isfinite(entry.value) for entry in scored)
+
+    def _start_if_prefilled(self, request: Request) -> None:
+        if not request.to_prefill:
+            request.scores_prompt = False
+            self._scheduler.start_decoding(request)
+            self._report(request, request.extend([], (), None))
+
+    def _decode(self) -> None:
+        last, launched, self._pending = self._pending, None, None
+        while not self._scheduler.make_room():
+            if last:  # It may end some requests, and holds tokens that a preempted one needs.
+                self._process(last)
+                last = None
+            else:
+                self._scheduler.preempt()
+                self._totals.preemptions += 1
+        if self._decoder.requests and len(batch := self._decoder.plan()):
+            launched = self._runner.launch(batch)
+            self._totals.passes += 1
+        if last:
+            self._process(last)
+        if self._runs_ahead and self._decoder.plans_ahead:
+            self._pending = launched
+        elif launched:
+            self._process(launched)
+
+    def _process(self, output: PendingOutput) -> None:
+        tokens, finite, scores = output.wait()
+        outcomes = self._decoder.read(output.batch, tokens, scores)
+        for id_, sound, outcome in zip(output.batch["id"].tolist(), finite, outcomes, strict=True):
+            request = self._scheduler.running.get(id_)
+            if request and sound:
+                self._report(request, request.extend(*outcome))
+            elif request:
+                self._fail(request, _NOT_FINITE)
+
+    def _report(self, request: Request, event: Event | None) -> None:
+        if event:
             self._events.append(event)
-            request.prompt_logprobs = []
-        if finish:
-            self._remove(request, reusable=True)
+            self._totals.generated_tokens += len(event.token_ids)
+            if event.finish:
+                self._scheduler.remove(request, reusable=not event.error)
 
     def _fail(self, request: Request, message: str) -> None:
-        self._events.append(Event(request.id, finish="error", error=message))
-        self._remove(request, reusable=False)
-
-    def _remove(self, request: Request, reusable: bool) -> None:
-        self._scheduler.remove(request, reusable)
-        self._decoders.pop(request.id, None)
-        if self._drafter:
-            self._drafter.forget(request)
+        self._report(request, Event(request.id, finish="error", error=message))
 
     @contextmanager
-    def _failing(self, requests: Sequence[Request]) -> Iterator[None]:
+    def _failing(self, requests: Iterable[Request]) -> Iterator[None]:
         """An exception ends the requests whose states it may have spoiled, and no others."""
         try:
             yield
         except BaseException as error:
-            for request in requests:
+            for request in list(requests):
                 if request.id in self._scheduler.running:
                     self._fail(request, f"{type(error).__name__}: {error}")
             if not isinstance(error, Exception):
@@ -347,12 +334,12 @@ class Engine:
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
-        device = self._device
+        device, casting = self._device, torch.is_autocast_enabled(self._device.type)
         with (
             # Not inference mode: what is cached on first use must stay fit for training.
             torch.inference_mode(False),
             torch.no_grad(),
-            torch.autocast(device.type, enabled=False),
+            torch.autocast(device.type, enabled=False) if casting else nullcontext(),
             torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
         ):
             yield

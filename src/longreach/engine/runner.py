@@ -1,222 +1,309 @@
-"""Runs a network against a cache: chunks of prefill, and passes that sample on the device."""
+"""Runs a network against a cache: chunks of prefill, and passes that sample on the device.
 
-from collections import Counter
-from collections.abc import Sequence
-from functools import partial
-from typing import Literal
+A call reaches the device in a single copy. Its shape holds everything that kernel launches depend
+on, so calls are padded to a few shapes, and those of one shape replay one CUDA graph.
+"""
 
+from bisect import bisect_left
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import lru_cache, partial
+from operator import le
+
+import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
-from longreach.engine.batch import (
-    ChunkShape,
-    Draws,
-    Feed,
-    Layout,
-    Packed,
-    PassShape,
-    pack_chunk,
-    pack_pass,
-)
-from longreach.engine.buckets import ChunkBuckets, PassBuckets
-from longreach.engine.budget import Budget
-from longreach.engine.flight import Flight
-from longreach.engine.graphs import Graphs
-from longreach.engine.scoring import Scores, score
-from longreach.engine.settings import Sampling
-from longreach.engine.unmasking import reveal
+from longreach.engine.budget import CacheBudget
+from longreach.engine.decoders import Decoder, PassShape, Scores
+from longreach.engine.request import Logprob
 from longreach.network import Network
+from longreach.ops.backend import pick
 from longreach.ops.compiled.recording import Replayer
-from longreach.ops.sampling import sample
-from longreach.state import CachedSequence, History, Rows, Sequences, Step
-from longreach.state.cache import pages_for
+from longreach.ops.cuda_graphs import capture_stream, captured, warn_uncaptured, watched
+from longreach.ops.sampling import GOLDEN, sample, scramble
+from longreach.state.cache import CachedSequence, PackedStep, keeps_of, upload
 
 EAGER_CHUNKS = 2
 """Capturing costs about two chunks, so without a warm-up that many of each shape run eagerly."""
 
-_GREEDY = Sampling(temperature=0)
 _FEW_TOKENS = 16  # A CPU spends a larger pass on arithmetic, and gains little from replaying it.
+# Enough to keep the device busy. With more, a new request would wait behind a whole long prompt.
+_MOST_QUEUED = 2
+_SETTINGS = ("temperature", "top_k", "top_p", "min_p")
+
+Tensors = tuple[Tensor, ...]
+Forward = Callable[[PackedStep, Tensor], Tensors]
+
+
+class PendingOutput:
+    """A pass's tokens, probabilities and any scores, on their way from the device to the host."""
+
+    def __init__(self, batch: ndarray, tensors: Tensors) -> None:
+        self.batch, device = batch, tensors[0].device
+        self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        on_gpu = device.type == "cuda"
+        self._copied = torch.cuda.current_stream(device).record_event() if on_gpu else None
+
+    def wait(self) -> tuple[ndarray, list[bool], Scores]:
+        """By row: tokens, whether logits were finite, and any scores. Later passes run on."""
+        if self._copied is not None:
+            self._copied.synchronize()
+        (tokens, probability, *scored), tops = self._tensors, self.batch["logprobs"]
+        rows = zip((tops >= 0).nonzero()[0].tolist(), *scored, strict=True)
+        scores = {row: _logprobs(ids, values, tops[row]) for row, ids, values in rows}
+        finite = np.isfinite(probability.numpy()[: len(tops)]).all(1)
+        return tokens.numpy()[: len(tops)], finite.tolist(), scores
+
+
+class Graphs:
+    """The graphs for one kind of `work`, each captured once for a shape, over its own buffer.
+
+    They share one memory pool, so a replay's outputs last only until the next replay.
+    """
+
+    def __init__(self, work: str, network: Network, enabled: bool) -> None:
+        self._work, self._device = work, network.device
+        like = torch.empty(0, dtype=network.dtype, device=network.device)
+        # Portable code reads lengths on the host.
+        self._enabled = enabled and like.is_cuda and pick(like) == "triton"
+        self._pool = torch.cuda.graph_pool_handle() if self._enabled else None
+        self.captured: dict[Hashable, tuple[Tensor, torch.cuda.CUDAGraph, Tensors]] = {}
+        self._queued: deque[torch.cuda.Event] = deque()
+
+    def capture(self, shape: Hashable, run: Forward, harmless: Callable[[], PackedStep]) -> bool:
+        """Whether `shape` can be replayed, after capturing it if need be.
+
+        `run` first gets the `harmless` inputs. That compiles its kernels and shows whether it waits
+        for the device.
+        """
+        if shape in self.captured or not self._enabled:
+            return shape in self.captured
+        packed = harmless()
+        buffer = upload(packed.buffer, self._device)
+        call = partial(run, packed, buffer)
+        with capture_stream(self._device):
+            # A first run may wait while it fills a cache.
+            if all(watched(call)[1] for _ in range(2)):
+                self._enabled = False
+                warn_uncaptured(self._work)
+                return False
+            self.captured[shape] = buffer, *captured(call, self._pool)
+        return True
+
+    def replay(self, shape: Hashable, packed: PackedStep) -> Tensors:
+        if len(self._queued) == _MOST_QUEUED:
+            self._queued.popleft().synchronize()
+        buffer, graph, outputs = self.captured[shape]
+        buffer.copy_(torch.from_numpy(packed.buffer).pin_memory(), non_blocking=True)
+        graph.replay()
+        self._queued.append(torch.cuda.current_stream(self._device).record_event())
+        return outputs
 
 
 class Runner:
-    """Samples ids below `limit`, for feeds with at most `drafts` drafts.
+    """Runs the passes of a `decoder`, which sample ids below `limit`.
 
-    One slot and one page of its cache belong to the sequence that pads a call to a graph's shape.
+    The first slot and page of its cache belong to the sequence that pads a call to a graph's shape.
     """
 
-    def __init__(
-        self, network: Network, budget: Budget, limit: int, drafts: int, graphs: bool
-    ) -> None:
+    def __init__(self, network: Network, decoder: Decoder, budget: CacheBudget, limit: int) -> None:
         spec, device, block = network.spec, network.device, network.spec.block_size
-        self.network, self.cache, self._limit = network, budget.cache(network), limit
+        self._network, self._decoder, self._device, self._limit = network, decoder, device, limit
         self._max_context = budget.max_context + -budget.max_context % block
-        chunk_tokens = min(budget.chunk_tokens, budget.max_batch * self._max_context)
-        self._chunk_buckets = ChunkBuckets(budget.max_batch, block, chunk_tokens)
-        self._pass_buckets = PassBuckets(
-            budget.max_batch, block, spec.objective == "diffusion", drafts
-        )
-        self._chunk_graphs = Graphs("prefill", network.head_weight, graphs)
-        self._pass_graphs = Graphs("decoding", network.head_weight, graphs)
-        self._chunks_seen: Counter[ChunkShape] = Counter()
-        self._replayer = Replayer[tuple[Tensor, ...]]() if graphs and device.type == "cpu" else None
-        # Each id at its own index, and then each slot's latest samples: one gather resolves a
-        # feed's ids, whether the host knew them or not.
-        self._stride, slots = max(block, drafts + 1), self.cache.slot_count
-        self._tokens = torch.arange(spec.vocab_size + slots * self._stride, device=device)
-        self._tokens[spec.vocab_size :] = 0
+        batch = budget.max_batch
+        most = min(budget.chunk_tokens, batch * self._max_context)
+        sizes = (n + -n % block for n in (128, 256, 512, 1024, 1536, *range(2048, most, 1024)))
+        # Even an empty sequence has its recurrent state copied, so no chunk has room for many.
+        counts = _up_to(min(batch, 32), (1, 8))
+        self._chunk_shapes = [(size, count) for size in _up_to(most, sizes) for count in counts]
+        self._batch_sizes = _up_to(batch, (1, 2, 4, 8, 12, 16, 24, *range(32, batch, 16)))
+        self._chunk_graphs = Graphs("prefill", network, budget.graphs)
+        self._pass_graphs = Graphs("decoding", network, budget.graphs)
+        self._chunks_seen: Counter[tuple[int, int]] = Counter()
+        self._replayer = Replayer[Tensors]() if budget.graphs and device.type == "cpu" else None
+        self._cache = cache = decoder.cache
+        cache.reserve(cache.open(), 1)
         # The padding's page is page 0, so its row of zeros has room for any amount of filler.
-        width = pages_for(max(self._max_context, chunk_tokens)) if self.cache.paged else 1
-        self._pages = torch.zeros(slots, width, dtype=torch.int32, device=device)
-        self._padding = self.cache.open()
-        self.cache.reserve(self._padding, 1)
+        cache.page_table(max(self._max_context, most))
+        # Each id at its own index, and then each slot's latest samples: one gather resolves a
+        # pass's ids, whether the host knew them or not.
+        self._samples_at = spec.vocab_size + np.arange(cache.slot_count)[:, None] * decoder.rows
+        ids = torch.arange(spec.vocab_size, device=device)
+        self._tokens = torch.cat([ids, ids.new_zeros(cache.slot_count * decoder.rows)])
 
     @property
     def graph_count(self) -> int:
-        return len(self._chunk_graphs) + len(self._pass_graphs)
-
-    def attach(self, sequence: CachedSequence) -> None:
-        """Tell the device a sequence's pages, all of which are reserved before it runs."""
-        if sequence.pages:
-            pages = torch.tensor(sequence.pages, dtype=torch.int32)
-            self._pages[sequence.slot, : len(pages)].copy_(pages, non_blocking=True)
-
-    def prefill(self, sequences: Sequence[CachedSequence], chunks: Sequence[Sequence[int]]) -> None:
-        """Commit a chunk to each sequence."""
-        shape = self._chunk_buckets.fit([len(chunk) for chunk in chunks])
-        if shape is None or not self._replays_chunk(shape):
-            self.prefill_with_rows(sequences, chunks, [0] * len(chunks))
-            return
-        self._chunk_graphs.replay(shape, pack_chunk(sequences, chunks, shape, self._padding))
-        _advance(sequences, chunks)
-
-    def prefill_with_rows(
-        self,
-        sequences: Sequence[CachedSequence],
-        chunks: Sequence[Sequence[int]],
-        wanted: Sequence[int],
-    ) -> tuple[Tensor, ...]:
-        """`prefill` without a graph. Returns the hidden rows of each chunk's last `wanted`."""
-        counts = [len(chunk) for chunk in chunks]
-        step = self.cache.step(sequences, counts, counts, wanted)
-        ids = torch.tensor([token for chunk in chunks for token in chunk], device=self.cache.device)
-        hidden = self.network(ids, step).hidden
-        _advance(sequences, chunks)
-        return hidden.split(list(wanted))
-
-    def score(self, hidden: Tensor, tokens: Tensor, top: int) -> Scores:
-        return score(self.network, hidden, tokens.to(hidden.device), top, self._limit)
-
-    def launch(self, feeds: Sequence[Feed]) -> Flight:
-        """Start a pass, and count its kept tokens as committed. Nothing waits for its results."""
-        order = sorted(range(len(feeds)), key=lambda index: -len(feeds[index].ids))
-        feeds = [feeds[index] for index in order]
-        shape = self._pass_buckets.fit([len(feed.ids) for feed in feeds])
-        if self._capture_pass(shape):
-            tokens, probability, hidden = self._pass_graphs.replay(shape, self._pack(feeds, shape))
-        else:
-            tokens, probability, hidden = self._unpadded_pass(feeds)
-        scores = {}
-        for row, feed in enumerate(feeds):
-            feed.sequence.length += feed.keep
-            if feed.sampling.logprobs is not None:
-                # Rows that are still masked get a stand-in; nobody reads their scores.
-                chosen = tokens[row].clamp(max=self._limit - 1)
-                scores[row] = self.score(hidden[row], chosen, feed.sampling.logprobs)
-        return Flight(order, tokens, probability, scores)
+        return len(self._chunk_graphs.captured) + len(self._pass_graphs.captured)
 
     def capture_all(self) -> None:
-        for chunk_shape in self._chunk_buckets:
+        """Largest first, so that later captures reuse the memory of earlier ones."""
+        self._cache.page_table()
+        for chunk_shape in reversed(self._chunk_shapes):
             self._capture_chunk(chunk_shape)
-        for pass_shape in self._pass_buckets:
-            self._capture_pass(pass_shape)
+        for size in reversed(self._batch_sizes):
+            for shape in reversed(self._decoder.shapes(size)):
+                self._capture_pass(shape)
 
-    def _replays_chunk(self, shape: ChunkShape) -> bool:
+    def prefill(
+        self, sequences: Sequence[CachedSequence], chunks: Sequence[list[int]], wanted: list[int]
+    ) -> Tensors:
+        """Commit a chunk to each sequence. Returns the hidden rows of each one's last `wanted`."""
+        self._cache.page_table()
+        slots, counts = [sequence.slot for sequence in sequences], [len(ids) for ids in chunks]
+        ids = [token for chunk in chunks for token in chunk]
+        if not any(wanted) and (shape := self._replayable_chunk(len(ids), len(chunks))):
+            rows = self._chunk_graphs.replay(shape, self._pack_chunk(slots, counts, ids, shape))
+        else:
+            step = self._cache.step(sequences, counts, counts, wanted)
+            rows = self._network(upload(np.array(ids), self._device), step).hidden.split(wanted)
+        self._cache.lengths[slots] += counts
+        return rows
+
+    def score(self, hidden: Tensor, tokens: ndarray, top: int) -> list[Logprob]:
+        chosen = upload(tokens, self._device)
+        return _logprobs(*self._network.log_probs(hidden, chosen, top, self._limit), top)
+
+    def launch(self, batch: ndarray) -> PendingOutput:
+        """Start a pass, and count its kept tokens as committed. Nothing waits for its results."""
+        self._cache.page_table()
+        if self._capture_pass(shape := self._padded_shape(batch)):
+            packed = self._pack(batch, shape)
+            buffer, fed, hidden, tokens, probability = self._pass_graphs.replay(shape, packed)
+            # Sampling again spares every graph an input, and the logits a lasting place.
+            if bias := self._bias(batch, shape):
+                tokens, probability = self._choose(packed, buffer, fed, self._logits(hidden), bias)
+        else:
+            shape = _exact_shape(batch)
+            packed, bias = self._pack(batch, shape), self._bias(batch, shape)
+            buffer = upload(packed.buffer, self._device)
+            forward = partial(self._forward, shape, packed)
+            replayer = self._replayer if sum(shape.counts) <= _FEW_TOKENS else None
+            fed, hidden, logits = replayer(shape, forward, buffer) if replayer else forward(buffer)
+            tokens, probability = self._choose(packed, buffer, fed, logits, bias)
+        self._cache.lengths[batch["slot"]] += batch["keep"]
+        return PendingOutput(batch, (tokens, probability, *self._scores(batch, hidden, tokens)))
+
+    def _replayable_chunk(self, tokens: int, sequences: int) -> tuple[int, int] | None:
+        shape = next((s for s in self._chunk_shapes if s[0] >= tokens and s[1] >= sequences), None)
+        if shape is None:
+            return None
         self._chunks_seen[shape] += 1
-        worthwhile = shape in self._chunk_graphs or self._chunks_seen[shape] > EAGER_CHUNKS
-        return worthwhile and self._capture_chunk(shape)
+        worthwhile = shape in self._chunk_graphs.captured or self._chunks_seen[shape] > EAGER_CHUNKS
+        return shape if worthwhile and self._capture_chunk(shape) else None
 
-    def _capture_chunk(self, shape: ChunkShape) -> bool:
-        only_padding = partial(pack_chunk, [], [], shape, self._padding)
-        return self._chunk_graphs.capture(shape, partial(self._chunk, shape), only_padding)
+    def _capture_chunk(self, shape: tuple[int, int]) -> bool:
+        only_padding = partial(self._pack_chunk, [], [], [], shape)
+        return self._chunk_graphs.capture(shape, self._chunk, only_padding)
 
-    def _capture_pass(self, shape: PassShape) -> bool:
-        only_padding = partial(self._pack, [], shape)
-        return self._pass_graphs.capture(shape, partial(self._pass, shape), only_padding)
+    def _pack_chunk(
+        self, slots: list[int], counts: list[int], ids: list[int], shape: tuple[int, int]
+    ) -> PackedStep:
+        """The padding stands in for each missing sequence, and once more to take the filler."""
+        filler, missing = shape[0] - len(ids), [0] * (shape[1] - len(slots))
+        fed = np.array([*counts, *missing, filler])
+        packed = PackedStep(self._cache, np.array([*slots, *missing, 0]), fed, fed, 0 * fed)
+        packed.arrays["ids"] = np.array(ids + [0] * filler, np.int64)
+        return packed
 
-    def _pack(self, feeds: Sequence[Feed], shape: PassShape) -> Packed:
-        padding = Feed(self._padding, [], int(shape.keeps == "all"), 0, _GREEDY, 0)
-        padded = [*feeds, *[padding] * (len(shape.counts) - len(feeds))]
-        return pack_pass(padded, shape, self.network.spec.vocab_size, self._stride)
-
-    def _chunk(self, shape: ChunkShape, packed: Packed, buffer: Tensor) -> tuple[Tensor, ...]:
-        layout = packed.layout(buffer)
-        no_rows = Rows(
-            layout.positions[:0], Sequences(torch.zeros_like(layout.cu_seqlens), 0, True)
-        )
-        sequences = Sequences(layout.cu_seqlens, shape.tokens)
-        self.network(layout.ids, self._step(layout, sequences, "all", no_rows))
+    def _chunk(self, packed: PackedStep, buffer: Tensor) -> Tensors:
+        self._network(packed.unpack(buffer)["ids"], packed.step(buffer, "all", self._max_context))
         return ()
 
-    def _pass(self, shape: PassShape, packed: Packed, buffer: Tensor) -> tuple[Tensor, ...]:
-        """Tokens, their probabilities and their hidden rows, each (sequences, rows, ...)."""
-        return self._choose(shape, packed.draws(buffer), *self._logits(shape, packed, buffer))
+    def _padded_shape(self, batch: ndarray) -> PassShape:
+        """The first of the decoder's shapes that holds a batch."""
+        size = self._batch_sizes[bisect_left(self._batch_sizes, len(batch))]
+        counts, commits = batch["count"].tolist(), all(batch["keep"].tolist())
+        shapes = (s for s in self._decoder.shapes(size) if commits or s.keeps != "all")
+        return next(shape for shape in shapes if all(map(le, counts, shape.counts)))
 
-    def _unpadded_pass(self, feeds: Sequence[Feed]) -> tuple[Tensor, ...]:
-        shape = _exact_shape(feeds)
-        packed = self._pack(feeds, shape)
-        buffer = packed.buffer.to(self.cache.device, non_blocking=True)
-        if self._replayer is None or sum(shape.counts) > _FEW_TOKENS:
-            return self._pass(shape, packed, buffer)
-        replayed = self._replayer(shape, partial(self._logits, shape, packed), buffer)
-        return self._choose(shape, packed.draws(buffer), *replayed)
+    def _capture_pass(self, shape: PassShape) -> bool:
+        only_padding = partial(self._pack, self._decoder.table[:0], shape)
+        return self._pass_graphs.capture(shape, partial(self._pass, shape), only_padding)
 
-    def _logits(self, shape: PassShape, packed: Packed, buffer: Tensor) -> tuple[Tensor, ...]:
+    def _pack(self, batch: ndarray, shape: PassShape) -> PackedStep:
+        counts, wanted, offsets, fed = _layout(shape, self._decoder.width)
+        if len(batch) < len(counts):
+            real, batch = batch, np.zeros(len(counts), batch.dtype)
+            batch["keep"] = shape.keeps == "all"
+            batch[: len(real)] = real
+        slots, first, ids = batch["slot"], batch["first"], batch["ids"]
+        packed = PackedStep(self._cache, slots, counts, batch["keep"], wanted, first)
+        arrays, rows = packed.arrays, shape.rows
+        samples = self._samples_at.take(slots, 0)
+        arrays["ids"] = np.where(ids < 0, samples + ~ids, ids)[fed]
+        # A draw's key comes from what identifies it within its request, and from nothing else.
+        draws = (batch["step"] << 40 | arrays["lengths"] + first)[:, None] + offsets
+        keys = scramble(batch["seed"][:, None] + draws.view(np.uint64) + GOLDEN)
+        arrays["keys"], arrays["destinations"] = keys.view(np.int64), samples + offsets
+        arrays |= {name: batch[name].repeat(rows) for name in _SETTINGS}
+        arrays |= self._decoder.inputs(batch, keys)
+        return packed
+
+    def _pass(self, shape: PassShape, packed: PackedStep, buffer: Tensor) -> Tensors:
+        fed, hidden, logits = self._forward(shape, packed, buffer)
+        return buffer, fed, hidden, *self._choose(packed, buffer, fed, logits, ())
+
+    def _forward(self, shape: PassShape, packed: PackedStep, buffer: Tensor) -> Tensors:
         """The ids fed, and the hidden rows and logits of those that are sampled."""
-        layout, longest, wanted = packed.layout(buffer), max(shape.counts), None
-        if longest > shape.rows:
-            draws = packed.draws(buffer)
-            wanted = Rows(draws.wanted, Sequences(draws.row_bounds, shape.rows, uniform=True))
-        sequences = Sequences(layout.cu_seqlens, longest, uniform=min(shape.counts) == longest)
-        ids = self._tokens.index_select(0, layout.ids)
-        hidden = self.network(ids, self._step(layout, sequences, shape.keeps, wanted)).hidden
-        return ids, hidden, self.network.logits(hidden)[:, : self._limit]
+        fed = self._tokens.index_select(0, packed.unpack(buffer)["ids"])
+        hidden = self._network(fed, packed.step(buffer, shape.keeps, self._max_context)).hidden
+        return fed, hidden, self._logits(hidden)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return self._network.logits(hidden)[:, : self._limit]
 
     def _choose(
-        self, shape: PassShape, draws: Draws, ids: Tensor, hidden: Tensor, logits: Tensor
-    ) -> tuple[Tensor, ...]:
-        grid, mask = (len(shape.counts), shape.rows), self.network.spec.mask_token_id
-        drawn = sample(logits, draws.keys, draws.temperature, draws.top_k, draws.top_p, draws.min_p)
-        tokens, probability = (tensor.view(grid) for tensor in drawn)
-        if mask is not None:
-            block = (ids if len(ids) == len(hidden) else ids[draws.wanted]).view(grid)
-            rank = torch.where(draws.at_random[:, None], draws.noise.view(grid), probability)
-            revealed = reveal(block == mask, rank, draws.quota, draws.threshold)
-            tokens = torch.where(revealed, tokens, block)
-        self._tokens.index_copy_(0, draws.destinations, tokens.flatten())
-        return tokens, probability, hidden.unflatten(0, grid)
+        self, packed: PackedStep, buffer: Tensor, fed: Tensor, logits: Tensor, bias: Tensors
+    ) -> Tensors:
+        """Tokens and their probabilities, each (sequences, rows)."""
+        inputs = packed.unpack(buffer)
+        drawn = sample(logits, **{name: inputs[name] for name in ("keys", *_SETTINGS)}, bias=bias)
+        samples, probability = (tensor.view(len(inputs["slots"]), -1) for tensor in drawn)
+        tokens = self._decoder.choose(inputs, fed, samples, probability)
+        self._tokens.index_copy_(0, inputs["destinations"], tokens.flatten())
+        return tokens, probability
 
-    def _step(
-        self,
-        layout: Layout,
-        sequences: Sequences,
-        keeps: Literal["all", "none", "some"],
-        wanted: Rows | None,
-    ) -> Step:
-        pages = self._pages.index_select(0, layout.slots)
-        history = History(
-            self.cache.storage, layout.slots, pages, layout.lengths, layout.keep, keeps,
-            self._max_context,
-        )  # fmt: skip
-        return Step(sequences, layout.positions, self.network.spec.block_size, wanted, history)
+    def _bias(self, batch: ndarray, shape: PassShape) -> Tensors:
+        entries = [
+            (row * shape.rows + offset, token, np.float32(value))
+            for row in batch["biased"].nonzero()[0].tolist()
+            for token, value in self._decoder.requests[batch["slot"][row]].sampling.logit_bias
+            for offset in range(shape.rows)
+        ]
+        return tuple(upload(np.array(part), self._device) for part in zip(*entries, strict=True))
 
-
-def _advance(sequences: Sequence[CachedSequence], chunks: Sequence[Sequence[int]]) -> None:
-    for sequence, chunk in zip(sequences, chunks, strict=True):
-        sequence.length += len(chunk)
+    def _scores(self, batch: ndarray, hidden: Tensor, tokens: Tensor) -> Tensors:
+        """Ids and log-probabilities (sequences, rows, 1 + top), for the sequences that ask."""
+        if (top := int(batch["logprobs"].max())) < 0:
+            return ()
+        asking = upload((batch["logprobs"] >= 0).nonzero()[0], self._device)
+        hidden = hidden.unflatten(0, tokens.shape)[asking].flatten(0, 1)
+        # Places that are still masked get a stand-in; nobody reads their scores.
+        chosen = tokens[asking].clamp(max=self._limit - 1)
+        scores = self._network.log_probs(hidden, chosen.flatten(), top, self._limit)
+        return tuple(tensor.unflatten(0, chosen.shape) for tensor in scores)
 
 
-def _exact_shape(feeds: Sequence[Feed]) -> PassShape:
-    rows = max(len(feed.ids) - feed.first for feed in feeds)
-    counts = tuple(feed.first + rows for feed in feeds)
-    keep = tuple(feed.keep for feed in feeds)
-    return PassShape(counts, rows, "all" if keep == counts else "some" if any(keep) else "none")
+def _logprobs(ids: Tensor, values: Tensor, top: int) -> list[Logprob]:
+    rows = zip(ids[:, : top + 1].tolist(), values[:, : top + 1].tolist(), strict=True)
+    return [Logprob(i[0], v[0], tuple(zip(i[1:], v[1:], strict=True))) for i, v in rows]
+
+
+def _up_to(largest: int, sizes: Iterable[int]) -> list[int]:
+    return sorted({largest, *(size for size in sizes if size < largest)})
+
+
+@lru_cache
+def _layout(shape: PassShape, width: int) -> tuple[ndarray, ndarray | None, ndarray, ndarray]:
+    """Tokens fed, rows wanted unless all are, those rows' offsets, and which of a batch's ids."""
+    counts, rows = np.array(shape.counts), shape.rows
+    wanted = np.full(len(counts), rows) if max(shape.counts) > rows else None
+    return counts, wanted, np.arange(rows), np.arange(width) < counts[:, None]
+
+
+def _exact_shape(batch: ndarray) -> PassShape:
+    rows = int((batch["count"] - batch["first"]).max())
+    counts = batch["first"] + rows
+    return PassShape(tuple(counts.tolist()), rows, keeps_of(batch["keep"], counts))

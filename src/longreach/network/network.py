@@ -30,6 +30,8 @@ from longreach.ops.cross_entropy import cross_entropy, cross_entropy_through
 from longreach.spec.model import ModelSpec
 from longreach.state.step import Step
 
+_TILE = 256
+
 
 class Output(NamedTuple):
     """The wanted rows, ready for the head, and the layers' reports, each averaged over layers."""
@@ -75,10 +77,6 @@ class Network(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.embedding.weight.dtype
 
-    @property
-    def head_weight(self) -> Tensor:
-        return cast(Tensor, (self.embedding if self.spec.tie_embeddings else self.head).weight)
-
     def forward(self, ids: Tensor, step: Step) -> Output:
         embedded = _scaled(upcast(self.embedding(ids)), self.spec.embedding_multiplier)
         stream = Stream(embedded, None, {})
@@ -101,6 +99,21 @@ class Network(nn.Module):
             return self.head(hidden, self.embedding.weight)
         return self.head(hidden)
 
+    def log_probs(
+        self, hidden: Tensor, tokens: Tensor, top: int, limit: int | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Ids and their log-probabilities, each (rows, 1 + top): a row's token, and then its `top`
+        likeliest ids below `limit`. Logits exist for a tile of rows at a time."""
+        ids, values = [], []
+        for rows, chosen in zip(hidden.split(_TILE), tokens.split(_TILE), strict=True):
+            scores = upcast(self.logits(rows)[:, : self.spec.output_vocab_size]).log_softmax(1)
+            known = scores[:, :limit]
+            # Among equals, only argmax is sure to pick the id that greedy decoding does.
+            best = known.argmax(1, True) if top == 1 else known.topk(min(top, known.shape[1]))[1]
+            ids.append(torch.cat([chosen[:, None], best], dim=1))
+            values.append(scores.gather(1, ids[-1]))
+        return torch.cat(ids), torch.cat(values)
+
     def cross_entropy(
         self, hidden: Tensor, targets: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -108,7 +121,7 @@ class Network(nn.Module):
         size = self.spec.output_vocab_size
         if not is_plain(self.head):
             return cross_entropy_through(self.logits, size, hidden, targets, weights)
-        head = self.head_weight
+        head = cast(Tensor, (self.embedding if self.spec.tie_embeddings else self.head).weight)
         return cross_entropy(hidden, head if size == len(head) else head[:size], targets, weights)
 
     @contextmanager

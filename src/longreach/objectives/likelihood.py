@@ -20,13 +20,9 @@ from torch import Tensor
 from longreach.errors import LongreachError
 from longreach.network import Network
 from longreach.objectives.noise import as_seeds, mask_weights
-from longreach.ops.backend import upcast
 from longreach.state.cache import Cache, CachedSequence, pages_for
 
 Pair = tuple[Sequence[int], Sequence[int]]
-
-_HEAD_ROWS = 512
-"""Rows whose logits exist at once."""
 
 
 class Likelihood(NamedTuple):
@@ -248,12 +244,8 @@ def _run(
     starts = np.cumsum(wanted) - wanted
     chosen = on_device(start + r for start, r in zip(starts, rows, strict=True))
     targets = on_device(feed.targets[r] for feed, r in zip(feeds, rows, strict=True))
-    log_probs, likeliest = [], []
-    for part, answers in zip(chosen.split(_HEAD_ROWS), targets.split(_HEAD_ROWS), strict=True):
-        logits = upcast(network.logits(hidden[part]))[:, : network.spec.mask_token_id]
-        log_probs.append(logits.log_softmax(1).gather(1, answers[:, None])[:, 0])
-        likeliest.append(logits.argmax(1) == answers)
-    return torch.cat(log_probs).cpu().numpy(), torch.cat(likeliest).cpu().numpy()
+    ids, log_probs = network.log_probs(hidden[chosen], targets, top=1)
+    return log_probs[:, 0].cpu().numpy(), (ids[:, 1] == targets).cpu().numpy()
 
 
 def _record(

@@ -35,6 +35,7 @@ _COUNTERS = {
     "cached_tokens": ("cached_tokens", "Prompt tokens that needed no prefill."),
     "prefilled_tokens": ("prefilled_tokens", "Prompt tokens that were prefilled."),
     "generated_tokens": ("generated_tokens", "Tokens generated."),
+    "preemptions": ("preemptions", "Times that a sequence was set aside for lack of pages."),
 }
 # Tokens are handed over at most this often, but for a choice's first and last. Writing each one
 # to its socket alone would keep the interpreter's lock from the engine.

@@ -1,18 +1,20 @@
-"""Pools of slots and pages, and the sequences that hold them."""
+"""Pools of slots and pages, the sequences that hold them, and the steps that continue those."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
-from typing import Literal
 
+import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from longreach.errors import LongreachError
 from longreach.spec.layer import Page, Slot, Storage
 from longreach.spec.model import ModelSpec
-from longreach.state.step import History, Rows, Sequences, Step
+from longreach.state.step import History, Keeps, Rows, Sequences, Step
 
 PAGE_SIZE = 64
 
@@ -21,13 +23,27 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
-@dataclass
+def upload(array: ndarray, device: torch.device) -> Tensor:
+    """An array on `device`, without waiting for the work that is queued there."""
+    tensor, on_gpu = torch.from_numpy(array), device.type == "cuda"
+    return (tensor.pin_memory() if on_gpu else tensor).to(device, non_blocking=on_gpu)
+
+
+@dataclass(eq=False)
 class CachedSequence:
     """One sequence's share of a cache: a slot, its pages in order, and its committed tokens."""
 
     slot: int
+    _lengths: ndarray
     pages: list[int] = field(default_factory=list)
-    length: int = 0
+
+    @property
+    def length(self) -> int:
+        return int(self._lengths[self.slot])
+
+    @length.setter
+    def length(self, length: int) -> None:
+        self._lengths[self.slot] = length
 
 
 class Cache:
@@ -50,6 +66,9 @@ class Cache:
         self.free_slots = list(reversed(range(slots)))
         self.free_pages = list(reversed(range(self.page_count)))
         self._holders: Counter[int] = Counter()
+        self.lengths = np.zeros(slots, np.int32)
+        self._table = torch.empty(slots, 0, dtype=torch.int32, device=device)
+        self._unsent: dict[tuple[int, int], int] = {}  # entries that the table has yet to get
 
     def _allocate(self, entry: Storage) -> Tensor:
         precise = torch.promote_types(self.dtype, torch.float32)
@@ -102,8 +121,33 @@ class Cache:
                     held[name] = larger
         self.free_pages[:0] = reversed(range(old, self.page_count))
 
+    def page_table(self, tokens: int = 1) -> Tensor:
+        """Each slot's pages, on the device. It moves only to make room for `tokens` a slot."""
+        width = max(1, pages_for(tokens) * self.paged, *(index + 1 for _, index in self._unsent))
+        if width > self._table.shape[1]:
+            with torch.inference_mode(False):
+                self._table = torch.nn.functional.pad(self._table, (0, width))
+        if self._unsent:
+            entries = np.array([(*at, page) for at, page in self._unsent.items()], np.int32)
+            slots, indices, pages = upload(entries, self.device).T
+            self._table[slots, indices] = pages
+            self._unsent.clear()
+        return self._table
+
+    def _take_slot(self, length: int, pages: list[int]) -> CachedSequence:
+        sequence = CachedSequence(self.free_slots.pop(), self.lengths)
+        sequence.length = length
+        self._append(sequence, pages)
+        return sequence
+
+    def _append(self, sequence: CachedSequence, pages: list[int]) -> None:
+        self._holders.update(pages)
+        for index, page in enumerate(pages, len(sequence.pages)):
+            self._unsent[sequence.slot, index] = page
+        sequence.pages += pages
+
     def open(self) -> CachedSequence:
-        sequence = CachedSequence(self.free_slots.pop())
+        sequence = self._take_slot(0, [])
         if entries := self._entries(Slot, sequence.slot):
             torch._foreach_zero_(entries)
         return sequence
@@ -111,9 +155,7 @@ class Cache:
     def fork(self, source: CachedSequence, length: int | None = None) -> CachedSequence:
         """A new sequence in the same state. Without slot storage, it may stop at a `length`."""
         length = source.length if length is None else length
-        shared = source.pages[: length // PAGE_SIZE]
-        self._holders.update(shared)
-        sequence = CachedSequence(self.free_slots.pop(), shared, length)
+        sequence = self._take_slot(length, source.pages[: length // PAGE_SIZE])
         self._copy(Slot, source.slot, sequence.slot)
         if self.pages_to_fork(length):
             self.reserve(sequence, 0)
@@ -148,9 +190,8 @@ class Cache:
         return max(0, total - len(sequence.pages))
 
     def reserve(self, sequence: CachedSequence, tokens: int) -> None:
-        taken = [self.free_pages.pop() for _ in range(self.pages_needed(sequence, tokens))]
-        self._holders.update(taken)
-        sequence.pages += taken
+        if count := self.pages_needed(sequence, tokens):
+            self._append(sequence, [self.free_pages.pop() for _ in range(count)])
 
     def _entries(self, kind: type[Storage], index: int) -> list[Tensor]:
         return [tensor[index] for tensor in self.tensors(kind)]
@@ -184,20 +225,87 @@ class Cache:
                 )
         for sequence, kept in zip(sequences, keep, strict=True):
             self.reserve(sequence, kept)
-        widest = max(1, *(len(sequence.pages) for sequence in sequences))
-        table = [
-            [s.slot, s.length, kept, *s.pages, *[0] * (widest - len(s.pages))]
-            for s, kept in zip(sequences, keep, strict=True)
-        ]
-        columns = torch.tensor(table, dtype=torch.int32, device=self.device)
-        slots, lengths, kept_counts = columns[:, :3].T.contiguous()
-        keeps: Literal["all", "none", "some"] = (
-            "all" if list(keep) == list(counts) else "some" if any(keep) else "none"
-        )
-        longest = max(sequence.length for sequence in sequences)
-        pages = columns[:, 3:].contiguous()
-        history = History(self.storage, slots, pages, lengths, kept_counts, keeps, longest)
-        packed = Sequences.of_lengths(counts, self.device)
-        owner, offset = packed.locate(sum(counts))
-        rows = None if wanted is None else Rows.last(wanted, counts, self.device)
-        return Step(packed, lengths[owner] + offset, size, rows, history)
+        slots = np.array([sequence.slot for sequence in sequences])
+        rows = None if wanted is None else np.array(wanted)
+        packed = PackedStep(self, slots, np.array(counts), np.array(keep), rows)
+        return packed.step(upload(packed.buffer, self.device))
+
+
+class PackedStep:
+    """A step of a cache as arrays on the host, which reach the device in one buffer.
+
+    The sequences in `slots` are fed `counts` tokens each and commit `keep`. Logits come for all,
+    or for `wanted` tokens from `first` on, by default the last. A caller may add `arrays` of its
+    own before it reads `buffer`.
+    """
+
+    def __init__(
+        self,
+        cache: Cache,
+        slots: ndarray,
+        counts: ndarray,
+        keep: ndarray,
+        wanted: ndarray | None = None,
+        first: ndarray | None = None,
+    ) -> None:
+        self._cache, self._counts, self._wanted = cache, counts, wanted
+        lengths = cache.lengths[slots]
+        cu_seqlens, positions = _ranges(lengths, counts)
+        self.arrays = {
+            "cu_seqlens": cu_seqlens,
+            "positions": positions,
+            "slots": slots.astype(np.int32),
+            "lengths": lengths,
+            "keep": keep.astype(np.int32),
+        }
+        if wanted is not None:
+            starts = cu_seqlens[:-1] + (counts - wanted if first is None else first)
+            self.arrays["cu_rows"], self.arrays["rows"] = _ranges(starts, wanted)
+
+    @cached_property
+    def buffer(self) -> ndarray:
+        # Triton compiles again for a pointer that is not aligned to 16 bytes.
+        parts = (array.tobytes() + bytes(-array.nbytes % 16) for array in self.arrays.values())
+        return np.frombuffer(bytearray().join(parts), np.uint8)
+
+    def unpack(self, buffer: Tensor) -> dict[str, Tensor]:
+        """The arrays, flat, in a copy of `self.buffer` or in that of any step of the same shape."""
+        views, at = {}, 0
+        for name, array in self.arrays.items():
+            views[name] = buffer[at : at + array.nbytes].view(getattr(torch, array.dtype.name))
+            at += array.nbytes + -array.nbytes % 16
+        return views
+
+    def step(self, buffer: Tensor, keeps: Keeps | None = None, longest: int | None = None) -> Step:
+        """The step in `buffer`. One that is to be replayed on other buffers states the `keeps` and
+        the `longest` history of them all, and needs the cache's `page_table` up to date."""
+        cache, lengths, keep = self._cache, self.arrays["lengths"], self.arrays["keep"]
+        views, table, rows = self.unpack(buffer), cache.page_table(), None
+        if longest is None:
+            longest = int(lengths.max())
+            table = table[:, : max(1, pages_for(int((lengths + keep).max())))]
+        history = History(
+            cache.storage, views["slots"], table.index_select(0, views["slots"]), views["lengths"],
+            views["keep"], keeps or keeps_of(keep, self._counts), longest,
+        )  # fmt: skip
+        if self._wanted is not None:
+            rows = Rows(views["rows"], _sequences(views["cu_rows"], self._wanted))
+        sequences = _sequences(views["cu_seqlens"], self._counts)
+        return Step(sequences, views["positions"], cache.spec.block_size, rows, history)
+
+
+def keeps_of(keep: ndarray, counts: ndarray) -> Keeps:
+    return "all" if (keep == counts).all() else "some" if keep.any() else "none"
+
+
+def _ranges(starts: ndarray, counts: ndarray) -> tuple[ndarray, ndarray]:
+    """The bounds of ranges of `counts` numbers from `starts`, and those ranges end to end."""
+    bounds = np.zeros(len(counts) + 1, np.int32)
+    bounds[1:] = counts.cumsum()
+    shifts = (starts - bounds[:-1]).repeat(counts)
+    return bounds, np.arange(len(shifts), dtype=np.int64) + shifts
+
+
+def _sequences(cu_seqlens: Tensor, counts: ndarray) -> Sequences:
+    longest = int(counts.max())
+    return Sequences(cu_seqlens, longest, int(counts.min()) == longest)

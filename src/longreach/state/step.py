@@ -15,6 +15,7 @@ from torch import Tensor
 from longreach.errors import LongreachError
 
 T = TypeVar("T")
+Keeps = Literal["all", "none", "some"]
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class History:
     pages: Tensor
     lengths: Tensor
     keep: Tensor
-    keeps: Literal["all", "none", "some"]
+    keeps: Keeps
     longest: int
 
 
