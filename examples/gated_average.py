@@ -2,6 +2,8 @@
 
     (r, v) = W_in x;  aₜ = sigmoid(rₜ + b);  hₜ = aₜ ⊙ hₜ₋₁ + (1 − aₜ) ⊙ vₜ;  out = W_out h
 
+Under diffusion a second average, with weights of its own, runs backward through each block.
+
 longreach --plugin examples/gated_average.py train --arch examples/gated_average.yaml --out run
 """
 
@@ -11,15 +13,15 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from longreach.extend import Layer, LinearRecurrence, MixerSpec, Slot, implements, upcast
+from longreach.extend import Layer, LinearRecurrence, RecurrentSpec, Slot, implements, upcast
 
 
-class GatedAverage(MixerSpec):
+class GatedAverage(RecurrentSpec):
     kind: Literal["gated-average"] = "gated-average"
     expand: int = 2
 
     def parameter_count(self, site):
-        return self.expand * site.width * (3 * site.width + 1)
+        return self.directions * self.expand * site.width * (3 * site.width + 1)
 
     def storage(self, site):
         return {"average": Slot((self.expand * site.width,), "precise")}
@@ -47,16 +49,23 @@ class Average(LinearRecurrence):
         return inputs[0].unflatten(0, (-1, size)).prod(1)
 
 
+def average(a, v, context):
+    return context.recur(Average(), "average", a, v)
+
+
 @implements(GatedAverage)
 class GatedAverageMixer(Layer):
     def __init__(self, spec, site):
         super().__init__()
-        channels = spec.expand * site.width
-        self.in_proj = nn.Linear(site.width, 2 * channels, bias=False)
-        self.bias = nn.Parameter(torch.linspace(-2, 4, channels))
-        self.out_proj = nn.Linear(channels, site.width, bias=False)
+        self.directions, channels = spec.directions, spec.expand * site.width
+        self.in_proj = nn.Linear(site.width, 2 * self.directions * channels, bias=False)
+        self.bias = nn.Parameter(torch.linspace(-2, 4, channels).repeat(self.directions))
+        self.out_proj = nn.Linear(self.directions * channels, site.width, bias=False)
 
     def forward(self, x, context):
         rate, v = upcast(self.in_proj(x)).chunk(2, dim=-1)
-        h = context.recur(Average(), "average", torch.sigmoid(rate + self.bias), v)
+        a, v = (t.chunk(self.directions, dim=-1) for t in (torch.sigmoid(rate + self.bias), v))
+        h = average(a[0], v[0], context)
+        if self.directions == 2:
+            h = torch.cat([h, context.reverse(average, a[1], v[1])], dim=-1)
         return self.out_proj(h.to(x.dtype))

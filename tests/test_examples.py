@@ -7,10 +7,11 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+import torch
 
 from longreach import architecture, load
 from longreach.cli.plugins import load_plugin
-from longreach.testing import check_contract
+from longreach.testing import check_contract, random_model
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 PLUGINS = [EXAMPLES / "gated_average.py", EXAMPLES / "output_gate.py"]
@@ -50,6 +51,16 @@ def test_a_loop_of_ones_own_lowers_the_loss_and_saves(tmp_path, monkeypatch, obj
     losses = runpy.run_path(str(EXAMPLES / "own_loop.py"), run_name="__main__")["losses"]
     assert losses[-1] < 0.9 * losses[0]
     assert load(tmp_path).spec.objective == objective
+
+
+def test_the_gated_average_runs_both_ways_in_a_diffusion_block(tmp_path):
+    load_plugin(PLUGINS[0])
+    (tmp_path / "alone.yaml").write_text("blocks: [mixer: gated-average]")
+    spec = architecture(tmp_path / "alone.yaml", width=8, objective="diffusion", block_size=8)
+    ids = torch.arange(16).repeat(2, 1)
+    ids[1, 8 + 5] = 99
+    before, after = random_model(spec)(ids)
+    assert ((before - after).abs().amax(1) > 1e-5).tolist() == [False] * 8 + [True] * 8
 
 
 def test_a_plugin_may_also_be_imported(monkeypatch):

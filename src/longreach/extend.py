@@ -4,9 +4,10 @@ A spec class says what the layer costs and caches, and `@implements` ties a modu
 """
 
 from longreach.layers import Context, Layer, implements
-from longreach.layers.recurrence import LinearRecurrence, Recurrence
+from longreach.layers.recurrent import ShortConvolution
 from longreach.ops.backend import upcast
-from longreach.spec import FeedForwardSpec, MixerSpec, Page, Site, Slot
+from longreach.ops.recurrence import LinearRecurrence, Recurrence
+from longreach.spec.layer import FeedForwardSpec, MixerSpec, Page, RecurrentSpec, Site, Slot
 from longreach.state.step import Sequences
 
 precise = upcast  # Its released name.
@@ -19,7 +20,9 @@ __all__ = [
     "MixerSpec",
     "Page",
     "Recurrence",
+    "RecurrentSpec",
     "Sequences",
+    "ShortConvolution",
     "Site",
     "Slot",
     "implements",

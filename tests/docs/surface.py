@@ -54,8 +54,9 @@ MEMBERS = {
     "longreach.train:Observer": None,
     "longreach.extend:MixerSpec": "check parameter_count flops_per_token storage describe",
     "longreach.extend:FeedForwardSpec": "check parameter_count flops_per_token describe",
+    "longreach.extend:RecurrentSpec": "bidirectional directions",
     "longreach.extend:Layer": "forward roles",
-    "longreach.extend:Context": "recur attend positions wanted reports",
+    "longreach.extend:Context": "recur reverse attend positions wanted reports",
     "longreach.extend:Recurrence": "scan outputs block_states",
     "longreach.extend:LinearRecurrence": "block_decays",
     "longreach.extend:Sequences": "bounds cu_seqlens longest count locate spans",
@@ -64,7 +65,7 @@ MEMBERS = {
     "longreach.extend:Page": None,
 }
 # Classes that users construct, other than records, whose keys are listed.
-CONSTRUCTED = ("Model", "HarnessModel", "LongreachConfig")
+CONSTRUCTED = ("Model", "HarnessModel", "LongreachConfig", "ShortConvolution")
 # Arguments that only Longreach's own packages use.
 INTERNAL = {
     "longreach.train.train": "batches",

@@ -1,17 +1,18 @@
-"""A Mamba's fused cached step equals its general path on the float64 references."""
+"""A mixer's cached step in place equals its general path on the float64 references."""
 
 from copy import deepcopy
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from longreach.layers import Context
-from longreach.ops import fused
 from longreach.ops.backend import forced
-from longreach.spec import BlockSpec, ModelSpec
-from longreach.spec.mamba import Mamba, Mamba2
+from longreach.ops.recurrence import fits_in_place
+from longreach.spec import BlockSpec, GatedMemory, ModelSpec
+from longreach.spec.mamba import Mamba, Mamba2, RotarySSD
 from longreach.state import Cache, History, Sequences, Step
-from longreach.testing import assert_close, random_model
+from longreach.testing import assert_close, random_model, wrapped_projections_act_on_every_path
 
 SMALL2 = {"heads": 2, "head_dim": 6, "state": 5}
 # A mixer, its block size, and each sequence's tokens and keep.
@@ -30,6 +31,11 @@ CASES = {
         Mamba2(**SMALL2, groups=2, norm_per_group=False, bidirectional=True), 8, (64, 11), (56, 0),
     ),
     "mamba2 block of one token": (Mamba2(**SMALL2, bidirectional=True), 4, (1,), (0,)),
+    "ssd token": (RotarySSD(**SMALL2 | {"state": 4}, conv=3), 1, (1, 0, 1), (1, 0, 0)),
+    "ssd drafts": (RotarySSD(**SMALL2, rope=None), 1, (5, 3), (1, 3)),
+    "ssd blocks": (
+        RotarySSD(**SMALL2, rope=None, conv=4, skip=True, bidirectional=True), 4, (8, 3), (4, 0),
+    ),
 }  # fmt: skip
 LONG = {
     "mamba prefill": (Mamba(inner=300, rank=4), 1, (70, 2), (69, 2)),
@@ -43,6 +49,7 @@ LARGE = {
     "mamba2 drafts": (Mamba2(heads=80, groups=8), 1, (5, 16, 1) * 4, (2, 16, 1) * 4),
     "mamba2 denoise": (DIFFUSION, 32, (32,) * 8, (0, 32) * 4),
     "mamba2 commit": (DIFFUSION, 32, (64, 32, 0), (32, 0, 0)),
+    "ssd token": (RotarySSD(heads=8, head_dim=64, state=64, conv=4), 1, (1,) * 4, (1, 1, 1, 0)),
 }
 
 
@@ -64,7 +71,7 @@ def check(case, device, dtype=torch.float32, tolerance=1e-5):
     x = torch.randn(sum(counts), 16).to(device, dtype)
     actual, expected = Context(step, storage), Context(step, exact)
     with torch.no_grad():
-        assert fused.suits(layer.in_proj.weight, step)
+        assert fits_in_place(step, x, *storage.values())
         y = layer(x, actual)
         with forced("reference"):
             assert_close(y, deepcopy(layer).double()(x.double(), expected), "outputs", tolerance)
@@ -85,6 +92,15 @@ def test_cpu_loops_equal_the_general_path(name):
     check((CASES | LONG)[name], torch.device("cpu"))
 
 
+@pytest.mark.parametrize("name", ["mamba drafts", "mamba2 drafts", "ssd drafts"])
+def test_a_partial_keep_walks_its_tokens_once(name, monkeypatch):
+    from longreach.ops.scans import cpu
+
+    monkeypatch.setattr(cpu, "advance", walks := Mock(wraps=cpu.advance))
+    check(CASES[name], torch.device("cpu"))
+    assert walks.call_count == 1
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", LARGE)
 @pytest.mark.parametrize(
@@ -92,3 +108,14 @@ def test_cpu_loops_equal_the_general_path(name):
 )
 def test_every_tile_and_type_equals_the_general_path(name, dtype, tolerance):
     check(LARGE[name], torch.device("cuda"), dtype, tolerance)
+
+
+@pytest.mark.parametrize("block", [1, 4])
+def test_wrapped_projections_act_in_cached_steps(block):
+    mixers = [CASES[name][0] for name in ("mamba drafts", "mamba2 token", "ssd token")]
+    mixers = [m.replace(bidirectional=block > 1, export_memory=m.kind) for m in mixers]
+    spec = ModelSpec(
+        vocab_size=9, width=8, block_size=block, objective="diffusion" if block > 1 else "ar",
+        blocks=[BlockSpec(mixer=mixer) for mixer in (*mixers, GatedMemory(memory="mamba"))],
+    )  # fmt: skip
+    wrapped_projections_act_on_every_path(random_model(spec))

@@ -3,15 +3,15 @@ import torch
 from torch.nn import functional as F
 
 from longreach.ops.backend import forced
-from longreach.ops.carry import carry
 from longreach.ops.conv import causal_conv
+from longreach.ops.recurrence import carry
 from longreach.state import Sequences
 from longreach.testing import assert_close
 from tests.ops.scan_cases import TOLERANCE, assert_matches_float64
 
 
-def convolve(x, weight, lengths, bias=None, tail=None):
-    return causal_conv(x, weight, bias, tail, Sequences.of_lengths(lengths, x.device))
+def convolve(x, weight, lengths, bias=None, tail=None, silu=True):
+    return causal_conv(x, weight, bias, tail, Sequences.of_lengths(lengths, x.device), silu)
 
 
 def conv_inputs(lengths, channels, size):
@@ -27,7 +27,10 @@ def test_the_reference_is_torchs_convolution():
     x, weight, bias, _ = conv_inputs([9], 5, 4).values()
     with forced("reference"):
         y = convolve(x, weight, [9], bias)
-    assert_close(y.T, F.silu(F.conv1d(F.pad(x.T, (3, 0)), weight[:, None], bias, groups=5)), "y")
+        linear = convolve(x, weight, [9], bias, silu=False)
+    expected = F.conv1d(F.pad(x.T, (3, 0)), weight[:, None], bias, groups=5)
+    assert_close(y.T, F.silu(expected), "with SiLU")
+    assert_close(linear.T, expected, "without")
 
 
 @pytest.mark.parametrize(
@@ -38,6 +41,11 @@ def test_sequences_continue_their_own_tails(lengths, channels, size, backend_dev
     assert_matches_float64(convolve, inputs, backend_device, 1e-5, lengths=lengths)
 
 
+def test_the_activation_may_be_left_out(backend_device):
+    inputs = conv_inputs([5, 0, 2], 6, 3)
+    assert_matches_float64(convolve, inputs, backend_device, 1e-5, lengths=[5, 0, 2], silu=False)
+
+
 def test_without_tails_sequences_start_from_zeros(backend_device):
     inputs = {"x": torch.randn(12, 6), "weight": torch.randn(6, 4)}
     assert_matches_float64(convolve, inputs, backend_device, 1e-5, lengths=[2, 10])
@@ -45,9 +53,10 @@ def test_without_tails_sequences_start_from_zeros(backend_device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_half_precision(dtype):
+@pytest.mark.parametrize("silu", [True, False])
+def test_half_precision(dtype, silu):
     inputs = {name: t.to(dtype) for name, t in conv_inputs([200, 3], 512, 4).items()}
-    assert_matches_float64(convolve, inputs, "cuda", TOLERANCE[dtype], lengths=[200, 3])
+    assert_matches_float64(convolve, inputs, "cuda", TOLERANCE[dtype], lengths=[200, 3], silu=silu)
 
 
 @pytest.mark.parametrize("decay_shape", [(6, 3), (6, 3, 200)], ids=str)

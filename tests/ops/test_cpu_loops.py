@@ -24,8 +24,8 @@ from longreach.ops.expert_gather import mix_experts
 from longreach.ops.gate import silu_gate, swiglu
 from longreach.ops.linear import linear
 from longreach.ops.norm import add_norm, rms_norm
-from longreach.ops.scans.ssd.chunked import chunked_ssd
-from longreach.ops.scans.ssd.reference import reference_ssd
+from longreach.ops.scans.reference import reference_ssd
+from longreach.ops.scans.ssd import chunked_ssd
 from longreach.state import Sequences
 from longreach.testing import assert_close
 from tests.ops.scan_cases import (

@@ -13,7 +13,6 @@ from filelock import FileLock
 from longreach import ops
 from longreach.layers import Context
 from longreach.ops import attention, gated_attention
-from longreach.ops.carry import carry
 from longreach.ops.conv import causal_conv
 from longreach.ops.expert_gather import mix_experts
 from longreach.ops.gate import silu_gate
@@ -21,6 +20,7 @@ from longreach.ops.grouped import grouped_linear
 from longreach.ops.linear import linear
 from longreach.ops.norm import add_norm, normed_difference, rms_norm
 from longreach.ops.product_keys import retrieve
+from longreach.ops.recurrence import carry
 from longreach.ops.rope import Rotary
 from longreach.ops.sampling import sample
 from longreach.spec import ModelSpec, Rope

@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch import Tensor
 
-from longreach.ops.carry import carry
 from longreach.ops.conv import causal_conv
 from longreach.ops.expert_gather import mix_experts
 from longreach.ops.grouped import grouped_linear
 from longreach.ops.operators import operator
 from longreach.ops.product_keys import retrieve
+from longreach.ops.recurrence import carry
 from longreach.state import Sequences
 from longreach.testing import assert_close
 from tests.ops.scan_cases import results

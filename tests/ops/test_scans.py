@@ -3,7 +3,6 @@ import torch
 
 from longreach import LongreachError, ops
 from longreach.ops.backend import forced
-from longreach.ops.scans import splitting
 from longreach.testing import assert_close
 from tests.ops.scan_cases import SCANS, check_scan, results, selective_inputs, ssd_inputs
 
@@ -37,9 +36,11 @@ def test_selective_scan_takes_any_width(shape, backend_device):
 
 @both_scans
 def test_long_sequences_are_cut_into_segments(scan, make, kernel_device, monkeypatch):
-    monkeypatch.setattr(splitting, "SHORTEST_SEGMENT", 16)
+    from longreach.ops.scans import kernel_segments
+
+    monkeypatch.setattr(kernel_segments, "SHORTEST_SEGMENT", 16)
     lengths = [16, 0, 45, 3]
-    assert splitting.segment_length(sum(lengths), max(lengths), parallel=64) == 16
+    assert kernel_segments.segment_length(sum(lengths), max(lengths), parallel=64) == 16
     check_scan(scan, make(lengths), lengths, kernel_device)
 
 

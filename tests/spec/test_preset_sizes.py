@@ -4,8 +4,7 @@ from hypothesis import strategies as st
 
 from longreach import LongreachError, ModelSpec, preset
 from longreach.spec import Attention, Rope, preset_names
-from longreach.spec.presets.registry import PRESETS
-from longreach.spec.presets.sizing import parse_size
+from longreach.spec.presets.registry import PRESETS, parse_size
 
 SIZES = [
     ("300k", 300_000, 257),

@@ -66,6 +66,17 @@ def test_the_layers_of_cheems_take_their_dimensions_and_settings_too(read, ffn, 
     assert read(CHEEMS.replace("KIND", ffn), **settings) == expected
 
 
+def test_parallel_mixers_are_completed_as_they_are_alone(read):
+    mixers = ["mamba2", "{kind: attention, heads: 2, window: 9, rope: true}"]
+    settings = {"width": 64, "objective": "diffusion", "window": 6, "rope_base": 500}
+    alone = read(f"blocks: [{', '.join(f'mixer: {mixer}' for mixer in mixers)}]", **settings)
+    text = f"blocks:\n- mixer:\n    kind: parallel\n    mixers:\n    - {mixers[0]}\n    - "
+    [block] = read(text + mixers[1], **settings).blocks
+    assert block.mixer.mixers == tuple(block.mixer for block in alone.blocks)
+    with pytest.raises(LongreachError, match=r":6: blocks\[0\].mixer.mixers\[1\].windw: unknown"):
+        read(text + "{kind: attention, windw: 9}", **settings)
+
+
 def test_a_key_named_rope_of_ones_own_kind_is_left_as_it_is(read):
     class Turned(MixerSpec):
         kind: str = "turned"
@@ -137,7 +148,7 @@ def test_settings_win_over_the_file_and_leave_the_rest(read):
         ("mixer: mamba", "mixer: mambo", r":4: .*unknown kind 'mambo'; did you mean 'mamba'"),
         ("kind: cross-attention, ", "", r":14: blocks\[7\].mixer: needs a kind"),
         ("mixer: mamba", "mixer: 3", r":4: blocks\[0\].mixer: "),
-        ("- mixer: {kind: cross-attention, kv: kv}\n    ", "- ", r":14: .*mixer: a value is req"),
+        ("mixer: {kind: cross-attention, kv: kv}\n    ffn: mlp", "{}", r":14: .*needs a mixer, an"),
         ("width: 64", "widht: 64", r":2: widht: unknown key 'widht'; did you mean 'width'"),
         ("width: 64", "width: -1", r":2: width: input should be greater than 0"),
         ("width: 64", "width: 64\nwidth: 32", r":3: .*'width' is given twice"),

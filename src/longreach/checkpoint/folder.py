@@ -12,6 +12,7 @@ from uuid import uuid4
 
 from longreach.errors import LongreachError
 from longreach.source.folder import INDEX, WEIGHTS, Folder
+from longreach.spec.layer import as_stored
 from longreach.spec.model import ModelSpec
 from longreach.spec.schema import Record, dotted
 
@@ -57,7 +58,8 @@ def native_spec(config: Mapping[str, Any], where: str) -> ModelSpec:
     if "format_version" not in config:
         raise LongreachError(f"{where} has no format_version")
     _Format.parse({"version": config["format_version"]}, lambda _: f"{where}: format_version")
-    return ModelSpec.parse(config.get("spec"), lambda place: f"{where}: {dotted(('spec', *place))}")
+    stored = as_stored(config.get("spec"))
+    return ModelSpec.parse(stored, lambda place: f"{where}: {dotted(('spec', *place))}")
 
 
 def write_model(

@@ -9,7 +9,7 @@ import yaml
 
 from longreach.errors import LongreachError
 from longreach.spec import preset_names
-from longreach.spec.lookup import is_architecture_file
+from longreach.spec.architecture_file import is_architecture_file
 
 if TYPE_CHECKING:
     import torch

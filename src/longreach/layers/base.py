@@ -28,8 +28,10 @@ class Layer(nn.Module):
     def prepare(self, like: Tensor, step: Step, rows: Rows | None) -> None:
         """Derive from the step what `forward` will need. Runs outside compiled code.
 
-        `like` has the model's type and device.
+        `like` has the model's type and device. By default this serves `Context.reverse`.
         """
+        if step.block_size > 1 and step.history is None:
+            step.reversed_blocks()
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         raise NotImplementedError

@@ -1,15 +1,16 @@
 """What a layer sees of the step, of its own storage, and of earlier blocks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from longreach.errors import LongreachError
-from longreach.layers.recurrence import Recurrence, run_cached, run_two_streams
 from longreach.ops import attention
 from longreach.ops.attention import KeyValues
+from longreach.ops.recurrence import Recurrence, each, run_cached, run_two_streams
 from longreach.spec.layer import Page, Slot, Storage
 from longreach.state.step import Rows, Step
 
@@ -42,23 +43,36 @@ class Context:
             return x
         return x.index_select(0, self.rows.index)
 
-    def recur(self, recurrence: Recurrence, slot: str, *inputs: Tensor) -> Tensor:
+    def recur(self, recurrence: Recurrence, slot: str | tuple[str, ...], *inputs: Tensor) -> Tensor:
         """Run a recurrence over per-token `inputs`, with its state in this layer's `slot`.
 
-        This is all that a recurrent mixer needs for packing, caching, `keep` and diffusion.
+        With a tuple of slots, the state is a tuple of tensors. This is all that a recurrent mixer
+        needs for packing, caching, `keep` and diffusion.
         """
         # Training has no storage, but should not run for hours with a mixer that cannot generate.
-        if self.declared is not None and slot not in self.declared:
-            names = ", ".join(map(repr, self.declared)) or "nothing"
-            raise LongreachError(
-                f"a mixer uses the storage {slot!r}, but its spec's storage() declares {names}"
-            )
+        for name in [slot] if isinstance(slot, str) else slot:
+            if self.declared is not None and name not in self.declared:
+                names = ", ".join(map(repr, self.declared)) or "nothing"
+                raise LongreachError(
+                    f"a mixer uses the storage {name!r}, but its spec's storage() declares {names}"
+                )
         step = self.step
         if step.history is not None:
-            return run_cached(recurrence, inputs, self.storage[slot], step.sequences, step.history)
+            held = each(lambda name: self.storage[name], slot)
+            return run_cached(recurrence, inputs, held, step)
         if step.two_streams:
             return run_two_streams(recurrence, inputs, step)
         return recurrence.outputs(inputs, None, step.sequences)
+
+    def reverse(self, mix: Callable[..., Any], *inputs: Tensor) -> Any:
+        """`mix(*inputs, context)` backward through each block, from empty states and with no cache.
+
+        The inputs have a row for each token, and so has the result, a tensor or a tuple of them.
+        """
+        blocks, flip = self.step.reversed_blocks()
+        context = Context(blocks, shared=self.shared, reports=self.reports)
+        result = mix(*(_Flip.apply(x, flip) for x in inputs), context)
+        return each(lambda y: _Flip.apply(y, flip), result)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, sinks: int = 0
@@ -89,3 +103,16 @@ class Context:
         out = attention.attend(q, source, self.step, rows, scale or q.shape[-1] ** -0.5)
         attention.commit(source, self.step)
         return out
+
+
+class _Flip(torch.autograd.Function):
+    """A permutation of rows that is its own inverse, so its gradient is a gather, not a scatter."""
+
+    @staticmethod
+    def forward(ctx: torch.autograd.function.FunctionCtx, x: Tensor, flip: Tensor) -> Tensor:
+        ctx.save_for_backward(flip)
+        return x[flip]
+
+    @staticmethod
+    def backward(ctx: torch.autograd.Function, *grads: Tensor) -> tuple[Tensor, None]:
+        return grads[0][ctx.saved_tensors[0]], None

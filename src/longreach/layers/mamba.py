@@ -9,20 +9,22 @@
 m is the memory that a gated memory unit can read: it has the skip term, but not the gate.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from longreach.layers.base import implements
 from longreach.layers.context import Context
-from longreach.layers.linear import Linear
-from longreach.layers.mamba_parts import FusedMixer, ShortConvolution, initial_dt_bias
+from longreach.layers.linear import Linear, is_plain, matrix
 from longreach.layers.norm import RMSNorm
-from longreach.layers.scans import SelectiveScan
-from longreach.ops import fused
+from longreach.layers.recurrent import RecurrentMixer, ShortConvolution, initial_dt_bias
 from longreach.ops.backend import upcast
+from longreach.ops.conv import convolve_in_place
 from longreach.ops.gate import silu_gate
 from longreach.ops.recompute import recomputable
+from longreach.ops.scans.selective import SelectiveScan, mamba_in_place
 from longreach.spec.layer import Site
 from longreach.spec.mamba import Mamba
 from longreach.state.step import Step
@@ -32,7 +34,7 @@ class MambaScan(nn.Module):
     def __init__(self, spec: Mamba, eps: float) -> None:
         super().__init__()
         self.sizes = [spec.rank, spec.state, spec.state]
-        self.conv = ShortConvolution(spec.inner, spec.conv, spec.conv_bias)
+        self.conv = ShortConvolution(spec.inner, spec.conv, bias=spec.conv_bias)
         self.x_proj = Linear(spec.inner, sum(self.sizes), bias=False)
         self.norms = (
             nn.ModuleList(RMSNorm(n, eps) for n in self.sizes) if spec.inner_norms else None
@@ -45,35 +47,33 @@ class MambaScan(nn.Module):
     def forward(self, projected: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         u, z = projected.chunk(2, dim=-1)
         u = self.conv(u, context)
-        scan = SelectiveScan(-upcast(self.A_log).exp(), self.D, self.dt_bias)
+        scan = SelectiveScan(-upcast(self.A_log).exp(), self.D, softplus=True, dt_bias=self.dt_bias)
         memory = context.recur(scan, "ssm", u, *self.select(u))
         return silu_gate(memory, z), memory
 
     def select(self, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """W_Δ δ, B and C."""
-        delta, B, C = self.x_proj(u).split(self.sizes, dim=-1)
+        delta, B, C = self.x_proj(u).contiguous().split(self.sizes, dim=-1)
         if self.norms is not None:
             delta, B, C = (norm(t) for norm, t in zip(self.norms, (delta, B, C), strict=True))
-        dt, weight = self.dt_proj(delta), self.dt_proj.weight
-        if dt.is_cuda:  # On a GPU it is cheaper to make this again than to hold it for backward.
+        dt = self.dt_proj(delta).contiguous()
+        # On a GPU it is cheaper to make this again than to hold it for backward.
+        eager = dt.is_cuda and dt.requires_grad and not torch.compiler.is_compiling()
+        if eager and is_plain(self.dt_proj) and self.dt_proj.bias is None:
+            weight = matrix(self.dt_proj, delta)
             recomputable(dt, lambda: F.linear(delta, weight.to(delta.dtype)))
         return dt, B, C
 
 
 @implements(Mamba)
-class MambaMixer(FusedMixer):
+class MambaMixer(RecurrentMixer):
     def __init__(self, spec: Mamba, site: Site) -> None:
         super().__init__(spec, site, lambda: MambaScan(spec, site.norm_eps), spec.bias)
 
-    def mix_fused(
-        self,
-        projected: Tensor,
-        scans: list[MambaScan],
-        convolutions: fused.Convolutions,
-        parameters: fused.Scans,
-        step: Step,
+    def step_in_place(
+        self, projected: Tensor, held: Mapping[str, Tensor], step: Step
     ) -> tuple[Tensor, Tensor]:
         u, z = projected.chunk(2, dim=-1)
-        u = fused.convolve(u, convolutions, step)
-        selections = [scan.select(u[:, direction]) for direction, scan in enumerate(scans)]
-        return fused.mamba(u, z, selections, parameters, step)
+        u = convolve_in_place(u, [s.conv.recurrence() for s in self.scans], held["conv"], step)
+        own = [(*s.select(u[:, d]), s.dt_bias, s.A_log, s.D) for d, s in enumerate(self.scans)]
+        return mamba_in_place(u, z, own, held["ssm"], step)

@@ -10,6 +10,7 @@ m is the memory that a gated memory unit can read: it has the skip term, but no 
 """
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -17,11 +18,10 @@ from torch.nn import functional as F
 
 from longreach.layers.base import implements
 from longreach.layers.context import Context
-from longreach.layers.mamba_parts import FusedMixer, ShortConvolution, initial_dt_bias
 from longreach.layers.norm import RMSNorm
-from longreach.layers.scans import SSD
-from longreach.ops import fused
+from longreach.layers.recurrent import RecurrentMixer, ShortConvolution, initial_dt_bias
 from longreach.ops.backend import upcast
+from longreach.ops.scans.ssd import SSD, mamba2_in_place
 from longreach.spec.layer import Site
 from longreach.spec.mamba import Mamba2
 from longreach.state.step import Step
@@ -34,7 +34,7 @@ class Mamba2Scan(nn.Module):
         self.limits = (spec.dt_min, spec.dt_max or math.inf)
         self.projected_sizes = [spec.scan_width, spec.conv_width, spec.heads]
         self.conv_sizes = [spec.scan_width, spec.groups * spec.state, spec.groups * spec.state]
-        self.conv = ShortConvolution(spec.conv_width, spec.conv, spec.conv_bias)
+        self.conv = ShortConvolution(spec.conv_width, spec.conv, bias=spec.conv_bias)
         self.dt_bias = nn.Parameter(initial_dt_bias(spec.heads))
         self.A_log = nn.Parameter(torch.empty(spec.heads).uniform_(1, 16).log())
         self.D = nn.Parameter(torch.ones(spec.heads))
@@ -54,20 +54,16 @@ class Mamba2Scan(nn.Module):
 
 
 @implements(Mamba2)
-class Mamba2Mixer(FusedMixer):
+class Mamba2Mixer(RecurrentMixer):
     def __init__(self, spec: Mamba2, site: Site) -> None:
         super().__init__(spec, site, lambda: Mamba2Scan(spec, site.norm_eps), spec.bias)
 
-    def mix_fused(
-        self,
-        projected: Tensor,
-        scans: list[Mamba2Scan],
-        convolutions: fused.Convolutions,
-        parameters: fused.Scans,
-        step: Step,
+    def step_in_place(
+        self, projected: Tensor, held: Mapping[str, Tensor], step: Step
     ) -> tuple[Tensor, Tensor]:
-        limits, norm = scans[0].limits, scans[0].norm
-        gains: list[Tensor] = [scan.norm.weight for scan in scans]
-        return fused.mamba2(
-            projected, convolutions, parameters, limits, gains, norm.groups, norm.eps, step
+        convolutions = [s.conv.recurrence() for s in self.scans]
+        own = [(s.dt_bias, s.A_log, s.D, s.norm.weight) for s in self.scans]
+        settings = self.scans[0].limits, self.scans[0].norm.groups, self.scans[0].norm.eps
+        return mamba2_in_place(
+            projected, convolutions, own, *settings, held["conv"], held["ssm"], step
         )

@@ -14,14 +14,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from longreach.layers.base import implements
-from longreach.layers.bidirectional import RecurrentMixer
 from longreach.layers.context import Context
-from longreach.layers.mamba_parts import ShortConvolution, initial_dt_bias
-from longreach.layers.scans import SSD
+from longreach.layers.recurrent import RecurrentMixer, ShortConvolution, initial_dt_bias
 from longreach.ops.backend import upcast
 from longreach.ops.rope import Rotary
+from longreach.ops.scans.ssd import SSD
 from longreach.spec.layer import Site
-from longreach.spec.rotary_ssd import RotarySSD
+from longreach.spec.mamba import RotarySSD
 from longreach.state.step import Rows, Step
 
 
@@ -29,7 +28,7 @@ class RotaryScan(nn.Module):
     def __init__(self, spec: RotarySSD, rotary: Rotary | None) -> None:
         super().__init__()
         self.heads, self.scan_width, self.rotary = spec.heads, spec.scan_width, rotary
-        self.conv = ShortConvolution(spec.conv_width, spec.conv, bias=True) if spec.conv else None
+        self.conv = ShortConvolution(spec.conv_width, spec.conv) if spec.conv else None
         self.dt_bias = nn.Parameter(initial_dt_bias(spec.heads))
         self.A_log = nn.Parameter(torch.arange(1.0, spec.heads + 1).log())
         self.D = nn.Parameter(torch.ones(spec.heads)) if spec.skip else None

@@ -1,18 +1,17 @@
 """Architectures as data. Nothing here imports torch."""
 
+from longreach.spec.architecture_file import architecture
 from longreach.spec.attention import Attention, CrossAttention, DynamicMaskAttention
 from longreach.spec.experts import PEER, CrossDomainExperts, RoutedExperts
 from longreach.spec.gated_memory import GatedMemory
 from longreach.spec.layer import FeedForwardSpec, MixerSpec, Page, Site, Slot
 from longreach.spec.learning_rate import default_learning_rate
-from longreach.spec.lookup import architecture
-from longreach.spec.mamba import Mamba, Mamba2
+from longreach.spec.mamba import Mamba, Mamba2, RotarySSD
 from longreach.spec.mlp import MLP
 from longreach.spec.model import BlockSpec, ModelSpec, Parallel
 from longreach.spec.mup import Parameterization
 from longreach.spec.presets import preset, preset_names
 from longreach.spec.rope import Rope
-from longreach.spec.rotary_ssd import RotarySSD
 
 __all__ = [
     "MLP",

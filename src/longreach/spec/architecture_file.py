@@ -1,4 +1,4 @@
-"""A user's own architecture, read from YAML. docs/custom-architectures.md describes the format.
+"""An architecture by a preset's name, or from a YAML file (docs/custom-architectures.md).
 
 The file is a `ModelSpec` with three conveniences: blocks named under `define`, `repeat`, and
 dimensions that may be left out. Without a `width` it is a preset, to be drawn at any size.
@@ -11,16 +11,31 @@ from typing import Any, NoReturn
 
 from longreach.errors import LongreachError, unknown
 from longreach.spec.document import Listing, Section, locate, read_document
-from longreach.spec.model import BlockSpec, ModelSpec
-from longreach.spec.presets.registry import Preset
+from longreach.spec.layer import FeedForwardSpec, LayerSpec, MixerSpec, RecurrentSpec
+from longreach.spec.model import BlockSpec, ModelSpec, Parallel
+from longreach.spec.presets import preset
+from longreach.spec.presets.registry import Preset, sized
 from longreach.spec.presets.shape import Settings, Shape
-from longreach.spec.presets.sizing import sized
 from longreach.spec.schema import MisplacedError, Place
 
 MOST_BLOCKS = 4096
 
 
-def read_architecture(path: Path, size: str | int | None, chosen: dict[str, Any]) -> ModelSpec:
+def is_architecture_file(source: str | Path) -> bool:
+    return Path(source).suffix.lower() in (".yaml", ".yml")
+
+
+def architecture(
+    source: str | Path, /, size: str | int | None = None, **settings: Any
+) -> ModelSpec:
+    """The spec of a preset or of a YAML file, with `size` and `settings` as `preset` takes them."""
+    if not is_architecture_file(source):
+        return preset(str(source), size, **settings)
+    chosen = {key: value for key, value in settings.items() if value is not None}
+    return _read(Path(source).expanduser(), size, chosen)
+
+
+def _read(path: Path, size: str | int | None, chosen: dict[str, Any]) -> ModelSpec:
     """The spec in the file at `path`. The `chosen` settings win over the file's."""
     document = read_document(path)
     try:
@@ -38,8 +53,8 @@ def read_architecture(path: Path, size: str | int | None, chosen: dict[str, Any]
     draw = partial(_draw, path, document, blocks)
     if settings.width:
         return draw(Shape(path.stem, settings, settings.width, len(blocks)))
-    preset = Preset(path.stem, draw, min_depth=len(blocks), max_depth=len(blocks))
-    return sized(preset, settings, preset.default_size if size is None else size)
+    own = Preset(path.stem, draw, min_depth=len(blocks), max_depth=len(blocks))
+    return sized(own, settings, own.default_size if size is None else size)
 
 
 def _settings(path: Path, document: Section, chosen: dict[str, Any]) -> Settings:
@@ -123,13 +138,16 @@ def _refuse(place: Place, message: object) -> NoReturn:
     raise MisplacedError(place, message)
 
 
+def _layer(entry: Any, line: int | None) -> Any:
+    """A layer may be written as its kind alone."""
+    return Section(line).overlaid({"kind": entry}) if isinstance(entry, str) else entry
+
+
 def _amended(base: Section, item: Section) -> Section:
     """`base` with the layers of `item`. One that names no other kind changes only its own keys."""
     block = base.overlaid({})
     for role in filter(item.__contains__, BlockSpec.model_fields):
-        layer, old = item[role], base.get(role)
-        if isinstance(layer, str):
-            layer = Section(item.lines[role]).overlaid({"kind": layer})
+        layer, old = _layer(item[role], item.lines[role]), base.get(role)
         if isinstance(layer, Section) and isinstance(old, Section):
             same_kind = layer.get("kind", old.get("kind")) == old.get("kind")
             layer = old.overlaid(layer) if same_kind else layer
@@ -138,29 +156,45 @@ def _amended(base: Section, item: Section) -> Section:
 
 
 def _draw(path: Path, document: Section, blocks: Listing, shape: Shape) -> ModelSpec:
+    exporter_heads: dict[str, object] = {}
+
+    def complete(layer: Any, base: type[LayerSpec], alone: bool) -> Any:
+        if not isinstance(layer, Section):
+            return layer
+        spec, listed = base.named_by(layer), layer.get("mixers")
+        if spec is Parallel and isinstance(listed, Listing):
+            mixers = Listing()
+            mixers.lines = listed.lines
+            mixers += [complete(_layer(mixer, None), base, alone) for mixer in listed]
+            return layer.overlaid({"mixers": mixers})
+        if spec in base.kinds.values():
+            standard = _standard(layer, shape, exporter_heads, alone)
+        else:  # A user's own kind gets only its directions.
+            recurs = spec is not None and issubclass(spec, RecurrentSpec)
+            standard = {"bidirectional": shape.block_size > 1} if recurs else {}
+        layer = _completed(layer, standard, shape)
+        if "export_kv" in layer:
+            exporter_heads[str(layer["export_kv"])] = layer.get("heads")
+        return layer
+
     drawn = Listing()
     drawn.lines = blocks.lines
-    exporter_heads: dict[str, object] = {}
     for block in blocks:
-        complete = block.overlaid({})
+        drawn.append(block.overlaid({}))
         for role, layer in block.items():
-            if isinstance(layer, Section):
-                standard = _standard(layer, shape, exporter_heads, alone=not block.get("ffn"))
-                complete[role] = _completed(layer, standard, shape)
-                if "export_kv" in layer:
-                    exporter_heads[str(layer["export_kv"])] = complete[role].get("heads")
-        drawn.append(complete)
+            base = FeedForwardSpec if role == "ffn" else MixerSpec
+            drawn[-1][role] = complete(layer, base, alone=not block.get("ffn"))
     own = {key: document[key] for key in document.keys() - {"define", *Settings.model_fields}}
     expanded = document.overlaid({})
     expanded["blocks"] = drawn
-    where: Callable[[Place], str] = partial(locate, path, expanded)
+    where = partial(locate, path, expanded)
     return ModelSpec.parse(shape.fields() | own | {"blocks": drawn}, where)
 
 
 def _standard(
     layer: Section, s: Shape, exporter_heads: dict[str, object], alone: bool
 ) -> dict[str, Any]:
-    """The keys that the presets would give `layer`. A user's own kind has none.
+    """The keys that the presets would give a built-in `layer`.
 
     A Mamba that is `alone` in its block has no MLP to stretch, so it stretches to meet a size.
     """
@@ -168,29 +202,20 @@ def _standard(
     heads, per_head = layer.get("heads"), {}
     if type(heads) is int and heads > 0:
         per_head = {"kv_heads": heads, "head_dim": 8 * max(1, s.width // (8 * heads))}
-    match layer.get("kind"):
-        case "attention":
-            return dict(s.attention(**per_head))
-        case "cross-attention":
-            return {"heads": exporter_heads.get(str(layer.get("kv")), s.heads)}
-        case "dynamic-mask":
-            keep_own = bool(layer.get("keep_window")) and s.settings.objective == "diffusion"
-            return dict(s.dynamic_mask(keep_own=keep_own)) | per_head
-        case "mamba":
-            return dict(s.mamba(inner))
-        case "mamba2":
-            return dict(s.mamba2(inner))
-        case "rotary-ssd":
-            return dict(s.rotary_ssd())
-        case "mlp":
-            return dict(s.mlp())
-        case "cdmoe":
-            return dict(s.cross_domain_experts())
-        case "peer":
-            return dict(s.peer())
-        case "routed":
-            return dict(s.routed_experts())
-    return {}
+    keep_own = bool(layer.get("keep_window")) and s.settings.objective == "diffusion"
+    standard: dict[str, Callable[[], Any]] = {
+        "attention": lambda: s.attention(**per_head),
+        "cross-attention": lambda: {"heads": exporter_heads.get(str(layer.get("kv")), s.heads)},
+        "dynamic-mask": lambda: dict(s.dynamic_mask(keep_own=keep_own)) | per_head,
+        "mamba": lambda: s.mamba(inner),
+        "mamba2": lambda: s.mamba2(inner),
+        "rotary-ssd": s.rotary_ssd,
+        "mlp": s.mlp,
+        "cdmoe": s.cross_domain_experts,
+        "peer": s.peer,
+        "routed": s.routed_experts,
+    }
+    return dict(standard.get(layer["kind"], dict)())
 
 
 def _completed(layer: Section, standard: dict[str, Any], s: Shape) -> Section:

@@ -7,7 +7,7 @@ from math import prod
 from os.path import realpath
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import BeforeValidator, SerializeAsAny
+from pydantic import BeforeValidator, SerializeAsAny, model_serializer
 
 from longreach.errors import LongreachError, unknown
 from longreach.spec.mup import Parameterization
@@ -15,6 +15,8 @@ from longreach.spec.rope import Rope
 from longreach.spec.schema import MisplacedError, Record
 
 Precision = Literal["model", "precise", "index"]
+_FIRST_KINDS = {"attention", "cross-attention", "dynamic-mask", "gmu", "mamba", "mamba2"}
+_FIRST_KINDS |= {"rotary-ssd", "cdmoe", "mlp", "peer", "routed"}
 
 
 @dataclass(frozen=True)
@@ -98,10 +100,23 @@ def _definition(spec: type) -> tuple[str, str]:
     return realpath(file) if file else spec.__module__, spec.__qualname__
 
 
+def _is_later(kind: object) -> bool:
+    return str(kind) in (MixerSpec.kinds | FeedForwardSpec.kinds).keys() - _FIRST_KINDS
+
+
+def _is_marked(layer: Mapping[str, Any]) -> bool:
+    return isinstance(layer.get("builtin"), bool) and _is_later(layer.get("kind"))
+
+
 class LayerSpec(Record):
-    """A layer as data. A subclass with a default `kind` becomes known under that name."""
+    """A layer as data. A subclass with a default `kind` becomes known under that name.
+
+    The kinds of the first release are reserved. Any later one may already be some plug-in's, so
+    there the bare name means the plug-in, and the built-in layer is stored with `builtin: true`.
+    """
 
     kinds: ClassVar[dict[str, type["LayerSpec"]]]
+    plugin_kinds: ClassVar[dict[str, type["LayerSpec"]]]
     kind: str
 
     @classmethod
@@ -109,23 +124,43 @@ class LayerSpec(Record):
         kind = cls.model_fields["kind"].default
         if not isinstance(kind, str):
             return
-        holder = cls.kinds.get(kind, cls)
+        table = cls.kinds if cls.__module__.startswith("longreach.") else cls.plugin_kinds
+        holder, builtin = table.get(kind, cls), cls.kinds.get(kind)
+        if builtin and (kind in _FIRST_KINDS or issubclass(cls, builtin)):
+            holder = builtin
         if _definition(holder) != _definition(cls):
             raise LongreachError(f"the kind {kind!r} already names {holder.__qualname__}")
-        cls.kinds[kind] = cls
+        table[kind] = cls
+
+    @classmethod
+    def named_by(cls, data: Mapping[str, Any]) -> type["LayerSpec"] | None:
+        """The class that a mapping's `kind` and `builtin` name, if there is one."""
+        kind = str(data.get("kind"))
+        plugin, builtin = cls.plugin_kinds.get(kind), cls.kinds.get(kind)
+        if _is_marked(data):
+            return builtin if data["builtin"] else plugin
+        return plugin or builtin
 
     @classmethod
     def from_tagged(cls, data: object) -> object:
-        """Turn a mapping into the spec that its `kind` names."""
+        """Turn a mapping into the spec that it names."""
         if not isinstance(data, dict):
             return data
-        kind = data.get("kind")
+        kind, known, spec = data.get("kind"), cls.kinds | cls.plugin_kinds, cls.named_by(data)
         if kind is None:
-            raise MisplacedError([], f"needs a kind: one of {', '.join(sorted(cls.kinds))}")
-        if not isinstance(kind, str) or kind not in cls.kinds:
-            fault = unknown("kind", kind, cls.kinds)
+            raise MisplacedError([], f"needs a kind: one of {', '.join(sorted(known))}")
+        if spec is None:
+            shadowed = f"this {kind!r} is a plug-in's layer, not the built-in one of that name"
+            fault = shadowed if str(kind) in known else unknown("kind", kind, known)
             raise MisplacedError(["kind"], f"{fault} (a kind of your own needs its --plugin)")
-        return cls.kinds[kind].model_validate(data)
+        if _is_marked(data):
+            data = {key: value for key, value in data.items() if key != "builtin"}
+        return spec.model_validate(data)
+
+    @model_serializer(mode="wrap")
+    def _mark_builtin(self, dump: Any) -> Any:
+        later = self.kinds.get(self.kind) is type(self) and _is_later(self.kind)
+        return dump(self) | {"builtin": True} if later else dump(self)
 
     def check(self, site: Site) -> None:
         """Raise `LongreachError` if the layer cannot stand at `site`."""
@@ -151,6 +186,7 @@ class MixerSpec(LayerSpec):
     """A layer that moves information between tokens."""
 
     kinds: ClassVar[dict[str, type[LayerSpec]]] = {}
+    plugin_kinds: ClassVar[dict[str, type[LayerSpec]]] = {}
 
     def storage(self, site: Site) -> dict[str, Storage]:
         """What the layer caches between steps, by name."""
@@ -161,21 +197,28 @@ class FeedForwardSpec(LayerSpec):
     """A layer that treats each token alone."""
 
     kinds: ClassVar[dict[str, type[LayerSpec]]] = {}
+    plugin_kinds: ClassVar[dict[str, type[LayerSpec]]] = {}
 
 
 class RecurrentSpec(MixerSpec):
-    """A mixer that projects its input, scans it, and projects the result.
-
-    Under block diffusion it may be `bidirectional`: a second scan, with weights of its own, runs
-    backward through each block from an empty state, and the two results are summed.
-    """
+    """A mixer that scans. Under block diffusion it may be `bidirectional`: a second scan, with
+    weights of its own, runs backward through each block from an empty state."""
 
     bidirectional: bool = False
-    export_memory: str | None = None
 
     @property
     def directions(self) -> int:
         return 2 if self.bidirectional else 1
+
+    def check(self, site: Site) -> None:
+        if self.bidirectional and site.block_size == 1:
+            raise MisplacedError(["bidirectional"], "needs diffusion with blocks of 2 or more")
+
+
+class ScanSpec(RecurrentSpec):
+    """A mixer that projects its input, scans it in each direction, and projects the results."""
+
+    export_memory: str | None = None
 
     @property
     def projected_width(self) -> int:
@@ -187,12 +230,26 @@ class RecurrentSpec(MixerSpec):
         """Channels that one direction's scan puts out."""
         raise NotImplementedError
 
-    def check(self, site: Site) -> None:
-        if self.bidirectional and site.block_size == 1:
-            raise MisplacedError(["bidirectional"], "needs diffusion with blocks of 2 or more")
+    def projection_count(self, site: Site, bias: bool = False) -> int:
+        inward = linear_count(site.width, self.directions * self.projected_width, bias)
+        return inward + linear_count(self.directions * self.scan_width, site.width, bias)
 
     def exports(self, site: Site) -> dict[str, Export]:
         return {self.export_memory: MemoryExport(self.scan_width)} if self.export_memory else {}
+
+
+def as_stored(data: Any) -> Any:
+    """A dumped `ModelSpec`, made to say that its unmarked layers are not later built-in ones.
+
+    Otherwise a plug-in's model, opened without the plug-in, could get another layer of that name.
+    """
+    if isinstance(data, list):
+        return [as_stored(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    if _is_later(data.get("kind")) and data.get("builtin") is not True:
+        return {"builtin": False} | data
+    return {key: as_stored(value) for key, value in data.items()}
 
 
 def linear_count(inputs: int, outputs: int, bias: bool = False) -> int:

@@ -1,24 +1,20 @@
-"""Specs of the Mamba-1 and Mamba-2 mixers."""
+"""Specs of the state-space mixers: Mamba-1, Mamba-2 and Cheems's rotary SSD."""
 
 from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from longreach.spec.layer import RecurrentSpec, Site, Slot, Storage, linear_count
+from longreach.spec.layer import ScanSpec, Site, Slot, Storage
+from longreach.spec.rope import Rope
 from longreach.spec.schema import MisplacedError
 
 
-class MambaBase(RecurrentSpec):
+class MambaBase(ScanSpec):
     """What both Mambas have: a short causal convolution, and optional biases."""
 
     conv: int = Field(4, ge=2, le=16)
     conv_bias: bool = True
     bias: bool = False
-
-    def _projection_count(self, site: Site) -> int:
-        return linear_count(
-            site.width, self.directions * self.projected_width, self.bias
-        ) + linear_count(self.directions * self.scan_width, site.width, self.bias)
 
 
 class Mamba(MambaBase):
@@ -42,7 +38,7 @@ class Mamba(MambaBase):
         selection = self.rank + 2 * self.state
         per_channel = self.conv + self.conv_bias + selection + self.rank + self.state + 2
         scan = self.inner * per_channel + self.inner_norms * selection
-        return self._projection_count(site) + self.directions * scan
+        return self.projection_count(site, self.bias) + self.directions * scan
 
     def flops_per_token(self, site: Site, context: int) -> int:
         products = 3 * site.width + self.conv + 2 * self.rank + 2 * self.state
@@ -97,12 +93,11 @@ class Mamba2(MambaBase):
 
     def parameter_count(self, site: Site) -> int:
         scan = self.conv_width * (self.conv + self.conv_bias) + 3 * self.heads + self.scan_width
-        return self._projection_count(site) + self.directions * scan
+        return self.projection_count(site, self.bias) + self.directions * scan
 
     def flops_per_token(self, site: Site, context: int) -> int:
-        products = site.width * (self.projected_width + self.scan_width)
         scan = 2 * self.conv * self.conv_width + 2 * self.scan_width * self.state
-        return self.directions * (2 * products + scan)
+        return 2 * self.projection_count(site) + self.directions * scan
 
     def storage(self, site: Site) -> dict[str, Storage]:
         return {
@@ -113,3 +108,60 @@ class Mamba2(MambaBase):
     def describe(self) -> str:
         both = ", bidirectional" * self.bidirectional
         return f"mamba2 ({self.heads} heads of {self.head_dim}, state {self.state}{both})"
+
+
+class RotarySSD(ScanSpec):
+    """SSD with a B and a C for each head, and no gate or inner norm.
+
+    Position comes from `rope` on B and C, from a convolution over `conv` tokens, or, with neither,
+    from the decay alone. `skip` adds D ⊙ x to the output.
+    """
+
+    kind: Literal["rotary-ssd"] = "rotary-ssd"
+    heads: PositiveInt
+    head_dim: PositiveInt
+    state: PositiveInt
+    rope: Rope | None = Rope()
+    conv: int | None = Field(None, ge=2, le=16)
+    skip: bool = False
+
+    @property
+    def scan_width(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def conv_width(self) -> int:
+        """Channels of x, B and C together."""
+        return self.heads * (self.head_dim + 2 * self.state)
+
+    @property
+    def projected_width(self) -> int:
+        return self.conv_width + self.heads
+
+    def check(self, site: Site) -> None:
+        super().check(site)
+        if self.rope:
+            self.rope.check(self.state)
+
+    def parameter_count(self, site: Site) -> int:
+        conv = self.conv_width * (self.conv + 1) if self.conv else 0
+        return self.projection_count(site) + self.directions * (conv + (2 + self.skip) * self.heads)
+
+    def flops_per_token(self, site: Site, context: int) -> int:
+        scan = 2 * (self.conv or 0) * self.conv_width + 4 * self.scan_width * self.state
+        return 2 * self.projection_count(site) + self.directions * scan
+
+    def storage(self, site: Site) -> dict[str, Storage]:
+        held: dict[str, Storage] = {"ssm": Slot((self.heads, self.head_dim, self.state), "precise")}
+        if self.conv:
+            held["conv"] = Slot((self.conv - 1, self.conv_width))
+        return held
+
+    def describe(self) -> str:
+        notes = [
+            f"{self.heads} heads of {self.head_dim}, state {self.state}",
+            *["RoPE"] * bool(self.rope),
+            *["convolution"] * bool(self.conv),
+            *["bidirectional"] * self.bidirectional,
+        ]
+        return f"ssd ({', '.join(notes)})"

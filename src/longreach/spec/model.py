@@ -1,7 +1,9 @@
 """A whole architecture as data, and the figures that follow from it."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -14,6 +16,7 @@ from longreach.spec.layer import (
     LayerSpec,
     MixerSpec,
     Page,
+    RecurrentSpec,
     Site,
     Slot,
     Storage,
@@ -213,3 +216,26 @@ class ModelSpec(Record):
     def _storage_bytes(self, kind: type[Storage], itemsize: int) -> int:
         entries = (entry for block in self.storage() for entry in block.values())
         return sum(entry.nbytes(itemsize) for entry in entries if isinstance(entry, kind))
+
+
+def warn_if_one_way(spec: ModelSpec) -> None:
+    """Log each kind of mixer that recurs through a diffusion block only forward."""
+    remedies = {}
+
+    def inspect(site: Site, mixer: MixerSpec) -> MixerSpec:
+        held = mixer.storage(site)
+        if held and "keys" not in held and not getattr(mixer, "bidirectional", False):
+            remedies[mixer.kind] = (
+                "train a new model with bidirectional: true"
+                if isinstance(mixer, RecurrentSpec)
+                else "derive its spec from RecurrentSpec, and call context.reverse"
+            )
+        return mixer
+
+    for block, site in spec.sites() if spec.block_size > 1 else ():
+        block.map_mixers(partial(inspect, site))
+    for kind, remedy in remedies.items():
+        logging.getLogger("longreach").warning(
+            f"{kind} is one-way: in it no token sees the later ones of its diffusion block; "
+            f"for both directions, {remedy}"
+        )

@@ -19,7 +19,7 @@ from longreach.interop.loading import load_network
 from longreach.network import Network
 from longreach.network.network import build_parts
 from longreach.objectives import objective_for
-from longreach.spec.model import ModelSpec
+from longreach.spec.model import ModelSpec, warn_if_one_way
 from longreach.text import Tokenizer
 from longreach.train import checkpoints
 from longreach.train.config import TrainConfig, model_spec, resolved
@@ -99,6 +99,7 @@ def train(
             watcher.note(f"{folder.path} has finished its {position.step:,} steps")
             return read_record(Result, folder.result)
         world.first(lambda: _reopen(run))
+        world.first(lambda: warn_if_one_way(run.identity.spec))
 
         signals = stack.enter_context(deferred_signals())
         try:

@@ -10,9 +10,9 @@ from rich.table import Table
 from longreach.cli.common import DeviceOption, JsonOption, print_json, stderr, stdout
 from longreach.errors import LongreachError, unknown
 from longreach.spec import architecture
-from longreach.spec.lookup import is_architecture_file
+from longreach.spec.architecture_file import is_architecture_file
 from longreach.spec.mup import Kind
-from longreach.spec.presets.scaling_family import PAPER_DEVIATIONS
+from longreach.spec.presets.baselines import PAPER_DEVIATIONS
 
 
 def train(

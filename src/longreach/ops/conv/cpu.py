@@ -23,9 +23,10 @@ def _load_taps(weight: Floats, first: int, last: int, taps: Tiles) -> None:
 
 @loop
 def _forward(
-    part: int, s: int, x: Floats, weight: Floats, bias: Floats, y: Floats, tails: Floats,
-    cu_seqlens: Ints, slots: Ints, keep: Ints, reverse_block: int, taps: Tiles,
+    part: int, s: int, x: Floats, weight: Floats, bias: Floats, silu: bool, y: Floats,
+    tails: Floats, cu_seqlens: Ints, slots: Ints, keep: Ints, reverse_block: int, taps: Tiles,
 ) -> None:  # fmt: skip
+    """With a `reverse_block`, each block of that length is convolved backwards from zeros."""
     first, last = part * _WIDTH, min(part * _WIDTH + _WIDTH, len(weight))
     start, length, reach = cu_seqlens[s], cu_seqlens[s + 1] - cu_seqlens[s], weight.shape[1] - 1
     tail = tails[slots[s], ...]
@@ -40,7 +41,7 @@ def _forward(
                 if token < end:
                     seen = x[start + token, c:] if token >= 0 else tail[token + reach, c:]
                     z += taps[k, (c - first) // LANES] * seen
-            y[start + i, c:] = z * sigmoid(z)
+            y[start + i, c:] = z * sigmoid(z) if silu else z
     if len(keep) and keep[s] and not reverse_block:
         for k in range(reach):
             token = k + keep[s] - reach
@@ -50,8 +51,9 @@ def _forward(
 
 @loop
 def _backward(
-    part: int, s: int, x: Floats, weight: Floats, bias: Floats, tails: Floats, cu_seqlens: Ints,
-    dy: Floats, dx: Floats, dweights: Floats, dbiases: Floats, dtails: Floats, taps: Tiles,
+    part: int, s: int, x: Floats, weight: Floats, bias: Floats, silu: bool, tails: Floats,
+    cu_seqlens: Ints, dy: Floats, dx: Floats, dweights: Floats, dbiases: Floats, dtails: Floats,
+    taps: Tiles,
 ) -> None:  # fmt: skip
     """Adds to the sequence's own dweights, dbiases and dtails."""
     first, last = part * _WIDTH, min(part * _WIDTH + _WIDTH, len(weight))
@@ -64,7 +66,7 @@ def _backward(
             for k in range(reach + 1):
                 token = t - reach + k
                 z += taps[k, v] * (x[token, c:] if token >= start else tails[s, t - start + k, c:])
-            dz = dy[t, c:] * silu_slope(z, sigmoid(z))
+            dz = dy[t, c:] * silu_slope(z, sigmoid(z)) if silu else dy[t, c:]
             dbiases[s, c:] += dz
             dx[t, c:] = 0
             for k in range(reach + 1):
@@ -78,32 +80,30 @@ def _backward(
 
 
 def advance(
-    x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, tails: Tensor,
+    x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, y: Tensor, tails: Tensor,
     cu_seqlens: Tensor, slots: Tensor, keep: Tensor | None, reverse_block: int,
 ) -> None:  # fmt: skip
-    """Fills y, and moves each sequence's slot of `tails` on by its first `keep` tokens.
-
-    With a `reverse_block`, each block of that length is instead convolved backwards from zeros.
-    """
-    grid, layout = (-(-len(weight) // _WIDTH), len(slots)), (cu_seqlens, slots, keep, reverse_block)
-    _forward(grid, x, weight, bias, y, tails, *layout, weight.shape[1])
+    """Fills y, and moves each sequence's slot of `tails` on by its first `keep` tokens."""
+    grid, size = (-(-len(weight) // _WIDTH), len(slots)), weight.shape[1]
+    _forward(grid, x, weight, bias, silu, y, tails, cu_seqlens, slots, keep, reverse_block, size)
 
 
 def _gradients(
-    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor, cu_seqlens: Tensor, dy: Tensor
-) -> tuple[Tensor, ...]:
+    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor, cu_seqlens: Tensor, silu: bool,
+    dy: Tensor,
+) -> tuple[Tensor, ...]:  # fmt: skip
     count, (channels, size) = len(tail), weight.shape
     dx, dtail = x.new_empty(x.shape), x.new_zeros(tail.shape)
     dweights, dbiases = x.new_zeros(count, size, channels), x.new_zeros(count, channels)
     grid = -(-channels // _WIDTH), count
-    _backward(grid, x, weight, bias, tail, cu_seqlens, dy, dx, dweights, dbiases, dtail, size)
+    _backward(grid, x, weight, bias, silu, tail, cu_seqlens, dy, dx, dweights, dbiases, dtail, size)
     return dx, dweights.sum(0).T.contiguous(), dbiases.sum(0), dtail
 
 
 @differentiable(_gradients)
 def cpu_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor, cu_seqlens: Tensor
+    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor, cu_seqlens: Tensor, silu: bool
 ) -> Tensor:
     y, slots = x.new_empty(x.shape), torch.arange(len(tail), dtype=torch.int32, device=x.device)
-    advance(x, weight, bias, y, tail, cu_seqlens, slots, None, 0)
+    advance(x, weight, bias, silu, y, tail, cu_seqlens, slots, None, 0)
     return y

@@ -1,7 +1,12 @@
-"""The causal convolution in Triton.
+"""The causal convolution in Triton: for any length with its gradients, and as a cached step.
 
-A program slides a window of K tokens, held in registers, along one chunk of one sequence, for a
-tile of channels. So each input is read once, and boundaries cost nothing inside the loop.
+For any length, a program slides a window of K tokens, held in registers, along one chunk of one
+sequence, for a tile of channels. So each input is read once, and boundaries cost nothing.
+
+A cached step works in place on the slots' tails. Tokens stay in their order in both directions: the
+forward taps reach back into the tail, and the reverse ones ahead, as far as the end of the block.
+Like the scans' cached kernels, it reads the slots and the step's layout before it waits for its
+inputs. That is safe because a block's norm always runs between it and whatever wrote those.
 """
 
 from typing import Any
@@ -11,20 +16,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.gpu import (
-    chunk_capacity,
-    dense,
+from longreach.ops.gpu import await_inputs, chunk_capacity, dense, launch, tile_count, token_rows
+from longreach.ops.gpu.kernel_parts import (
+    LAYOUT,
     find_chunk,
-    launch,
+    load_float,
+    of_direction,
+    sequence_layout,
     sigmoid,
-    tile_count,
-    token_rows,
 )
 from longreach.ops.operators import operator
 
 _CHUNK = 64  # tokens of a program
 _LANES = 256  # channels of a program
 _UNROLL = tl.constexpr(4)  # tokens whose loads are in flight together
+_STEP_LANES = {1: 128, 16: 64, 32: 32, 64: 32}  # of a cached step, for each tile of tokens
 
 
 @triton.jit
@@ -86,7 +92,7 @@ def _weighted(window, taps, total, K: tl.constexpr):
 def _convolve(
     x, weight, bias, tail, cu_seqlens, count, y,
     STRIDE: tl.constexpr, C: tl.constexpr, K: tl.constexpr, CHUNK: tl.constexpr,
-    LANES: tl.constexpr,
+    LANES: tl.constexpr, SILU: tl.constexpr,
 ):  # fmt: skip
     tiles: tl.constexpr = (C + LANES - 1) // LANES
     sequence, start, end, first = find_chunk(cu_seqlens, count, tl.program_id(0) // tiles, CHUNK)
@@ -103,16 +109,16 @@ def _convolve(
         for i in tl.static_range(_UNROLL):
             window = _slide(window, rows[i], K)
             z = _weighted(window, taps, offset, K)
-            tl.store(
-                y + tl.cast(token + i, tl.int64) * C + c, z * sigmoid(z), inside & (token + i < end)
-            )
+            if SILU:
+                z *= sigmoid(z)
+            tl.store(y + tl.cast(token + i, tl.int64) * C + c, z, inside & (token + i < end))
 
 
 @triton.jit(do_not_specialize=["count"])
 def _convolve_back(
     x, weight, bias, tail, cu_seqlens, count, dy, dx, dtaps, dtail, DY_STRIDE: tl.constexpr,
     STRIDE: tl.constexpr, C: tl.constexpr, K: tl.constexpr, CHUNK: tl.constexpr,
-    LANES: tl.constexpr,
+    LANES: tl.constexpr, SILU: tl.constexpr,
 ):  # fmt: skip
     """Runs K − 1 tokens past the chunk, since an input's gradient is whole only that much later.
 
@@ -137,9 +143,11 @@ def _convolve_back(
             douts = _load_rows(dy + c, token, end, inside, DY_STRIDE)
             for i in tl.static_range(_UNROLL):
                 window = _slide(window, rows[i], K)
-                z = _weighted(window, taps, offset, K)
-                gate = sigmoid(z)
-                dz = douts[i].to(tl.float32) * gate * (1.0 + z * (1.0 - gate))
+                dz = douts[i].to(tl.float32)
+                if SILU:
+                    z = _weighted(window, taps, offset, K)
+                    gate = sigmoid(z)
+                    dz = dz * gate * (1.0 + z * (1.0 - gate))
                 counted = tl.where(token + i < last, dz, 0.0)
                 dbias += counted
                 pending = _slide(pending, zero, K)
@@ -162,19 +170,19 @@ def _convolve_back(
 
 def _launch(
     kernel: Any, x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor | None,
-    cu_seqlens: Tensor, *rest: object,
+    cu_seqlens: Tensor, silu: bool, *rest: object,
 ) -> None:  # fmt: skip
     x, (channels, size) = token_rows(x), weight.shape
     launch(
         kernel, (chunk_capacity(len(x), cu_seqlens, _CHUNK) * tile_count(channels, _LANES),),
         x, dense(weight), dense(bias), dense(tail), cu_seqlens, len(cu_seqlens) - 1, *rest,
-        STRIDE=x.stride(0), C=channels, K=size, CHUNK=_CHUNK, LANES=_LANES,
+        STRIDE=x.stride(0), C=channels, K=size, CHUNK=_CHUNK, LANES=_LANES, SILU=silu,
         num_warps=2, num_stages=1,
     )  # fmt: skip
 
 
 def _gradient_shapes(
-    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor | None, *_: Tensor
+    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor | None, *_: object
 ) -> list[Tensor]:
     dweight, dbias = (x.new_empty(t.shape, dtype=torch.float32) for t in (weight, weight[:, 0]))
     dtail = x.new_empty(0) if tail is None else tail.new_empty(tail.shape)
@@ -183,26 +191,99 @@ def _gradient_shapes(
 
 @operator("causal_conv_backward", _gradient_shapes)
 def _gradients(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    tail: Tensor | None,
-    cu_seqlens: Tensor,
-    dy: Tensor,
-) -> list[Tensor]:
+    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor | None, cu_seqlens: Tensor,
+    silu: bool, dy: Tensor,
+) -> list[Tensor]:  # fmt: skip
     dy, dx = token_rows(dy), x.new_empty(x.shape)
     chunks, (channels, size) = chunk_capacity(len(x), cu_seqlens, _CHUNK), weight.shape
     dtaps = x.new_empty(chunks, size + 1, channels, dtype=torch.float32)
     dtail = x.new_empty(0) if tail is None else tail.new_zeros(tail.shape)
-    _launch(_convolve_back, x, weight, bias, tail, cu_seqlens, dy, dx, dtaps, dtail, dy.stride(0))
+    gradients = dy, dx, dtaps, dtail
+    _launch(_convolve_back, x, weight, bias, tail, cu_seqlens, silu, *gradients, dy.stride(0))
     total = dtaps.sum(0)
     return [dx, total[:-1].T.contiguous(), total[-1].clone(), dtail]
 
 
 @operator("causal_conv", lambda x, *_: x.new_empty(x.shape), backward=_gradients)
 def triton_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor | None, cu_seqlens: Tensor
-) -> Tensor:
+    x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor | None, cu_seqlens: Tensor,
+    silu: bool,
+) -> Tensor:  # fmt: skip
     y = x.new_empty(x.shape)
-    _launch(_convolve, x, weight, bias, tail, cu_seqlens, y)
+    _launch(_convolve, x, weight, bias, tail, cu_seqlens, silu, y)
     return y
+
+
+def token_tile(longest: int) -> int:
+    return next(tokens for tokens in _STEP_LANES if longest <= tokens)
+
+
+@triton.jit
+def tail_taps(tail, weight, t, channels, live, WIDTH: tl.constexpr, TAPS: tl.constexpr):
+    """What the inputs before the step add to the convolution at its token t."""
+    total = 0.0
+    for k in tl.static_range(TAPS - 1):
+        before = load_float(tail + (t + k) * WIDTH + channels, live & (t + k < TAPS - 1))
+        total += before * load_float(weight + channels * TAPS + k, live)
+    return total
+
+
+@triton.jit
+def advance_tail(x, stride, tail, kept, channels, WIDTH: tl.constexpr, TAPS: tl.constexpr):
+    """Shift `kept` rows of x into a tail. No other program may be using these (1, C) channels."""
+    rows = tl.arange(0, triton.next_power_of_2(TAPS - 1))[:, None]
+    live = (rows < TAPS - 1) & (channels < WIDTH)
+    token = rows + kept - (TAPS - 1)
+    old = tl.load(tail + (rows + kept) * WIDTH + channels, live & (token < 0))
+    new = tl.load(x + token * stride + channels, live & (token >= 0))
+    tl.debug_barrier()  # Every thread has read the tail before any writes it.
+    tl.store(tail + rows * WIDTH + channels, tl.where(token < 0, old, new.to(old.dtype)), live)
+
+
+@triton.jit(do_not_specialize=LAYOUT)
+def convolve_step(
+    x, out, weights, biases, tails, cu_seqlens, slots, keep, stride, direction_stride,
+    WIDTH: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr, SILU: tl.constexpr,
+    TOKENS: tl.constexpr, CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """A program takes one sequence's tokens, for some channels of one direction."""
+    direction = tl.program_id(2)
+    reverse = direction == 1
+    start, count, slot, kept = sequence_layout(cu_seqlens, slots, keep, tl.program_id(1))
+    t = tl.arange(0, TOKENS)[:, None]
+    channels = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    live = channels < WIDTH
+    weight, tail = of_direction(weights, reverse), tails + slot * (TAPS - 1) * WIDTH
+    total = tail_taps(tail, weight, t, channels, live & (direction == 0), WIDTH, TAPS)
+    if biases is not None:
+        total += load_float(of_direction(biases, reverse) + channels, live)
+
+    await_inputs(OVERLAP)
+    x += start * stride + direction * direction_stride
+    end = tl.minimum(count, (t // BLOCK + 1) * BLOCK)
+    for k in tl.static_range(TAPS):
+        token = t + tl.where(reverse, TAPS - 1 - k, k + 1 - TAPS)
+        tap = load_float(x + token * stride + channels, live & (token >= 0) & (token < end))
+        total += tap * load_float(weight + channels * TAPS + k, live)
+    out += ((start + t) * len(weights) + direction) * WIDTH
+    if SILU:
+        total *= sigmoid(total)
+    tl.store(out + channels, total, live & (t < count))
+    if (direction == 0) & (kept > 0):
+        advance_tail(x, stride, tail, kept, channels, WIDTH, TAPS)
+
+
+@operator("convolve_step", lambda x, *_: x.new_empty(x.shape), mutates=("tails",))
+def triton_step(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor], silu: bool, tails: Tensor,
+    cu_seqlens: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
+) -> Tensor:  # fmt: skip
+    (width, taps), tokens = weights[0].shape, token_tile(longest)
+    out, channels = x.new_empty(x.shape), _STEP_LANES[tokens]
+    launch(
+        convolve_step, (tile_count(width, channels), len(slots), len(weights)),
+        x, out, tuple(weights), tuple(biases) or None, tails, cu_seqlens, slots, keep,
+        *x.stride()[:2], WIDTH=width, TAPS=taps, BLOCK=block_size, TOKENS=tokens, CHANNELS=channels,
+        SILU=silu,
+    )  # fmt: skip
+    return out

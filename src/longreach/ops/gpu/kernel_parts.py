@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+# Triton would compile again whenever the alignment of one of these pointers changed.
+LAYOUT = ["cu_seqlens", "slots", "keep"]
 
 
 @triton.jit
@@ -37,3 +39,31 @@ def sigmoid(x):
     """By the fast reciprocal square root: a division costs several times as much."""
     root = tl.rsqrt(1.0 + tl.exp2(-LOG2_E * x))
     return root * root
+
+
+@triton.jit
+def of_direction(pointers, reverse):
+    pointer = pointers[0]
+    if len(pointers) == 2:
+        if reverse:
+            pointer = pointers[1]
+    return pointer
+
+
+@triton.jit
+def sequence_layout(cu_seqlens, slots, keep, sequence):
+    """A sequence's first token, number of tokens, slot, and number of tokens to keep."""
+    start = tl.load(cu_seqlens + sequence)
+    count = tl.load(cu_seqlens + sequence + 1) - start
+    slot = tl.load(slots + sequence).to(tl.int64)
+    return start.to(tl.int64), count, slot, tl.load(keep + sequence)
+
+
+@triton.jit
+def load_float(pointer, live):
+    return tl.load(pointer, live, 0.0).to(tl.float32)
+
+
+@triton.jit
+def silu(x):
+    return x * sigmoid(x)

@@ -5,23 +5,18 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from longreach.errors import LongreachError
-from longreach.ops.scans.selective import packed_selective_scan
-from longreach.ops.scans.ssd import packed_ssd
+from longreach.ops.scans.selective import SelectiveScan
+from longreach.ops.scans.ssd import SSD
 from longreach.state.step import Sequences
+
+Axes = Mapping[str, tuple[Tensor | None, str]]
 
 
 def ssd(
-    x: Tensor,
-    dt: Tensor,
-    A: Tensor,
-    B: Tensor,
-    C: Tensor,
-    D: Tensor | None = None,
-    *,
-    dt_softplus: bool = False,
-    initial_state: Tensor | None = None,
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None = None, *,
+    dt_softplus: bool = False, initial_state: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Mamba-2's scan: Sₜ = exp(Δₜ A) Sₜ₋₁ + Δₜ xₜ Bₜᵀ, yₜ = Sₜ Cₜ + D xₜ.
 
     x is (b, L, H, P); dt (b, L, H); A and D (H,); B and C (b, L, G, N), with consecutive heads
@@ -29,55 +24,44 @@ def ssd(
     for each packed sequence. Returns y in x's type and the final state in at least fp32, both
     differentiable in every tensor.
     """
-    sizes = _sizes({"x": (x, "bLHP"), "dt": (dt, "bLH"), "B": (B, "bLGN"), "C": (C, "bLGN")})
-    sequences = Sequences.of_batch(sizes["b"], sizes["L"], cu_seqlens, x.device)
-    rest = {
-        "x": (x, "bLHP"),
-        "A": (A, "H"),
-        "D": (D, "H"),
-        "initial_state": (initial_state, "sHPN"),
-    }
-    _sizes(rest, sizes | {"s": sequences.count})
-    if sizes["H"] % sizes["G"]:
-        raise LongreachError(f"{sizes['H']} heads do not split into {sizes['G']} groups")
-    packed, dt, B, C = (tensor.flatten(0, 1) for tensor in (x, dt, B, C))
-    y, state = packed_ssd(packed, dt, A, B, C, D, initial_state, sequences, softplus=dt_softplus)
+    tokens = {"x": (x, "bLHP"), "dt": (dt, "bLH"), "B": (B, "bLGN"), "C": (C, "bLGN")}
+    others = {"A": (A, "H"), "D": (D, "H"), "initial_state": (initial_state, "sHPN")}
+    packed, sequences = _packed(tokens, others, cu_seqlens)
+    if x.shape[2] % B.shape[2]:
+        raise LongreachError(f"{x.shape[2]} heads do not split into {B.shape[2]} groups")
+    y, state = SSD(A, D, dt_softplus).scan(packed, initial_state, sequences)
     return y.reshape(x.shape), state
 
 
 def selective_scan(
-    u: Tensor,
-    dt: Tensor,
-    A: Tensor,
-    B: Tensor,
-    C: Tensor,
-    D: Tensor | None = None,
-    *,
-    dt_softplus: bool = False,
-    initial_state: Tensor | None = None,
+    u: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None = None, *,
+    dt_softplus: bool = False, initial_state: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Mamba-1's scan: Sₜ = exp(Δₜ A) ⊙ Sₜ₋₁ + (Δₜ ⊙ uₜ) Bₜᵀ, yₜ = Sₜ Cₜ + D ⊙ uₜ.
 
     u and dt are (b, L, D); A (D, N); D (D,); B and C (b, L, N); the state (b, D, N). Packing, types
     and gradients are as for `ssd`.
     """
-    sizes = _sizes({"u": (u, "bLD"), "dt": (dt, "bLD"), "B": (B, "bLN"), "C": (C, "bLN")})
-    sequences = Sequences.of_batch(sizes["b"], sizes["L"], cu_seqlens, u.device)
-    rest = {"u": (u, "bLD"), "A": (A, "DN"), "D": (D, "D"), "initial_state": (initial_state, "sDN")}
-    _sizes(rest, sizes | {"s": sequences.count})
-    packed, dt, B, C = (tensor.flatten(0, 1) for tensor in (u, dt, B, C))
-    y, state = packed_selective_scan(
-        packed, dt, A, B, C, D, initial_state, sequences, softplus=dt_softplus
-    )
+    tokens = {"u": (u, "bLD"), "dt": (dt, "bLD"), "B": (B, "bLN"), "C": (C, "bLN")}
+    others = {"A": (A, "DN"), "D": (D, "D"), "initial_state": (initial_state, "sDN")}
+    packed, sequences = _packed(tokens, others, cu_seqlens)
+    y, state = SelectiveScan(A, D, dt_softplus).scan(packed, initial_state, sequences)
     return y.reshape(u.shape), state
 
 
-def _sizes(
-    tensors: Mapping[str, tuple[Tensor | None, str]], known: Mapping[str, int] | None = None
-) -> dict[str, int]:
+def _packed(
+    tokens: Mapping[str, tuple[Tensor, str]], others: Axes, cu_seqlens: Tensor | None
+) -> tuple[list[Tensor], Sequences]:
+    """The checked `tokens` with their rows end to end. The axis s counts the sequences."""
+    sizes, tensors = _sizes(tokens, {}), [tensor for tensor, _ in tokens.values()]
+    sequences = Sequences.of_batch(sizes["b"], sizes["L"], cu_seqlens, tensors[0].device)
+    _sizes({**tokens, **others}, {"s": sequences.count})
+    return [tensor.flatten(0, 1) for tensor in tensors], sequences
+
+
+def _sizes(tensors: Axes, sizes: dict[str, int]) -> dict[str, int]:
     """The size of each lettered axis, on which the tensors must agree, as on their device."""
-    sizes = dict(known or {})
     device = None
     for name, (tensor, axes) in tensors.items():
         if tensor is None:

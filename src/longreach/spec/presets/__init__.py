@@ -4,16 +4,10 @@ from typing import Any
 
 from longreach.errors import LongreachError, unknown
 from longreach.spec.model import ModelSpec
-from longreach.spec.presets import (  # noqa: F401 (they register themselves)
-    baselines,
-    block_diffusion,
-    cheems,
-    sambay,
-)
-from longreach.spec.presets.registry import PRESETS
-from longreach.spec.presets.scaling_family import family_member
+from longreach.spec.presets import block_diffusion, cheems, sambay  # noqa: F401 (they register)
+from longreach.spec.presets.baselines import family_member
+from longreach.spec.presets.registry import PRESETS, sized
 from longreach.spec.presets.shape import Shape
-from longreach.spec.presets.sizing import sized
 
 
 def preset_names() -> list[str]:

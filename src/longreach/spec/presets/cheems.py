@@ -94,17 +94,12 @@ def _additive(s: Shape, **fields: Any) -> DynamicMaskAttention:
 def _feed_forward(s: Shape) -> FeedForwardSpec:
     settings = cast(ExpertSettings, s.settings)
     chosen = settings.model_dump(include={"experts", "top_k", "balance"}, exclude_none=True)
-    match settings.ffn:
-        case "cdmoe":
-            return s.cross_domain_experts(**chosen)
-        case "peer":
-            return s.peer(**chosen)
-        case "routed":
-            return s.routed_experts(**chosen)
-        case "routed-shared":
-            return s.routed_experts(shared=s.stretched(2), **chosen)
-        case "mlp":
-            return s.mlp(2)
+    if settings.ffn == "mlp":
+        return s.mlp(2)
+    if settings.ffn == "routed-shared":
+        return s.routed_experts(shared=s.stretched(2), **chosen)
+    draw = {"cdmoe": s.cross_domain_experts, "peer": s.peer, "routed": s.routed_experts}
+    return draw[settings.ffn](**chosen)
 
 
 register(

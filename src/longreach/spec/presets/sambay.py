@@ -9,6 +9,7 @@ That is SambaY. Each variant swaps some of the three pairs, and every mixer is f
 """
 
 from functools import partial
+from typing import Any
 
 from longreach.spec.gated_memory import GatedMemory
 from longreach.spec.layer import MixerSpec
@@ -22,124 +23,74 @@ NORMALIZED_GMU = GatedMemory(memory="memory", normalized=True)
 Pair = tuple[MixerSpec | BlockSpec, MixerSpec | BlockSpec]
 
 
-def _stack(s: Shape, lower: Pair, middle: Pair, upper: Pair, **fields: object) -> ModelSpec:
+def sambay(
+    s: Shape, lower: Pair | None = None, middle: Pair | None = None, upper: Pair | None = None
+) -> ModelSpec:
     """Half the depth of `lower` pairs, the `middle` pair, and `upper` pairs to the top."""
-    pairs = s.depth // 4
-    items = lower * pairs + middle + upper * (pairs - 1)
-    return s.model([b if isinstance(b, BlockSpec) else s.block(b) for b in items], **fields)
+    lower = lower or (s.mamba(), s.sliding())
+    middle = middle or (s.mamba(export_memory="memory"), s.attention(export_kv="kv"))
+    upper = upper or (GMU, s.cross_attention("kv"))
+    items = lower * (s.depth // 4) + middle + upper * (s.depth // 4 - 1)
+    return s.model([b if isinstance(b, BlockSpec) else s.block(b) for b in items])
 
 
-def sambay(s: Shape) -> ModelSpec:
-    """Samba below; above, gated memory units take turns with cross-attention."""
-    return _stack(
-        s,
-        (s.mamba(), s.sliding()),
-        (s.mamba(export_memory="memory"), s.attention(export_kv="kv")),
-        (GMU, s.cross_attention("kv")),
-    )
-
-
-def sambay_da(s: Shape) -> ModelSpec:
+def sambay_da(s: Shape, window: int = 128, **fields: Any) -> ModelSpec:
     """SambaY with Differential Attention in every attention layer."""
-    return _stack(
-        s,
-        (s.mamba(), s.sliding(differential=True)),
-        (s.mamba(export_memory="memory"), s.attention(export_kv="kv", differential=True)),
-        (GMU, s.cross_attention("kv", differential=True)),
-    )
+    fields["differential"] = True
+    lower = s.mamba(), s.sliding(window, **fields)
+    middle = s.mamba(export_memory="memory"), s.attention(export_kv="kv", **fields)
+    return sambay(s, lower, middle, (GMU, s.cross_attention("kv", **fields)))
 
 
-def sambay_2(s: Shape) -> ModelSpec:
+def sambay_2(s: Shape, second: MixerSpec | None = None) -> ModelSpec:
     """SambaY with Mamba-2, whose memory is normalised after the gate."""
-    return _stack(
-        s,
-        (s.mamba2(), s.sliding()),
-        (s.mamba2(export_memory="memory"), s.attention(export_kv="kv")),
-        (NORMALIZED_GMU, s.cross_attention("kv")),
-    )
+    lower = s.mamba2(), second or s.sliding()
+    middle = s.mamba2(export_memory="memory"), s.attention(export_kv="kv")
+    return sambay(s, lower, middle, (NORMALIZED_GMU, s.cross_attention("kv")))
 
 
 def sambay_mlp(s: Shape) -> ModelSpec:
     """SambaY whose memory is the linear branch of the full-attention block's MLP."""
-    return _stack(
-        s,
-        (s.mamba(), s.sliding()),
-        (s.mamba(), s.block(s.attention(export_kv="kv"), s.mlp(export_memory="memory"))),
-        (GMU, s.cross_attention("kv")),
-    )
+    full = s.block(s.attention(export_kv="kv"), s.mlp(export_memory="memory"))
+    return sambay(s, middle=(s.mamba(), full))
 
 
 def sambay_a(s: Shape) -> ModelSpec:
     """SambaY whose memory is the full attention's output."""
-    return _stack(
-        s,
-        (s.mamba(), s.sliding()),
-        (s.mamba(), s.attention(export_kv="kv", export_memory="memory")),
-        (GMU, s.cross_attention("kv")),
-    )
+    return sambay(s, middle=(s.mamba(), s.attention(export_kv="kv", export_memory="memory")))
 
 
 def sambay_aa(s: Shape) -> ModelSpec:
     """SambaY-A with gated memory units in place of cross-attention too."""
-    return _stack(
-        s,
-        (s.mamba(), s.sliding()),
-        (s.mamba(), s.attention(export_memory="memory")),
-        (GMU, GMU),
-    )
+    return sambay(s, middle=(s.mamba(), s.attention(export_memory="memory")), upper=(GMU, GMU))
 
 
 def mambay(s: Shape) -> ModelSpec:
     """SambaY with Mamba-1 in place of the sliding windows."""
-    return _stack(
-        s,
-        (s.mamba(), s.mamba()),
-        (s.mamba(export_memory="memory"), s.attention(export_kv="kv")),
-        (GMU, s.cross_attention("kv")),
-    )
+    return sambay(s, lower=(s.mamba(), s.mamba()))
 
 
 def mambay_2(s: Shape) -> ModelSpec:
     """MambaY with Mamba-2."""
-    return _stack(
-        s,
-        (s.mamba2(), s.mamba2()),
-        (s.mamba2(export_memory="memory"), s.attention(export_kv="kv")),
-        (NORMALIZED_GMU, s.cross_attention("kv")),
-    )
+    return sambay_2(s, s.mamba2())
 
 
 def samba_yoco(s: Shape) -> ModelSpec:
     """Samba below, cross-attention throughout above."""
-    return _stack(
-        s,
-        (s.mamba(), s.sliding()),
-        (s.mamba(), s.attention(export_kv="kv")),
-        (s.cross_attention("kv"), s.cross_attention("kv")),
-    )
+    cross = s.cross_attention("kv")
+    return sambay(s, middle=(s.mamba(), s.attention(export_kv="kv")), upper=(cross, cross))
 
 
 def swa_yoco(s: Shape) -> ModelSpec:
     """Sliding windows below, cross-attention above, and RoPE everywhere."""
-    local = s.sliding(rope=s.rope)
-    return _stack(
-        s,
-        (local, local),
-        (local, s.attention(export_kv="kv", rope=s.rope)),
-        (s.cross_attention("kv"), s.cross_attention("kv")),
-    )
+    local, cross = s.sliding(rope=s.rope), s.cross_attention("kv")
+    full = s.attention(export_kv="kv", rope=s.rope)
+    return sambay(s, (local, local), (local, full), (cross, cross))
 
 
 def phi4_mini_flash(s: Shape) -> ModelSpec:
     """SambaY+DA with LayerNorm, biases in attention and a window of 512."""
-    heads = {"differential": True, "bias": True, "out_bias": True}
-    return _stack(
-        s,
-        (s.mamba(), s.sliding(512, **heads)),
-        (s.mamba(export_memory="memory"), s.attention(export_kv="kv", **heads)),
-        (GMU, s.cross_attention("kv", **heads)),
-        norm="layer",
-    )
+    return sambay_da(s, 512, bias=True, out_bias=True).replace(norm="layer")
 
 
 class _ReleasedShape(Shape):
@@ -154,23 +105,19 @@ def _released(name: str, settings: Settings) -> ModelSpec:
     return phi4_mini_flash(_ReleasedShape(name, settings, width=2560, depth=32))
 
 
-_decoder_hybrid_decoder = partial(Preset, period=4, min_depth=8)
+_PUBLISHED = {3_800_000_000: _released}
+_preset = partial(Preset, period=4, min_depth=8)
 
 register(
-    _decoder_hybrid_decoder("sambay", sambay),
-    _decoder_hybrid_decoder("sambay-da", sambay_da),
-    _decoder_hybrid_decoder("sambay-2", sambay_2),
-    _decoder_hybrid_decoder("sambay-mlp", sambay_mlp),
-    _decoder_hybrid_decoder("sambay-a", sambay_a),
-    _decoder_hybrid_decoder("sambay-aa", sambay_aa),
-    _decoder_hybrid_decoder("mambay", mambay),
-    _decoder_hybrid_decoder("mambay-2", mambay_2),
-    _decoder_hybrid_decoder("samba-yoco", samba_yoco),
-    _decoder_hybrid_decoder("swa-yoco", swa_yoco),
-    _decoder_hybrid_decoder(
-        "phi4-mini-flash",
-        phi4_mini_flash,
-        published={3_800_000_000: _released},
-        default_size="3.8b",
-    ),
+    _preset("sambay", sambay),
+    _preset("sambay-da", sambay_da),
+    _preset("sambay-2", sambay_2),
+    _preset("sambay-mlp", sambay_mlp),
+    _preset("sambay-a", sambay_a),
+    _preset("sambay-aa", sambay_aa),
+    _preset("mambay", mambay),
+    _preset("mambay-2", mambay_2),
+    _preset("samba-yoco", samba_yoco),
+    _preset("swa-yoco", swa_yoco),
+    _preset("phi4-mini-flash", phi4_mini_flash, published=_PUBLISHED, default_size="3.8b"),
 )

@@ -9,12 +9,11 @@ from pydantic import Field, PositiveInt
 from longreach.spec.attention import Attention, CrossAttention, DynamicMaskAttention
 from longreach.spec.experts import PEER, CrossDomainExperts, RoutedExperts
 from longreach.spec.layer import FeedForwardSpec, MixerSpec
-from longreach.spec.mamba import Mamba, Mamba2
+from longreach.spec.mamba import Mamba, Mamba2, RotarySSD
 from longreach.spec.mlp import MLP
 from longreach.spec.model import BlockSpec, ModelSpec, Objective
 from longreach.spec.mup import Parameterization
 from longreach.spec.rope import Rope
-from longreach.spec.rotary_ssd import RotarySSD
 from longreach.spec.schema import Record
 
 BYTE_VOCABULARY = 257

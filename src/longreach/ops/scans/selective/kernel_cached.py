@@ -6,15 +6,13 @@ It asks for each token's inputs while it works on the token before.
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from longreach.ops.fused.kernel_parts import (
-    LAYOUT,
-    load_float,
-    of_direction,
-    sequence_layout,
-    silu,
-)
-from longreach.ops.gpu import await_inputs, softplus
+from longreach.ops.gpu import await_inputs, launch, softplus, tile_count
+from longreach.ops.gpu.kernel_parts import LAYOUT, load_float, of_direction, sequence_layout, silu
+from longreach.ops.operators import operator
+
+_CHANNELS = 64
 
 
 @triton.jit
@@ -47,11 +45,8 @@ def selective_step(
     dt_bias = load_float(of_direction(dt_biases, reverse) + channels, live)
     D = load_float(of_direction(Ds, reverse) + channels, live)
     A = -tl.exp(A_log)
-    delta, B, C = (
-        of_direction(deltas, reverse),
-        of_direction(Bs, reverse),
-        of_direction(Cs, reverse),
-    )
+    delta = of_direction(deltas, reverse)
+    B, C = of_direction(Bs, reverse), of_direction(Cs, reverse)
     tl.debug_barrier()  # Threads may hold copies of a cell; all read it before any writes.
     z += direction * z_direction_stride
     inputs = (u + direction * WIDTH + channels, z + channels, delta + channels, B + n, C + n)
@@ -74,3 +69,25 @@ def selective_step(
         tl.store(gated + row, y * silu(gate.to(tl.float32)), live)
         tl.store(states + cells, state, held & (direction == 0) & (t + 1 == kept))
         t += ahead
+
+
+def _outputs(u: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return u.new_empty(u.shape), u.new_empty(u.shape)
+
+
+@operator("mamba_step", _outputs, mutates=("states",))
+def mamba_step(
+    u: Tensor, z: Tensor, delta: list[Tensor], B: list[Tensor], C: list[Tensor],
+    dt_bias: list[Tensor], A_log: list[Tensor], D: list[Tensor], states: Tensor,
+    cu_seqlens: Tensor, slots: Tensor, keep: Tensor, block_size: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    gated, memory = _outputs(u)
+    _, width, state = states.shape
+    launch(
+        selective_step, (tile_count(width, _CHANNELS), len(slots), len(D)),
+        u, z, tuple(delta), tuple(B), tuple(C), gated, memory,
+        tuple(dt_bias), tuple(A_log), tuple(D), states, cu_seqlens, slots, keep,
+        *z.stride()[:2], B[0].stride(0), C[0].stride(0),
+        WIDTH=width, STATE=state, BLOCK=block_size, CHANNELS=_CHANNELS,
+    )  # fmt: skip
+    return gated, memory

@@ -6,19 +6,19 @@ left to spare programs of the norm's kernel. For more tokens, convolving B and C
 would cost more than a launch, so `convolve_step` runs first.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from longreach.ops.fused.kernel_parts import (
-    LAYOUT,
-    advance_tail,
-    load_float,
-    of_direction,
-    sequence_layout,
-    silu,
-    tail_taps,
-)
-from longreach.ops.gpu import await_inputs, softplus
+from longreach.ops.conv.kernel import advance_tail, tail_taps, token_tile, triton_step
+from longreach.ops.gpu import await_inputs, launch, padded, softplus, tile_count
+from longreach.ops.gpu.kernel_parts import LAYOUT, load_float, of_direction, sequence_layout, silu
+from longreach.ops.operators import operator
+
+# For each tile of tokens, the channels and warps of a scanning program.
+_SCANNED = {1: (16, 4), 16: (32, 2), 32: (32, 2), 64: (32, 4)}
+_TAIL_CHANNELS = 512
 
 
 @triton.jit
@@ -176,3 +176,54 @@ def norm_step(
         if kept > 0:
             tail = tails + slot * (TAPS - 1) * WIDTH
             advance_tail(inputs + start * stride, stride, tail, kept, channels, WIDTH, TAPS)
+
+
+def _outputs(projected: Tensor, gains: list[Tensor], *_: object) -> tuple[Tensor, Tensor]:
+    shape = (*projected.shape[:2], len(gains[0]))
+    return projected.new_empty(shape), projected.new_empty(shape)
+
+
+@operator("mamba2_step", _outputs, mutates=("tails", "states"))
+def mamba2_step(
+    projected: Tensor, gains: list[Tensor],
+    weights: list[Tensor], biases: list[Tensor], tails: Tensor,
+    dt_bias: list[Tensor], A_log: list[Tensor], D: list[Tensor], states: Tensor,
+    dt_min: float, dt_max: float, norm_groups: int, eps: float,
+    cu_seqlens: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    count, (heads, head_dim, state), (width, taps) = len(slots), states.shape[1:], weights[0].shape
+    inner, directions, layout = heads * head_dim, len(D), (cu_seqlens, slots, keep)
+    inputs = projected[..., inner : inner + width]
+    out, memory = _outputs(projected, gains)
+    gated = torch.empty_like(out, dtype=torch.float32)
+    tokens = token_tile(max(longest, directions))  # The one-token kernel has only one direction.
+    channels, warps = _SCANNED[tokens]
+    channels = min(channels, padded(head_dim))
+    programs = heads * tile_count(head_dim, channels)
+    sizes = {"HEADS": heads, "HEAD_DIM": head_dim, "STATE": state, "CHANNELS": channels}
+    sizes["GROUPS"] = (width - inner) // (2 * state)
+    if tokens == 1:
+        launch(
+            token_step, (programs, count), projected, gated, memory,
+            weights[0], biases[0] if biases else None, tails, dt_bias[0], A_log[0], D[0], states,
+            *layout, projected.stride(0), dt_min, dt_max, TAPS=taps, **sizes, num_warps=warps,
+        )  # fmt: skip
+    else:
+        convolved = triton_step(inputs, weights, biases, True, tails, *layout, block_size, tokens)
+        launch(
+            chunk_step, (programs, count, directions), projected, convolved, gated, memory,
+            tuple(dt_bias), tuple(A_log), tuple(D), states, *layout, *projected.stride()[:2],
+            dt_min, dt_max, BLOCK=block_size, TOKENS=tokens, **sizes, num_warps=warps,
+            STATES=min(64, padded(state)),
+            # A state may be too large for fp16.
+            OPERAND=tl.bfloat16 if projected.dtype == torch.bfloat16 else tl.float32,
+            PRECISION="tf32x3" if projected.dtype == torch.float32 else "tf32",
+        )  # fmt: skip
+    runs, run = len(projected) * directions * norm_groups, inner // norm_groups
+    advancing = count * tile_count(width, _TAIL_CHANNELS) if tokens == 1 else 0
+    launch(
+        norm_step, (runs + advancing,), gated, out, tuple(gains), inputs, tails, *layout,
+        runs, projected.stride(0), eps, RUN=run, GROUPS=norm_groups, WIDTH=width, TAPS=taps,
+        CHANNELS=_TAIL_CHANNELS, num_warps=4 if run <= 2048 else 8,
+    )  # fmt: skip
+    return out, memory
