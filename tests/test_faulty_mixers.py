@@ -89,6 +89,7 @@ def test_without_a_fault_the_mixer_passes():
         ("output's shape", AssertionError, r"RunningSumMixer.forward returned \(1, 1\)"),
         ("always fp32", RuntimeError, "everything matches float64"),
         ("NaN gradient", AssertionError, "the gradient of .* holds NaN"),
+        ("reads a weight", AssertionError, "mixer.out_proj is never called"),
         ("count", LongreachError, "has 64 parameters at width 8, but .* gives 72"),
         ("slot's name", LongreachError, "uses the storage 'sum', but .* declares 'total'"),
         ("state's shape", LongreachError, r"states of shape \(2, 1, 8\), but .* \(2, 8\)"),

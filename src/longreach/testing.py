@@ -307,5 +307,6 @@ _CHECKS: tuple[Callable[[Model], None], ...] = (
     partial_keep_equals_feeding_the_prefix,
     wanted_rows_equal_the_full_pass,
     a_noised_stream_sees_clean_blocks,
+    wrapped_projections_act_on_every_path,
     everything_matches_float64,
 )

@@ -15,7 +15,10 @@ def trained_and_cached(model, ids):
     logits = model(ids, cu_seqlens=torch.tensor([0, 4, 12]))
     gradients = torch.autograd.grad(logits.sin().sum(), list(model.parameters()))
     state = model.new_state()
-    cached = [model(ids[:, :8], state, last=1), model(ids[:, 8:][:, : model.spec.block_size], state)]
+    cached = [
+        model(ids[:, :8], state, last=1),
+        model(ids[:, 8:][:, : model.spec.block_size], state),
+    ]
     return logits, torch.cat([gradient.flatten() for gradient in gradients]), torch.cat(cached, 1)
 
 
