@@ -1,3 +1,4 @@
+import json
 import pickle
 
 import pytest
@@ -6,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longreach import LongreachError
-from longreach.text import ByteTokenizer, TextStream, byte_tokenizer, load_tokenizer
+from longreach.text import ByteTokenizer, TextStream, TooManyTokens, byte_tokenizer, load_tokenizer
 from tests.models import micro_spec
 from tests.text.folders import KINDS, tokenizer_folder
 
@@ -28,7 +29,8 @@ def test_a_stream_never_splits_a_character(tokenizer, text):
 def test_a_stream_continues_its_prompt_and_skips_ids_without_text(tokenizer):
     prompt, whole = tokenizer.encode("to 日本"), tokenizer.encode("to 日本 be 😀")
     stream = TextStream(tokenizer, prompt)
-    ids = [tokenizer.eos_id, tokenizer.size + 5, *whole[len(prompt) :]]
+    first, *rest = whole[len(prompt) :]
+    ids = [tokenizer.size + 5, first, -1, *rest[:-1], tokenizer.eos_id, rest[-1]]
     assert "".join(stream.push([token]) for token in ids[:-1]) == " be "
     assert stream.push(ids[-1:]) == "😀"
 
@@ -46,6 +48,70 @@ def test_plain_text_never_becomes_a_special_token(tokenizer):
     for copy in (tokenizer, pickle.loads(pickle.dumps(tokenizer))):
         assert copy.decode(copy.encode(text)) == text
     assert tokenizer.encode_batch([text, ""]) == [tokenizer.encode(text), []]
+
+
+def test_special_tokens_are_read_on_request(tokenizer):
+    end = tokenizer.named["eos_token"]
+    texts = [f"to {end}{end} be", end, ""]
+    expected = [tokenizer.backend.encode(text, add_special_tokens=False).ids for text in texts]
+    assert tokenizer.encode_batch(texts, special=True) == expected
+    assert expected[0].count(tokenizer.eos_id) == 2
+    assert [tokenizer.spells_special(t) for t in (texts[0], end[:-1], "")] == [True, False, False]
+
+
+@given(unit=st.text("to be1,😀\n", min_size=1, max_size=5), count=st.integers(1, 2000))
+def test_a_limit_refuses_exactly_the_texts_that_exceed_it(tokenizer, unit, count):
+    ids = tokenizer.encode_prompt(text := unit * count)
+    assert tokenizer.encode_prompt(text, limit=len(ids)) == ids
+    for limit in (len(ids) - 1, len(ids) // 3, len(ids) // 9):
+        with pytest.raises(TooManyTokens) as refusal:
+            tokenizer.encode_prompt(text, limit=limit)
+        assert limit < refusal.value.tokens <= len(ids)
+
+
+@pytest.mark.parametrize("size", [600_000, 15 * 2**20])
+def test_the_work_of_a_refusal_depends_on_the_limit(size, tmp_path, monkeypatch):
+    long = {"280": {"content": "=" * 80, "normalized": False}}
+    tokenizer = load_tokenizer(tokenizer_folder(tmp_path, added_tokens_decoder=long))
+    read, encode = [], tokenizer.encode_batch
+    monkeypatch.setattr(tokenizer, "encode_rendered", None)
+    monkeypatch.setattr(
+        tokenizer, "encode_batch", lambda texts, special: encode(read.extend(texts) or texts)
+    )
+    for text in ("1," * (size // 2), "<|end|>" * (size // 7)):
+        read.clear()
+        with pytest.raises(TooManyTokens):
+            tokenizer.encode_prompt(text, limit=8192)
+        with pytest.raises(TooManyTokens):
+            tokenizer.encode_chat([{"role": "user", "content": text}], limit=8192)
+        assert sum(map(len, read)) < 100_000
+    with pytest.raises(TooManyTokens):
+        tokenizer.encode_chat([{"role": "user", "content": ""}] * size, limit=8192)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("place", ["added_tokens_decoder", "added_tokens.json", "names"])
+def test_tokens_that_only_the_settings_add_get_transformers_ids(kind, place, tmp_path):
+    size = KINDS[kind]().get_vocab_size()
+    settings = {"eos_token": "<|eot|>", "additional_special_tokens": ["<|turn|>"]}
+    if place == "added_tokens_decoder":
+        flags = {"special": True, "normalized": False}
+        settings[place] = {
+            size + 1: flags | {"content": "<|turn|>"},
+            size: flags | {"content": "<|eot|>", "rstrip": True},
+            size + 2: {"content": "<call>", "special": False, "normalized": False},
+            3: flags | {"content": "<|end|>", "lstrip": True},
+        }
+    folder = tokenizer_folder(tmp_path / "a", kind, **settings)
+    if place == "added_tokens.json":
+        (folder / place).write_text(json.dumps({"<|eot|>": size, "<|turn|>": size + 1}))
+    text = "<|turn|>to <call> be <|end|><|eot|>  or"
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps({"vocab_size": size + 3}))
+    load_tokenizer(folder).save(tmp_path / "b")
+    for ours in map(load_tokenizer, (folder, tmp_path / "b")):
+        assert ours.encode(text, special=True) == theirs.encode(text, add_special_tokens=False)
+        assert ours.stop_ids == {theirs.eos_token_id} == {size}
 
 
 def test_a_lone_surrogate_is_named(tokenizer):
@@ -113,6 +179,7 @@ def test_bytes_have_an_end_only_where_the_vocabulary_has_room():
     [
         ("tokenizer.json", "{}", "not a tokenizer"),
         ("tokenizer_config.json", "{", "not valid JSON"),
+        ("tokenizer_config.json", '{"added_tokens_decoder": {"9": 1}}', "damaged list"),
         ("generation_config.json", '{"top_p": 3}', "generation_config.json: top_p"),
     ],
 )

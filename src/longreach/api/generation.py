@@ -39,7 +39,7 @@ def requests(
     each = list(sampling) if isinstance(sampling, Sequence) else [sampling] * len(prompts)
     if len(each) != len(prompts) or not all(isinstance(one, Sampling) for one in each):
         raise LongreachError(f"give one Sampling, or one for each of the {len(prompts)} prompts")
-    encode = tokenizer.encode if state and any(state.lengths) else tokenizer.encode_prompt
+    encode = tokenizer.encode_after if state and any(state.lengths) else tokenizer.encode_prompt
     return [(_ids(prompt, encode), one) for prompt, one in zip(prompts, each, strict=True)]
 
 
@@ -50,10 +50,7 @@ def scored_pairs(
     listed = list(pairs)
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in listed):
         raise LongreachError("pairs must be a list of (context, continuation)")
-    return [
-        (_ids(context, tokenizer.encode_prompt), _ids(continuation, tokenizer.encode))
-        for context, continuation in listed
-    ]
+    return [_scored_pair(tokenizer, *pair) for pair in listed]
 
 
 def options_for(
@@ -78,3 +75,15 @@ def collect(events: Iterable[Event], count: int) -> list[Completion]:
 
 def _ids(prompt: Prompt, encode: Callable[[str], list[int]]) -> Sequence[int]:
     return encode(prompt) if isinstance(prompt, str) else prompt
+
+
+def _scored_pair(
+    tokenizer: Tokenizer, context: Prompt, continuation: Prompt
+) -> tuple[Sequence[int], Sequence[int]]:
+    if not isinstance(continuation, str):
+        return _ids(context, tokenizer.encode_prompt), continuation
+    if isinstance(context, str):
+        return tokenizer.encode_pair(context, continuation)
+    if not tokenizer.decode_bytes(context):
+        return context, tokenizer.encode(continuation, special=True)
+    return context, tokenizer.encode_after(continuation, context)

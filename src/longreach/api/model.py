@@ -220,8 +220,9 @@ class Model(nn.Module):
     ) -> list[Likelihood]:
         """The log-likelihood of each (context, continuation), given as texts or token ids.
 
-        It is exact under autoregression. Under diffusion it is a lower bound, estimated from
-        `samples` masks of each block; all pairs get the same masks.
+        Two texts are tokenised as one, and a token that spans the join is scored. The result is
+        exact under autoregression. Under diffusion it is a lower bound, estimated from `samples`
+        masks of each block; all pairs get the same masks.
         """
         encoded = generation.scored_pairs(self.tokenizer, pairs)
         return likelihoods(self.network, encoded, batch_size=batch_size, samples=samples, seed=seed)

@@ -53,7 +53,8 @@ def _draft(block: Block, previous: Block, tokenizer: "Tokenizer") -> Text:
     draft = Text()
     for name, places in groupby(range(len(block)), style):
         run = [block[place] for place in places]
-        text = tokenizer.decode([token for token in run if token is not None])
+        known, _ = tokenizer.spelling.join((t for t in run if t is not None), opening=False)
+        text = known.decode(errors="replace")
         text = MASK * run.count(None) + text.replace("\n", "↵").replace("\t", " ")
         draft.append(_printable(text), name)
     return draft

@@ -153,13 +153,13 @@ class _Reader:
         has_start = tokenizer.eos_id is not None or tokenizer.bos_id is not None
         start = tokenizer.encode_prompt("" if has_start else "\n")
         for text in documents:
-            ids = tokenizer.encode(text)
+            ids, size = tokenizer.encode(text), len(text.encode())
             if self.room is not None:
                 if len(ids) > self.room:
                     ids = ids[: self.room]
-                    text = tokenizer.decode(ids).rstrip("\ufffd")
+                    size = len(tokenizer.decode_bytes(ids))
                 self.room -= len(ids)
-            self.bytes += len(text.encode())
+            self.bytes += size
             if ids and max(ids) >= spec.output_vocab_size:
                 raise LongreachError(f"the text has token {max(ids)}, which the model lacks")
             for at in range(0, len(ids), self.context):

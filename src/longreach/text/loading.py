@@ -1,6 +1,7 @@
 """Reads a tokenizer, with its chat template and generation defaults, from a model's files."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -10,13 +11,16 @@ from tokenizers import processors
 from longreach.errors import LongreachError
 from longreach.source import Source, open_source
 from longreach.source.folder import Folder
-from longreach.text.chat import ChatTemplate
+from longreach.text.defaults import GenerationConfig
 from longreach.text.subword import SubwordTokenizer
-from longreach.text.tokenizer import ByteTokenizer, GenerationConfig, Tokenizer
+from longreach.text.template import ChatTemplate
+from longreach.text.tokenizer import ByteTokenizer, Tokenizer
 
 TOKENIZER = "tokenizer.json"
 # For a tokenizer.json that comes with no settings.
 _USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
+_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def load_tokenizer(source: str | Path, revision: str | None = None) -> Tokenizer:
@@ -46,6 +50,8 @@ def read_tokenizer(source: Source, name: str = TOKENIZER) -> Tokenizer:
     settings = source.json("special_tokens_map.json", required=False)
     settings |= source.json("tokenizer_config.json", required=False)
     generation = _generation(source)
+    _add_listed(backend, source, settings)
+    _add_named(backend, source, settings)
     named = _named_tokens(backend, settings, generation)
     _mark_special(backend, [*named.values(), *_other_specials(settings)])
     if settings.get("add_bos_token") and "bos_token" in named:
@@ -74,14 +80,11 @@ class MissingTokenizer(Tokenizer):
             "own there, as written by transformers' `AutoTokenizer.save_pretrained`"
         )
 
-    def encode(self, text: str) -> NoReturn:
-        self._refuse()
-
-    def decode(self, ids: Iterable[int]) -> NoReturn:
+    def encode_batch(self, texts: Sequence[str], *, special: bool = False) -> NoReturn:
         self._refuse()
 
     @property
-    def fingerprint(self) -> NoReturn:
+    def backend(self) -> NoReturn:  # type: ignore[override]
         self._refuse()
 
     def _files(self) -> dict[str, str]:
@@ -102,6 +105,51 @@ def _spelling(token: object) -> str | None:
     """Settings give a token as its text, or as an object with `content`."""
     token = token.get("content") if isinstance(token, dict) else token
     return token if isinstance(token, str) and token else None
+
+
+def _add_listed(backend: tokenizers.Tokenizer, source: Source, settings: dict[str, Any]) -> None:
+    """Added tokens that tokenizer.json lacks or flags otherwise, as transformers adds them."""
+    name, listed = "tokenizer_config.json", settings.get("added_tokens_decoder")
+    if listed is None:
+        name, special = "added_tokens.json", _all_specials(settings)
+        listed = {
+            index: {"content": text, "special": text in special, "normalized": text not in special}
+            for text, index in source.json(name, required=False).items()
+            if backend.token_to_id(text) is None
+        }
+    try:
+        tokens = {
+            int(index): tokenizers.AddedToken(
+                token["content"], **{flag: token[flag] for flag in _FLAGS if flag in token}
+            )
+            for index, token in listed.items()
+        }
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise LongreachError(f"{source.label}/{name} has a damaged list of added tokens") from None
+    known = backend.get_added_tokens_decoder()
+    new = {i: tokens[i] for i in sorted(tokens) if i not in known or known[i] != tokens[i]}
+    backend.add_tokens(list(new.values()))
+    for index, token in new.items():
+        if (actual := backend.token_to_id(token.content)) != index:
+            logging.getLogger("longreach").warning(
+                "%s/%s lists %r as token %d, but it is %s, as in transformers",
+                *(source.label, name, token.content, index, actual),
+            )
+            break
+
+
+def _add_named(backend: tokenizers.Tokenizer, source: Source, settings: dict[str, Any]) -> None:
+    """Special tokens that the settings only name, as far as the model has ids for them."""
+    room = source.json("config.json", required=False).get("vocab_size")
+    for spelling in _all_specials(settings):
+        new = backend.token_to_id(spelling) is None
+        if new and isinstance(room, int) and backend.get_vocab_size() < room:
+            backend.add_special_tokens([spelling])
+
+
+def _all_specials(settings: dict[str, Any]) -> list[str]:
+    named = (_spelling(settings.get(role)) for role in _ROLES)
+    return [*filter(None, named), *_other_specials(settings)]
 
 
 def _named_tokens(
@@ -130,10 +178,10 @@ def _other_specials(settings: dict[str, Any]) -> list[str]:
 
 
 def _mark_special(backend: tokenizers.Tokenizer, spellings: Iterable[str]) -> None:
-    special = {t.content for t in backend.get_added_tokens_decoder().values() if t.special}
-    backend.add_special_tokens(
-        [s for s in spellings if s not in special and backend.token_to_id(s) is not None]
-    )
+    """An added token keeps its other flags."""
+    added = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+    known = [added.get(s, s) for s in spellings if backend.token_to_id(s) is not None]
+    backend.add_special_tokens([token for token in known if not getattr(token, "special", False)])
 
 
 def _begin_with(backend: tokenizers.Tokenizer, token: str) -> None:
@@ -159,8 +207,10 @@ def _simplest(tokenizer: SubwordTokenizer) -> Tokenizer:
 def _template(source: Source, settings: dict[str, Any]) -> ChatTemplate | None:
     if "chat_template.jinja" in source.names:
         return ChatTemplate(source.text("chat_template.jinja"))
-    template = settings.get("chat_template")
+    template, for_tools = settings.get("chat_template"), None
     if isinstance(template, list):
         by_name = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
-        template = by_name.get("default")
-    return ChatTemplate(template) if isinstance(template, str) and template else None
+        template, for_tools = by_name.get("default"), by_name.get("tool_use")
+    if not (isinstance(template, str) and template):
+        return None
+    return ChatTemplate(template, for_tools if isinstance(for_tools, str) else None)

@@ -1,102 +1,55 @@
-"""Tokens as they arrive: their running text, a chat reply's text, and each one's own bytes."""
+"""Tokens back to text, by one rule, whole or as they arrive.
+
+Each token has bytes. A text is its tokens' bytes read as UTF-8, without special tokens, and without
+the space that the tokenizer itself puts where a text opens. So decoding inverts encoding.
+"""
 
 import re
-from collections.abc import Iterable, Sequence
+from codecs import utf_8_decode
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
+from typing import TYPE_CHECKING
 
-from longreach.text.tokenizer import ByteTokenizer, Tokenizer
+import tokenizers
 
-_UNFINISHED = "\ufffd"
-_LONGEST_CONTEXT = 16
-_LONGEST_CHARACTER = 4  # in bytes, and so in ids
+if TYPE_CHECKING:
+    from longreach.text.tokenizer import Tokenizer
 
-
-class TextStream:
-    """Turns arriving ids into pieces of text that never split a character.
-
-    A token's text can depend on the one before: SentencePiece drops the space that opens a text.
-    Give the `prompt` for pieces that continue it.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
-        self._decode = tokenizer.decode
-        self._window: list[int] = []
-        self._shown = 0
-        self._restart(list(prompt[-_LONGEST_CONTEXT:]), fallback=[])
-
-    def push(self, ids: Iterable[int]) -> str:
-        """The text that `ids` complete, which may be none yet."""
-        self._window += ids
-        text = self._decode(self._window)
-        whole = text.rstrip(_UNFINISHED)
-        piece = whole[self._shown :]
-        if piece and whole == text:
-            self._restart(self._window, fallback=self._window)
-            return piece
-        self._shown += len(piece)
-        return piece + self._release_broken(text) if len(self._window) > _LONGEST_CONTEXT else piece
-
-    def flush(self) -> str:
-        """Whatever is held back, once no more ids will come."""
-        piece = self._decode(self._window)[self._shown :]
-        self._shown += len(piece)
-        return piece
-
-    def _release_broken(self, text: str) -> str:
-        """The start of a long run of invalid bytes, which no later id can make a character of."""
-        kept = self._window[-_LONGEST_CHARACTER:]
-        start, end = self._decode(self._window[:-_LONGEST_CHARACTER]), self._decode(kept)
-        if not end or start + end != text:
-            return ""
-        piece = start[self._shown :]
-        self._window, self._shown = kept, max(0, self._shown - len(start))
-        return piece
-
-    def _restart(self, ids: list[int], fallback: list[int]) -> None:
-        """Keep as context the shortest end of `ids` that is some text, and whole characters."""
-        for count in range(1, min(len(ids), _LONGEST_CONTEXT) + 1):
-            text = self._decode(ids[-count:])
-            if text and _UNFINISHED not in (text[0], text[-1]):
-                self._window, self._shown = ids[-count:], len(text)
-                return
-        self._window, self._shown = fallback, len(self._decode(fallback))
-
-
-class MessageText:
-    """A chat reply's text, piece by piece, as it will stand in the conversation."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._opening: list[int] | None = []  # the tokens so far, until some text has come
-
-    def add(self, text: str, tokens: Sequence[int]) -> str:
-        if self._opening is None:
-            return text
-        opening = [*self._opening, *tokens]
-        self._opening = None if text else opening
-        return self._tokenizer.reply_text(text, opening)
+_FIRST_SURROGATE = 0xD800
 
 
 class Spelling:
-    """The bytes of single tokens, which need not be whole characters.
+    """The bytes of tokens, which need not be whole characters.
 
-    Reads byte-level BPE's and SentencePiece's notations. A special token is its own name.
+    `pieces` has each token's share of a text. `marks_start` says that the tokenizer opens a text
+    with a space, as SentencePiece does, and some do so again after each of `reopening`.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: "Tokenizer") -> None:
         self._backend = backend = tokenizer.backend
-        self._added = set(backend.get_added_tokens_decoder())
-        self._byte_level = backend.decoder is not None and backend.decoder.decode(["Ġ"]) == " "
+        self._special, self._added = tokenizer.specials.names, backend.get_added_tokens_decoder()
+        self._byte_level = self._decoded(["Ġ"]) == " "
+        self._byte_fallback = self._decoded(["<0x41>"]) == "A"
+        self.pieces = _Pieces(self._piece, tokenizer.size)
+        self.marks_start = self._within_text("a") != b"a" or self._spaced(self._ids("a"))
+        self.reopening = frozenset(filter(self._reopens, self._added if self.marks_start else ()))
 
-    def bytes(self, token: int) -> bytes:
-        name = self._backend.id_to_token(token) or ""
-        if token in self._added:
-            return name.encode()
-        if self._byte_level:
-            return b"".join(_byte_of_letter().get(letter) or letter.encode() for letter in name)
-        if match := re.fullmatch("<0x([0-9A-F]{2})>", name):
-            return bytes.fromhex(match[1])
-        return name.replace("▁", " ").encode()
+    def join(self, ids: Iterable[int], opening: bool) -> tuple[bytes, bool]:
+        """The bytes of `ids`, which may be `opening` a text, and whether the next token would."""
+        parts, pieces, reopening = [], self.pieces, self.reopening
+        for token in ids:
+            piece = pieces[token]
+            if opening and piece:
+                piece, opening = piece.removeprefix(b" "), False
+            opening = opening or token in reopening
+            parts.append(piece)
+        return b"".join(parts), opening
+
+    def opens_after(self, ids: Sequence[int]) -> bool:
+        for token in map(int, reversed(ids)):
+            if token in self.reopening or self.pieces[token]:
+                return token in self.reopening
+        return self.marks_start
 
     def text(self, token: int) -> str:
         r"""The token's text, or if it is part of a character its bytes, as in `bytes:\xe2\x82`."""
@@ -106,8 +59,122 @@ class Spelling:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
+    def _piece(self, token: int) -> bytes:
+        name = None if token in self._special else self._backend.id_to_token(token)
+        if name is None:
+            return b""
+        if self._byte_level:
+            if token in self._added and self._backend.model.token_to_id(name) is None:
+                return name.encode()
+            return b"".join(_byte_of_letter().get(letter) or letter.encode() for letter in name)
+        if self._byte_fallback and (match := re.fullmatch("<0x([0-9A-Fa-f]{2})>", name)):
+            return bytes.fromhex(match[1])
+        return self._within_text(name)
+
+    def _within_text(self, name: str) -> bytes:
+        """What the decoder makes of a token that is neither first nor last."""
+        whole, last = self._decoded(["a", name, "a"]), self._decoded(["a", "a"])[1:]
+        return whole[1:].removesuffix(last).encode()
+
+    def _decoded(self, names: list[str]) -> str:
+        decoder = self._backend.decoder
+        return " ".join(names) if decoder is None else decoder.decode(names)
+
+    def _reopens(self, token: int) -> bool:
+        """Whether a space after this added token is the tokenizer's, and a real one is another."""
+        content = self._added[token].content
+        ids = self._ids(f"{content}a")
+        return ids[:1] == [token] and self._spaced(ids[1:]) and ids != self._ids(f"{content} a")
+
+    def _spaced(self, ids: list[int]) -> bool:
+        return bool(ids) and self.pieces[ids[0]].startswith(b" ")
+
+    def _ids(self, text: str) -> list[int]:
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+    def bytes(self, token: int) -> bytes:
+        """As a list of tokens shows it: a special token is its own name."""
+        return self._special[token].encode() if token in self._special else self.pieces[token]
+
+
+class _Pieces(dict[int, bytes]):
+    """A table that fills as it is read. An id that the tokenizer lacks has no bytes."""
+
+    def __init__(self, piece: Callable[[int], bytes], size: int) -> None:
+        self._piece, self._size = piece, size
+
+    def __missing__(self, token: int) -> bytes:
+        return self.setdefault(token, self._piece(token)) if 0 <= token < self._size else b""
+
+
+class TextStream:
+    """Turns arriving ids into pieces of text that continue `prompt`, and never split a character.
+
+    A special token has no text, but a stop string may spell one. Such a token comes out as a mark
+    that no text can hold: look for `stops` in the pieces, and show them `unmarked`.
+    """
+
+    def __init__(
+        self, tokenizer: "Tokenizer", prompt: Sequence[int] = (), stops: Sequence[str] = ()
+    ) -> None:
+        self._join, self._opening = tokenizer.spelling.join, tokenizer.spelling.opens_after(prompt)
+        self._held = b""
+        self._marks: dict[int, str] = {}
+
+        def mark(match: re.Match[str]) -> str:
+            token = tokenizer.backend.token_to_id(match[0])
+            return self._marks.setdefault(token, chr(_FIRST_SURROGATE + len(self._marks)))
+
+        marked = [tokenizer.specials.pattern.sub(mark, stop) for stop in stops]
+        self.stops = tuple(dict.fromkeys([*stops, *marked]))
+
+    def push(self, ids: Iterable[int]) -> str:
+        """The text that `ids` complete, which may be none yet."""
+        if not self._marks:
+            return self._read(ids)
+        return "".join(self._read([token]) + self._marks.get(token, "") for token in ids)
+
+    def flush(self) -> str:
+        """Whatever is held back, once no more ids will come."""
+        held, self._held = self._held, b""
+        return held.decode(errors="replace")
+
+    def unmarked(self, text: str) -> str:
+        for mark in self._marks.values():
+            text = text.replace(mark, "")
+        return text
+
+    def _read(self, ids: Iterable[int]) -> str:
+        new, self._opening = self._join(ids, self._opening)
+        data = self._held + new
+        text, used = utf_8_decode(data, "replace", False)
+        self._held = data[used:]
+        return text
+
+
+@cache
+def byte_letters() -> list[str]:
+    """Byte-level BPE spells printable bytes as themselves, and the others from U+0100 on."""
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    others = iter(sorted(letter for letter in alphabet if ord(letter) >= 256))
+    return [chr(byte) if chr(byte) in alphabet else next(others) for byte in range(256)]
+
 
 @cache
 def _byte_of_letter() -> dict[str, bytes]:
-    letters = ByteTokenizer(end_of_text=False).backend.get_vocab()
-    return {letter: bytes([byte]) for letter, byte in letters.items()}
+    return {letter: bytes([byte]) for byte, letter in enumerate(byte_letters())}
+
+
+class MessageText:
+    """A chat reply's text, piece by piece, as it will stand in the conversation."""
+
+    def __init__(self, tokenizer: "Tokenizer") -> None:
+        self._tokenizer = tokenizer
+        self._opening: list[int] | None = []  # the tokens so far, until some text has come
+
+    def add(self, text: str, tokens: Sequence[int]) -> str:
+        if self._opening is None:
+            return text
+        opening = [*self._opening, *tokens]
+        self._opening = None if text else opening
+        return self._tokenizer.reply_text(text, opening)

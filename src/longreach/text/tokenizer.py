@@ -1,20 +1,38 @@
-"""What every tokenizer offers, the one that reads bytes, and the defaults saved beside them."""
+"""What every tokenizer offers, and the one that reads bytes."""
 
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from functools import cached_property
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from longreach.errors import LongreachError
 from longreach.spec.model import ModelSpec
-from longreach.spec.schema import Record
-from longreach.text.chat import PLAIN_STOPS, ChatTemplate, checked_messages, plain_transcript
+from longreach.text.chat import PLAIN_STOPS, Chat
+from longreach.text.defaults import generation_config
+from longreach.text.special import SpecialTokens
+from longreach.text.stream import Spelling, byte_letters
+from longreach.text.template import ChatTemplate, Rendering, Span
+
+# What a continuation is put after to find its tokens: the first that no token joins to it.
+_LEADS = ("\U0010fffd", "0", ".", "a", "\n")
+_LEAD_TOKENS = 8
+
+
+class TooManyTokens(LongreachError):
+    """A text is over its `limit`, and has at least `tokens`."""
+
+    def __init__(self, tokens: int, limit: int) -> None:
+        super().__init__(tokens, limit)
+        self.tokens, self.limit = max(tokens, limit + 1), limit
+
+    def __str__(self) -> str:
+        return f"the text has at least {self.tokens:,} tokens, over the limit of {self.limit:,}"
 
 
 class Tokenizer(ABC):
@@ -22,7 +40,8 @@ class Tokenizer(ABC):
 
     A document begins with `prefix_ids` and ends with `eos_id`. Any of `stop_ids` ends a
     generation, and `defaults` has the sampling settings that the checkpoint recommends.
-    `named` spells special tokens by role, as in {"bos_token": "<s>"}.
+    `named` spells special tokens by role, as in {"bos_token": "<s>"}. No token stands for more
+    than `longest_token` characters.
     """
 
     size: int
@@ -39,46 +58,136 @@ class Tokenizer(ABC):
         self.stop_ids = frozenset(() if eos_id is None else [eos_id])
         self.defaults = {}
         self.template: ChatTemplate | None = None
+        self.longest_token = 1
+
+    @cached_property
+    def specials(self) -> SpecialTokens:
+        return SpecialTokens(self.backend)
+
+    @cached_property
+    def spelling(self) -> Spelling:
+        return Spelling(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy of `specials.plain` would forget its switch.
+        return {k: v for k, v in vars(self).items() if k not in ("specials", "spelling")}
 
     @abstractmethod
-    def encode(self, text: str) -> list[int]:
-        """The ids of plain text: spellings of special tokens stay text, and none is added."""
+    def encode_batch(self, texts: Sequence[str], *, special: bool = False) -> list[list[int]]: ...
 
-    @abstractmethod
+    def encode(self, text: str, *, special: bool = False) -> list[int]:
+        """The ids of plain text, with none added.
+
+        Spellings of special tokens stay text, and with `special` are those tokens.
+        """
+        return self.encode_batch([text], special=special)[0]
+
+    def spells_special(self, text: str) -> bool:
+        """Whether `text` holds a special token's spelling. It costs far less than encoding."""
+        return self.specials.pattern.search(text) is not None
+
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without special tokens and ids that the tokenizer lacks."""
+        return self.decode_bytes(ids).decode(errors="replace")
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        return [self.encode(text) for text in texts]
+    def decode_bytes(self, ids: Iterable[int], after: Sequence[int] = ()) -> bytes:
+        """What `ids` add to the text of the tokens `after` which they stand."""
+        return self.spelling.join(map(int, ids), self.spelling.opens_after(after))[0]
 
-    def encode_prompt(self, text: str) -> list[int]:
+    def encode_prompt(self, text: str, *, limit: int | None = None) -> list[int]:
         """The ids that a generation continues: `prefix_ids` once, then the text.
 
         The prompt is the caller's own, so a special token spelled in it is that token. An empty
-        prompt is the start of a document.
+        prompt is the start of a document. More than `limit` tokens raise `TooManyTokens`, at a
+        cost that depends on the limit and not on the text.
         """
-        ids = self._encode_marked_up(text)
-        if tuple(ids[: len(self.prefix_ids)]) != self.prefix_ids:
-            ids = [*self.prefix_ids, *ids]
-        if ids:
-            return ids
-        start = self.bos_id if self.eos_id is None else self.eos_id
-        if start is None:
-            raise LongreachError("the prompt is empty, and no token of this model starts a text")
-        return [start]
+        self._refuse_overlong(text, limit)
+        return _within(self.encode_opening(text) or [self._start_id], limit)
+
+    def encode_opening(self, text: str) -> list[int]:
+        """As `encode_prompt`, but nothing stands in for an empty text."""
+        ids = self.encode(text, special=True)
+        begun = tuple(ids[: len(self.prefix_ids)]) == self.prefix_ids
+        return ids if begun else [*self.prefix_ids, *ids]
+
+    def prompt_offsets(self, text: str) -> list[int]:
+        """Where in `text` each of `encode_prompt`'s ids starts, in characters."""
+        ids = self.encode_prompt(text)
+        [encoding] = self.backend.encode_batch([text], add_special_tokens=False)
+        # Some tokenizers leave a token's leading spaces out of its span, but never its end.
+        ends = [0, *(end for _, end in encoding.offsets)]
+        starts = [min(start, end) for (start, _), end in zip(encoding.offsets, ends, strict=False)]
+        return [0] * (len(ids) - len(starts)) + starts
+
+    def encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """The tokens of the joined text, parted by `split_joined`. The first part is a prompt."""
+        own, joined = map(self.encode_opening, (context, context + continuation))
+        given, rest = split_joined(own, joined, continuation)
+        return given or [self._start_id], rest
+
+    def encode_after(
+        self, text: str, before: Sequence[int] = (), *, special: bool = True
+    ) -> list[int]:
+        """The ids of `text` in mid-document, after tokens that cannot change.
+
+        They are those of the joined text, if `before` is known and no token spans the join.
+        Otherwise a token starts at the join. Either way, nothing marks the start of a text.
+        """
+        last, names = [int(token) for token in before[-_LEAD_TOKENS:]], self.specials.names
+        lead = "".join(
+            "".join(map(names.__getitem__, run)) if named else self.decode(run)
+            for named, run in groupby(last, names.__contains__)
+            if special or not named
+        )
+        others = _LEADS if self.spelling.marks_start else ("",)
+        for start in (lead, *others) if lead else others:
+            own, joined = self.encode_batch([start, start + text], special=special)
+            if joined[: len(own)] == own:
+                return joined[len(own) :]
+        raise LongreachError(f"this tokenizer cannot start a token at {text!r:.40} in mid-text")
 
     def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], reply: bool = True, **variables: Any
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        reply: bool = True,
+        *,
+        special: bool = False,
+        limit: int | None = None,
+        **variables: Any,
     ) -> list[int]:
         """The ids of a conversation, then with `reply` the opening of the assistant's turn.
 
-        Special tokens spelled inside a message stay text. `variables`, such as `tools`, go to the
-        template. Without a template the conversation is a plain transcript; see `chat_stops`.
+        `variables` are `tools`, `add_generation_prompt`, `continue_final_message`, and the
+        template's own, bare or in `chat_template_kwargs`. One that would have no effect is refused.
+        Special tokens spelled inside a message stay text, unless `special`. `limit` is as in
+        `encode_prompt`. Without a template the conversation is a transcript; see `chat_stops`.
         """
-        checked = checked_messages(messages)
-        if self.template is None:
-            return [*self.prefix_ids, *self.encode(plain_transcript(checked, reply))]
-        return self._encode_templated(self.template, {"messages": checked, **variables}, reply)
+        if limit is not None and isinstance(messages, Sized) and len(messages) > limit:
+            raise TooManyTokens(len(messages), limit)
+        rendering = self.render(Chat.of(messages, reply, variables), special=special, limit=limit)
+        return _within(self.encode_rendered([rendering], special=special)[0][0], limit)
+
+    def render(self, chat: Chat, *, special: bool = False, limit: int | None = None) -> Rendering:
+        enough = None if limit is None else limit * self.longest_token
+        rendering = chat.render(self.template, self.named, enough)
+        self._refuse_overlong(rendering.text, limit)
+        if self.template and not special:
+            rendering = chat.render_quoting(self.template, self.named, self.specials) or rendering
+            if rendering.quoted:
+                self._refuse_overlong(rendering.text, limit)
+        utf8(rendering.text)
+        return rendering
+
+    def encode_rendered(
+        self, renderings: Sequence[Rendering], *, special: bool = False
+    ) -> list[tuple[list[int], list[Span]]]:
+        """Each conversation's ids, and their places in its text."""
+        if self.template and not special:
+            return self.specials.encode_quoting(renderings)
+        reader = self.backend if special else self.specials.plain
+        encodings = reader.encode_batch([r.text for r in renderings], add_special_tokens=False)
+        prefix = () if self.template else self.prefix_ids
+        return [([*prefix, *e.ids], [(0, 0)] * len(prefix) + e.offsets) for e in encodings]
 
     def reply_text(self, text: str, ids: Sequence[int]) -> str:
         """The start of a reply as a message: a space that only joins it to the template is cut."""
@@ -102,31 +211,74 @@ class Tokenizer(ABC):
         """Write the files that `load_tokenizer` and transformers read."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        generation = _generation_config(self.defaults, self.bos_id, self.stop_ids)
+        generation = generation_config(self.defaults, self.bos_id, self.stop_ids)
         files = self._files() | {"generation_config.json": json.dumps(generation, indent=1)}
         for name, text in files.items():
             (folder / name).write_text(text + "\n", encoding="utf-8")
 
     def _files(self) -> dict[str, str]:
-        settings = {
+        settings: dict[str, Any] = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
             **self.named,
-            **({"chat_template": self.template.source} if self.template else {}),
         }
+        if self.template and self.template.tool_source:
+            sources = {"default": self.template.source, "tool_use": self.template.tool_source}
+            settings["chat_template"] = [{"name": k, "template": v} for k, v in sources.items()]
+        elif self.template:
+            settings["chat_template"] = self.template.source
         return {
             "tokenizer.json": self.backend.to_str(),
             "tokenizer_config.json": json.dumps(settings, indent=1),
         }
 
-    def _encode_marked_up(self, text: str) -> list[int]:
-        return self.encode(text)
+    @property
+    def _start_id(self) -> int:
+        start = self.bos_id if self.eos_id is None else self.eos_id
+        if start is None:
+            raise LongreachError("the prompt is empty, and no token of this model starts a text")
+        return start
 
-    def _encode_templated(
-        self, template: ChatTemplate, variables: dict[str, Any], reply: bool
-    ) -> list[int]:
-        return self.encode(template.render(variables, reply))
+    def _refuse_overlong(self, text: str, limit: int | None) -> None:
+        """Lets through only what costs a few times `limit` tokens to encode."""
+        if limit is None or not isinstance(text, str) or len(text) <= 8 * limit:
+            return
+        # Characters that a tokenizer would drop count too.
+        if len(text) > limit * self.longest_token:
+            raise TooManyTokens(len(text) // self.longest_token, limit)
+        utf8(text)
+        # A piece has 256 tokens or more and a cut adds a few, so cuts never double the count.
+        size, count = 256 * self.longest_token, 0
+        for start in range(0, len(text), size):
+            count += len(self.encode(text[start : start + size], special=True))
+            if count > 2 * limit:
+                raise TooManyTokens(count // 2, limit)
+
+
+def split_joined(
+    context: list[int], joined: list[int], continuation: str
+) -> tuple[list[int], list[int]]:
+    """The joined text's tokens, parted at the first that the context alone does not have.
+
+    So a token that spans the join belongs to the continuation.
+    """
+    shared = shared_length(context, joined)
+    if continuation and shared == len(joined):
+        raise LongreachError(f"the tokenizer drops the continuation {continuation!r:.60}")
+    return joined[:shared], joined[shared:]
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Of their common start."""
+    differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
+def _within(ids: list[int], limit: int | None) -> list[int]:
+    if limit is not None and len(ids) > limit:
+        raise TooManyTokens(len(ids), limit)
+    return ids
 
 
 class ByteTokenizer(Tokenizer):
@@ -139,20 +291,18 @@ class ByteTokenizer(Tokenizer):
         self.size = 256 + end_of_text
         if end_of_text:
             self.named = {"eos_token": self.END, "pad_token": self.END}
+            self.longest_token = len(self.END)
 
-    def encode(self, text: str) -> list[int]:
-        return list(utf8(text))
-
-    def decode(self, ids: Iterable[int]) -> str:
-        return bytes(int(i) for i in ids if 0 <= i < 256).decode(errors="replace")
+    def encode_batch(self, texts: Sequence[str], *, special: bool = False) -> list[list[int]]:
+        if not special or self.eos_id is None:
+            return [list(utf8(text)) for text in texts]
+        parted = (utf8(text).split(self.END.encode()) for text in texts)
+        return [list(chain(*((*part, 256) for part in parts)))[:-1] for parts in parted]
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:  # type: ignore[override]
         """The same ids in Hugging Face's format: byte-level BPE with no merges."""
-        # That format spells printable bytes as themselves, and the others from U+0100 on.
-        alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
-        others = iter(sorted(letter for letter in alphabet if ord(letter) >= 256))
-        vocabulary = {chr(i) if chr(i) in alphabet else next(others): i for i in range(256)}
+        vocabulary = {letter: byte for byte, letter in enumerate(byte_letters())}
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(
             add_prefix_space=False, use_regex=False
@@ -179,58 +329,3 @@ def utf8(text: str) -> bytes:
             f"the text is not valid Unicode: character {error.start} is the lone surrogate "
             f"U+{ord(text[error.start]):04X}, left by a cut emoji or by bytes that are not UTF-8"
         ) from None
-
-
-class GenerationConfig(Record):
-    """generation_config.json: the sampling that a checkpoint recommends, and its end ids."""
-
-    do_sample: bool | None = None
-    temperature: NonNegativeFloat | None = None
-    top_k: int | None = None
-    top_p: float | None = Field(None, gt=0, le=1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: PositiveFloat | None = None
-    max_new_tokens: PositiveInt | None = None
-    bos_token_id: NonNegativeInt | None = None
-    eos_token_id: NonNegativeInt | list[NonNegativeInt] | None = None
-
-    @classmethod
-    def read(cls, data: Mapping[str, Any], where: str) -> "GenerationConfig":
-        """The keys of `data` that Longreach uses; the rest are for other decoding methods."""
-        used = {key: value for key, value in data.items() if key in cls.model_fields}
-        return cls.parse(used, lambda place: f"{where}: {place[0]}")
-
-    @property
-    def end_ids(self) -> list[int]:
-        ids = self.eos_token_id
-        return [ids] if isinstance(ids, int) else ids or []
-
-    @property
-    def defaults(self) -> dict[str, Any]:
-        """Keyword arguments for `Model.generate`: only those that the file sets."""
-        sampling = {
-            "temperature": self.temperature,
-            "top_k": self.top_k if (self.top_k or 0) > 0 else None,
-            "top_p": self.top_p,
-            "min_p": self.min_p,
-        }
-        greedy = self.do_sample is False or self.temperature == 0
-        settings = {
-            **({"temperature": 0.0} if greedy else sampling),
-            "repetition_penalty": None if self.repetition_penalty == 1 else self.repetition_penalty,
-            "max_tokens": self.max_new_tokens,
-        }
-        return {name: value for name, value in settings.items() if value is not None}
-
-
-def _generation_config(
-    defaults: Mapping[str, Any], bos_id: int | None, stop_ids: Collection[int]
-) -> dict[str, Any]:
-    """The file's contents, from which `GenerationConfig` reads the same values back."""
-    config = {"max_new_tokens" if k == "max_tokens" else k: v for k, v in defaults.items()}
-    if config.get("temperature") == 0:
-        del config["temperature"]
-        config["do_sample"] = False
-    elif config.keys() & {"temperature", "top_k", "top_p", "min_p"}:
-        config["do_sample"] = True
-    return config | {"bos_token_id": bos_id, "eos_token_id": sorted(stop_ids) or None}

@@ -175,8 +175,8 @@ class TextTask(Task):
         draft = self.draft(rng, materials.haystack, drawn if depth is None else depth)
         encode, opening = materials.tokenizer.encode, materials.tokenizer.prefix_ids
         # A token's id can depend on what precedes it, so the answer is encoded after the question.
-        asked = len(encode(draft.question))
-        answer = encode(draft.question + draft.answer)[asked:]
+        asked = len(question := encode(draft.question))
+        answer = materials.tokenizer.encode_after(draft.answer, question, special=False)
         room = length - len(opening) - len(answer)
         used = len(encode(draft.prompt([])))
         if used > room:
