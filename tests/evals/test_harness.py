@@ -1,4 +1,6 @@
 import json
+import sys
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,7 +11,11 @@ import yaml
 
 from longreach import Model, load
 from longreach.errors import LongreachError
+from longreach.objectives import likelihoods
+from tests.hub import SMOL, require
 from tests.models import micro_model, micro_spec
+from tests.text.folders import KINDS, llama_folder
+from tests.text.templates import untagged
 
 lm_eval = pytest.importorskip("lm_eval")
 transformers = pytest.importorskip("transformers")
@@ -84,15 +90,20 @@ def test_a_chat_is_rendered_as_the_model_would_be_prompted():
 def suites_only(monkeypatch):
     """Has the harness index the suites' folders, and not its thousands of other tasks."""
     folders = "lambada hellaswag piqa arc winogrande openbookqa super_glue/boolq longbench"
-    paths = [Path(lm_eval.__file__).parent / "tasks" / folder for folder in folders.split()]
-    known = TaskManager(include_path=paths, include_defaults=False)
-    monkeypatch.setattr(lm_eval.tasks, "TaskManager", lambda include_defaults: known)
-    return known
+    names = [*folders.split(), "ruler", "babilong"]
+    paths = [Path(lm_eval.__file__).parent / "tasks" / name for name in names]
+
+    def manager(include_defaults, **options):
+        return TaskManager(include_path=paths * include_defaults, include_defaults=False, **options)
+
+    monkeypatch.setattr(lm_eval.tasks, "TaskManager", manager)
+    return manager
 
 
 def test_the_suites_name_tasks_that_the_harness_has(suites_only):
     assert [len(suite.tasks) for suite in SUITES.values()] == [8, 16]
-    assert {name for suite in SUITES.values() for name in suite.tasks} <= set(suites_only.all_tasks)
+    known = set(suites_only(True).all_tasks)
+    assert {name for suite in SUITES.values() for name in suite.tasks} <= known
 
 
 def test_the_short_suite_scores_items_in_its_tasks_formats(cli, suites_only, monkeypatch, tmp_path):
@@ -127,18 +138,128 @@ def test_the_short_suite_scores_items_in_its_tasks_formats(cli, suites_only, mon
     assert figures["average"]["mean"] == 3.5 / 8 and (tmp_path / "p.svg").stat().st_size
 
 
-def test_prompts_are_split_as_transformers_rebuilds_the_tokenizer(tmp_path):
+@pytest.mark.parametrize("named", ["GPT2Tokenizer", "LlamaTokenizerFast"])
+def test_prompts_follow_the_tokenizers_file_whatever_class_is_named(named, tmp_path):
     steps = tokenizers.pre_tokenizers
-    vocabulary = {"Ġ": 0, "1": 1, "a": 2, "ĠĠ": 3, "<|endoftext|>": 4}
+    vocabulary = {"Ġ": 0, "1": 1, "a": 2, "ĠĠ": 3, "<|endoftext|>": 4, "Ċ": 5}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("Ġ", "Ġ")]))
     backend.pre_tokenizer = steps.Sequence(
         [steps.Digits(), steps.ByteLevel(add_prefix_space=False)]
     )
     Model(micro_spec("transformer"), SubwordTokenizer(backend, 4)).save(tmp_path)
-    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
-    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path).encode("a  1")
-    assert HarnessModel(tmp_path, device="cpu").tok_encode("a  1") == theirs
-    assert HarnessModel(load(tmp_path)).tok_encode("a  1") == [2, 3, 1] != theirs
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": named}))
+    for lm in (HarnessModel(tmp_path, device="cpu"), HarnessModel(load(tmp_path), source=tmp_path)):
+        assert lm.tok_encode("a  1\n") == [2, 3, 1, 5]
+        assert lm.get_model_info()["model_source"] == str(tmp_path)
+
+
+def assert_same_scores(theirs, ours, asked):
+    expected, actual = (lm.loglikelihood(requests(*asked)) for lm in (theirs, ours))
+    assert [score for score, _ in actual] == pytest.approx([s for s, _ in expected], abs=1e-3)
+    assert [greedy for _, greedy in actual] == [greedy for _, greedy in expected]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_subword_scores_equal_the_harnesss_own_with_and_without_a_template(kind, tmp_path):
+    template = untagged("headers").replace("<|end|>", "</s>")
+    folder = llama_folder(tmp_path, kind, chat_template=template, pad_token="</s>")
+    theirs = HFLM(str(folder), device="cpu", dtype="float32", max_length=256)
+    ours = HarnessModel(folder, device="cpu", max_length=256)
+    asked = [{"role": "user", "content": "the sky?"}]
+    begun = [*asked, {"role": "assistant", "content": "the sky is"}]
+    chats = [theirs.apply_chat_template(asked), theirs.apply_chat_template(begun, False)]
+    assert chats == [ours.apply_chat_template(asked), ours.apply_chat_template(begun, False)]
+    assert ours.chat_template(True) == template
+    contexts = ["the sky is", "to be or ", "<s>to", "", *chats]
+    assert_same_scores(theirs, ours, list(product(contexts, [" blue", " to be</s>"])))
+    prompts = requests(
+        *((text, {"until": ["the"], "max_gen_toks": 5}) for text in contexts if text)
+    )
+    assert ours.generate_until(prompts) == theirs.generate_until(prompts)
+    rolled = [lm.loglikelihood_rolling(requests(("to be, or not",))) for lm in (theirs, ours)]
+    assert rolled[1] == pytest.approx(rolled[0], rel=1e-4)
+    for begins in (True, False):
+        theirs = HFLM(str(folder), device="cpu", dtype="float32", add_bos_token=begins)
+        ours = HarnessModel(ours.model, add_bos_token=begins)
+        assert_same_scores(theirs, ours, [("the sky is", " blue"), ("", "to be")])
+
+
+def test_a_token_that_spans_the_join_is_scored(tmp_path):
+    lm = HarnessModel(llama_folder(tmp_path, "sentencepiece"), device="cpu")
+    spanning, whole = lm.loglikelihood(requests(("to be or not t", "o"), ("to be or not", " to")))
+    assert spanning == whole and whole[0] < 0
+
+
+@pytest.mark.hub
+def test_smollm2_gets_the_harnesss_own_scores():
+    require(SMOL, "model.safetensors")
+    theirs, ours = HFLM(SMOL, device="cpu", dtype="float32"), HarnessModel(SMOL, device="cpu")
+    chat = [{"role": "user", "content": "What is 2 + 2?"}]
+    prompt = ours.apply_chat_template(chat)
+    assert prompt == theirs.apply_chat_template(chat)
+    assert_same_scores(theirs, ours, [("Two plus two is", " four"), (prompt, "Four"), ("", "Hi")])
+    right, wrong = ours.loglikelihood(requests(*(("Two plus two is fou", end) for end in "rl")))
+    assert wrong[0] < right[0] < 0 and not wrong[1]
+
+
+def test_the_harnesss_usual_arguments_are_taken(monkeypatch, tmp_path):
+    micro_model("transformer").save(tmp_path)
+    usual = f"pretrained={tmp_path},revision=main,trust_remote_code=True,add_bos_token=False"
+    given = {"batch_size": "auto:2", "max_batch_size": 8, "device": "cpu"}
+    lm = HarnessModel.create_from_arg_string(usual, given)
+    assert lm.batch_size == 8
+    expected = lm.loglikelihood(requests(*PAIRS))
+
+    def cramped(*arguments, batch_size, **options):
+        if batch_size > 2:
+            raise torch.OutOfMemoryError
+        return likelihoods(*arguments, batch_size=batch_size, **options)
+
+    monkeypatch.setattr("longreach.evals.harness.likelihoods", cramped)
+    scores = [score for score, _ in lm.loglikelihood(requests(*PAIRS))]
+    assert scores == pytest.approx([score for score, _ in expected], rel=1e-4)
+    with pytest.raises(torch.OutOfMemoryError):
+        HarnessModel(lm.model, batch_size=4).loglikelihood(requests(*PAIRS))
+    with pytest.raises(LongreachError, match="only a hub name has a revision"):
+        HarnessModel(tmp_path, revision=1000)
+    with pytest.raises(LongreachError, match="did you mean 'max_length'"):
+        HarnessModel(lm.model, max_len=8)
+
+
+def test_ruler_makes_its_text_for_each_length(cli, suites_only, monkeypatch, tmp_path):
+    # All of RULER imports the needles' word lists, which take seconds, and a download.
+    words = SimpleNamespace(_categories=dict.fromkeys(["nouns", "adjectives", "verbs"], "ab"))
+    monkeypatch.setitem(sys.modules, "wonderwords", SimpleNamespace(RandomWord=lambda: words))
+    monkeypatch.setattr("nltk.download", lambda name: None)
+    folder, prompts = llama_folder(tmp_path, "byte-level"), []
+    generate = HarnessModel.generate_until
+
+    def watched(lm, asked):
+        prompts.extend(len(lm.tok_encode(request.args[0])) for request in asked)
+        return generate(lm, asked)
+
+    monkeypatch.setattr(HarnessModel, "generate_until", watched)
+    command = ["eval", folder, "--task", "harness", "--samples", 1, "--json", "--tasks"]
+    figures = json.loads(cli(*command, "ruler_fwe", "--lengths", "500,600", "--chat").out)
+    assert list(figures["tasks"]["ruler_fwe"]) == ["500", "600"]
+    assert 400 < prompts[0] < prompts[1] < 750
+    assert "must fit in 500 tokens" in cli(*command, "ruler_vt").err
+
+
+def test_babilong_runs_at_the_lengths_that_are_asked_for(cli, suites_only, monkeypatch, tmp_path):
+    names = []
+
+    def load_dataset(path, name, split):
+        names.append(name)
+        return datasets.Dataset.from_list([{"input": "a", "question": "b", "target": "c"}] * 4)
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    micro_model("transformer").save(tmp_path)
+    command = ["eval", tmp_path, "--task", "harness", "--samples", 1, "--json", "--tasks"]
+    figures = json.loads(cli(*command, "babilong_qa1", "--lengths", "4k,16k").out)
+    assert names == ["4k", "16k"]
+    assert list(figures["tasks"]["babilong_qa1"]) == ["acc@4096", "acc@16384"]
+    assert "needs --lengths" in cli(*command, "babilong_qa1").err
 
 
 def test_middle_truncation_keeps_both_ends():
@@ -191,6 +312,7 @@ def test_a_local_task_file_runs_offline(cli, tmp_path):
     (tmp_path / "broken.yaml").write_text("task: [")
     for files in (tmp_path / "missing.yaml", tmp_path / "broken.yaml", f"{file},{file}"):
         assert cli(*command, files).code == 2
+    assert "make their own text" in cli(*command, file, "--lengths", "1k").err
 
 
 def test_a_task_file_with_code_generates_from_a_prompt_cut_in_the_middle(cli, both, tmp_path):

@@ -6,18 +6,10 @@ import torch
 import transformers
 
 import longreach
-from longreach.source import open_source
 from longreach.text import load_tokenizer
+from tests.hub import SMOL, require
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = pytest.mark.hub
-
-
-def require(name, file):
-    try:
-        open_source(name).path(file)
-    except longreach.LongreachError as error:
-        pytest.skip(str(error))
 
 
 def test_smollm2_gives_transformers_logits_and_chat_replies(cli, monkeypatch):

@@ -7,6 +7,7 @@ import pytest
 
 import longreach
 from longreach.serve.server import Server
+from tests.hub import SMOL, require
 from tests.interop.checkpoints import reference_model
 from tests.models import micro_model
 from tests.serve.servers import process
@@ -47,11 +48,8 @@ def test_it_answers_as_generate_does_and_drains_on_sigterm(name, tmp_path):
 
 @pytest.mark.hub
 def test_a_real_chat_model(cli):
-    source = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
-        model = longreach.load(source, dtype="float32")
-    except longreach.LongreachError as error:
-        pytest.skip(str(error))
+    require(source := SMOL, "model.safetensors")
+    model = longreach.load(source, dtype="float32")
     question = "What is the capital of France?"
     options = ["--chat", "--prompt", question, "--temperature", 0, "--max-tokens", 8, "--json"]
     chat = cli("generate", source, *options)

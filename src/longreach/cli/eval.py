@@ -38,7 +38,7 @@ def command(
         str | None, typer.Option(help="Score only this many tokens, from the start.")
     ] = None,
     lengths: Annotated[
-        str | None, typer.Option(help="A generated task's lengths in tokens, such as 512,1k,4k.")
+        str | None, typer.Option(help="A task's lengths in tokens, such as 512,1k,4k.")
     ] = None,
     depths: Annotated[
         str | None, typer.Option(help="Where the fact lies, from 0 to 1, such as 0,0.5,1.")
@@ -54,6 +54,9 @@ def command(
     truncation: Annotated[
         str | None, typer.Option(help="What a prompt over --context loses: left or middle.")
     ] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Put lm-eval's prompts in the chat template.")
+    ] = False,
     set: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="A setting of the task, or of sampling."),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,7 @@ class EvalOptions:
     tasks: str | None
     shots: int | None
     truncation: str | None
+    chat: bool
     set: list[str] | None
     plot: Path | None
     ntk_factor: float | None
@@ -64,7 +66,8 @@ class EvalOptions:
         """Refuse any option that would have no effect on this task."""
         shared = ("model", "task", "plot", "ntk_factor", "batch_size", "seed", "device", "dtype")
         for name, value in vars(self).items():
-            if value not in (None, []) and name not in (*shared, *names):
+            given = value is not False and value not in (None, [])
+            if given and name not in (*shared, *names):
                 raise LongreachError(f"--{name.replace('_', '-')} does not apply to {self.task}")
 
     def count(self, option: str) -> int | None:
@@ -242,25 +245,28 @@ def _generated(options: EvalOptions) -> Outcome:
 
 def _harness(options: EvalOptions) -> Outcome:
     named = options.task in SUITES
-    options.allow("samples", "shots", "context", "truncation", *(() if named else ["tasks"]))
+    own = () if named else ("tasks", "lengths")
+    options.allow("samples", "shots", "context", "truncation", "chat", *own)
     if not named and options.tasks is None:
         raise LongreachError("harness needs --tasks: names of lm-eval's tasks, or task files")
     suite = SUITES.get(options.task) or Suite(items(options.tasks or "", "--tasks"))
     max_length = options.count("context") or suite.max_length
     if options.truncation and not max_length:
         raise LongreachError("--truncation needs --context, the length to cut prompts to")
-    tasks = load_tasks(suite.tasks)
+    lengths = [] if options.lengths is None else token_counts(options.lengths, "--lengths")
+    loaded = cache(options.load)
+    tasks = load_tasks(suite.tasks, lambda: loaded().tokenizer, lengths, options.seed)
     from longreach.evals.harness import HarnessModel
 
     model = HarnessModel(
-        options.load(),
+        loaded(),
         source=options.model,
         batch_size=options.batch_size,
         max_length=max_length,
         truncation=options.truncation or suite.truncation,
         seed=options.seed,
     )
-    figures = run_tasks(model, tasks, limit=options.samples, shots=options.shots)
+    figures = run_tasks(model, tasks, limit=options.samples, shots=options.shots, chat=options.chat)
     if options.plot:
         plot_task_scores(figures["tasks"], options.plot)
     rows = [

@@ -4,11 +4,14 @@ Importing this module registers it with the harness as `longreach`.
 """
 
 import logging
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from inspect import signature
 from pathlib import Path
 from typing import Any, TypeVar
 from zlib import crc32
 
+import torch
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
@@ -16,18 +19,17 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
 from longreach.api import Model, load
-from longreach.engine import Sampling
+from longreach.engine import Completion, Sampling
 from longreach.errors import LongreachError, unknown
 from longreach.objectives import likelihoods
-from longreach.source import open_source
-from longreach.text import SubwordTokenizer, Tokenizer
+from longreach.text import Chat, split_joined
 
 T = TypeVar("T")
 
 _BATCHES_A_GROUP = 8
+_LARGEST_AUTO_BATCH = 64
 _ROLLING_WINDOW = 2048
 _GENERATED_TOKENS = 256
-_GENERIC_TOKENIZERS = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
 _SAMPLING_KEYS = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
 
 _log = logging.getLogger("longreach")
@@ -35,13 +37,14 @@ _log = logging.getLogger("longreach")
 
 @register_model("longreach")
 class HarnessModel(TemplateLM):
-    """`pretrained` is a model or whatever `longreach.load` opens.
+    """`pretrained` is a model or whatever `longreach.load` opens, and `source` its name in results.
 
     Without `max_length` no prompt is cut. With it, a prompt loses its start or its middle, and
     `truncated` counts those that did. Diffusion draws `samples` masks for each block it scores.
 
-    Prompts are split as the harness's `hf` model would split them for the checkpoint `source`,
-    which is `pretrained` if that is a name. With neither, the model's own tokenizer splits them.
+    The arguments from `max_batch_size` on mean what they do for the harness's `hf` model, but a
+    checkpoint's code is never run, trusted or not. A `batch_size` of "auto" starts at
+    `max_batch_size`, and halves whenever the GPU runs out of memory.
     """
 
     def __init__(
@@ -56,21 +59,42 @@ class HarnessModel(TemplateLM):
         seed: int = 0,
         device: str = "auto",
         dtype: str = "auto",
+        max_batch_size: int | None = None,
+        revision: str | None = None,
+        tokenizer: str | Path | None = None,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        chat_template_args: Mapping[str, Any] | None = None,
+        trust_remote_code: bool = False,
+        **others: Any,
     ) -> None:
         super().__init__()
+        if others:
+            known = signature(HarnessModel.__init__).parameters.keys() - {"self", "others"}
+            raise unknown("argument", min(others), known)
         if truncation not in ("left", "middle"):
             raise unknown("truncation", truncation, ["left", "middle"])
-        if not str(batch_size).isdecimal() or int(batch_size) < 1:
-            raise LongreachError(f"batch_size must be a positive number, got {batch_size!r}")
-        if isinstance(pretrained, Model):
-            self.model = pretrained
-        else:
-            self.model, source = load(pretrained, device, dtype), source or pretrained
-        own = self.model.tokenizer
-        self._splitter = own if source is None else _as_in_transformers(own, source)
-        self.batch_size, self.samples, self.seed = int(batch_size), samples, seed
+        self._shrinks = re.fullmatch(r"auto(:\d+)?", str(batch_size)) is not None
+        sizes = [] if self._shrinks else [_count(batch_size, "batch_size")]
+        sizes += [] if max_batch_size is None else [_count(max_batch_size, "max_batch_size")]
+        # "main" is the `hf` model's default, which it also takes for a folder.
+        revision = None if revision in (None, "main") else str(revision)
+        if not isinstance(pretrained, Model):
+            source = source or pretrained
+            pretrained = load(pretrained, device, dtype, revision=revision, tokenizer=tokenizer)
+        elif revision or tokenizer:
+            raise LongreachError("revision and tokenizer need a model's name, not a loaded model")
+        self.model, self._source, self._revision = pretrained, source, revision
+        self.batch_size = min(sizes, default=_LARGEST_AUTO_BATCH)
+        self.samples, self.seed = samples, seed
         self.max_length, self.truncation, self.truncated = max_length, truncation, 0
-        self._device = self.model.device
+        self._device, self._prefix_token_id = self.model.device, prefix_token_id
+        self._template_variables = chat_template_args
+        self._opening = list(self.model.tokenizer.prefix_ids if add_bos_token is None else ())
+        if add_bos_token and self.model.tokenizer.bos_id is not None:
+            self._opening = [self.model.tokenizer.bos_id]
+        elif add_bos_token:
+            _log.warning("add_bos_token adds nothing, since the tokenizer has no such token")
 
     @property
     def eot_token_id(self) -> int:
@@ -79,26 +103,47 @@ class HarnessModel(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        start = self.model.tokenizer.bos_id
-        return self.eot_token_id if start is None else start
+        given, start = self._prefix_token_id, self.model.tokenizer.bos_id
+        return given if given is not None else self.eot_token_id if start is None else start
 
     @property
     def tokenizer_name(self) -> str:
-        return self.model.tokenizer.fingerprint
+        """Names the harness's cache of prompts, which depend on the template too."""
+        template = repr((self.model.tokenizer.template, self._template_variables))
+        return f"{self.model.tokenizer.fingerprint}-{crc32(template.encode()):08x}"
+
+    def get_model_info(self) -> dict[str, str | None]:
+        return {
+            "model_source": None if self._source is None else str(self._source),
+            "model_revision": self._revision,
+            "model_dtype": str(self.model.dtype),
+        }
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        if chat_template not in (None, False, True, "default"):
+            raise LongreachError(f"only the default chat template is read, not {chat_template!r}")
+        template = self.model.tokenizer.template
+        return template.source if template and chat_template else None
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        tokenizer = self.model.tokenizer
-        if not add_generation_prompt:
-            *earlier, begun = chat_history
-            return self.apply_chat_template(earlier) + begun["content"]
-        return tokenizer.backend.decode(tokenizer.encode_chat(chat_history), False)
+        options = {
+            "continue_final_message": not add_generation_prompt,
+            "chat_template_kwargs": self._template_variables,
+        }
+        return self.model.tokenizer.render(Chat.of(chat_history, True, options), special=True).text
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
-        tokenizer = self._splitter
-        ids = tokenizer.encode_prompt(string) if string else list(tokenizer.prefix_ids)
-        return ids[len(tokenizer.prefix_ids) :] if add_special_tokens is False else ids
+        ids = self.model.tokenizer.encode(string, special=True)
+        begun = ids[: len(self._opening)] == self._opening
+        return ids if begun or add_special_tokens is False else self._opening + ids
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """The harness scores the white space that ends a context with the continuation."""
+        own, joined = map(self.tok_encode, (context.rstrip(), context + continuation))
+        given, rest = split_joined(own, joined, continuation)
+        return given or [self.prefix_token_id], rest
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         size = self.max_length or _ROLLING_WINDOW
@@ -119,16 +164,22 @@ class HarnessModel(TemplateLM):
         for index, request in enumerate(requests):
             text, options = request.args
             sampling = self._sampling(options, crc32(f"{self.seed}/{index}".encode()))
-            prompts.append(self._cut(self._splitter.encode_prompt(text), sampling.max_tokens))
+            prompt = self.tok_encode(text) or [self.prefix_token_id]
+            prompts.append(self._cut(prompt, sampling.max_tokens))
             samplings.append(sampling)
 
         def complete(group: list[int]) -> list[str]:
             asked = [prompts[i] for i in group], [samplings[i] for i in group]
-            return [reply.text for reply in self.model.complete(*asked, max_batch=self.batch_size)]
+            return list(map(self._answer, self.model.complete(*asked, max_batch=self.batch_size)))
 
         texts = self._in_groups(complete, [len(prompt) for prompt in prompts], "generating")
         self._remember("generate_until", [r.args for r in requests], texts)
         return texts
+
+    def _answer(self, reply: Completion) -> str:
+        """The harness marks a reply as a text of its own, which SentencePiece opens unspaced."""
+        spaced = self.model.tokenizer.decode(reply.token_ids).startswith(" ")
+        return reply.text if spaced else reply.text.removeprefix(" ")
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
@@ -166,12 +217,16 @@ class HarnessModel(TemplateLM):
     ) -> list[T]:
         """Answer requests by index, with progress. The longest go first, to fail early."""
         order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-        size = _BATCHES_A_GROUP * self.batch_size
         answers: dict[int, T] = {}
         with tqdm(total=len(order), desc=doing, disable=None) as bar:
-            for group in (order[first : first + size] for first in range(0, len(order), size)):
-                answers.update(zip(group, answer(group), strict=True))
-                bar.update(len(group))
+            while group := order[len(answers) : len(answers) + _BATCHES_A_GROUP * self.batch_size]:
+                try:
+                    answers.update(zip(group, answer(group), strict=True))
+                    bar.update(len(group))
+                except torch.OutOfMemoryError:
+                    if not self._shrinks or self.batch_size == 1:
+                        raise
+                    self.batch_size //= 2
         return [answers[index] for index in range(len(order))]
 
     def _sampling(self, options: dict[str, Any], seed: int) -> Sampling:
@@ -207,20 +262,7 @@ class HarnessModel(TemplateLM):
             self.cache_hook.add_partial(kind, question, answer)
 
 
-def _as_in_transformers(own: Tokenizer, source: str | Path) -> Tokenizer:
-    """The tokenizer as transformers would load it, so that scores match other people's.
-
-    transformers rebuilds a named class of tokenizer from its vocabulary, and may drop rules that
-    tokenizer.json has: SmolLM2's loses its splitting of digits.
-    """
-    files = open_source(source)
-    named = files.json("tokenizer_config.json", required=False).get("tokenizer_class")
-    if named in _GENERIC_TOKENIZERS or not isinstance(own, SubwordTokenizer):
-        return own
-    import transformers
-
-    if not hasattr(transformers, named):  # The class is the checkpoint's own code.
-        return own
-    folder = files.path("tokenizer.json").parent
-    theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    return SubwordTokenizer(theirs.backend_tokenizer, own.eos_id, own.named)
+def _count(value: object, name: str) -> int:
+    if not str(value).isdecimal() or int(str(value)) < 1:
+        raise LongreachError(f"{name} must be a positive number, got {value!r}")
+    return int(str(value))
