@@ -28,7 +28,9 @@ python:
   longreach.train.train: [config, out, '*', resume=False, origin=None, observer=None]
   longreach.evals.harness: [HarnessModel]
   longreach.evals.harness.HarnessModel: [pretrained, '*', source=None, batch_size=16, max_length=None,
-    truncation='left', samples=32, seed=0, device='auto', dtype='auto']
+    truncation='left', samples=32, seed=0, device='auto', dtype='auto', max_batch_size=None,
+    revision=None, tokenizer=None, add_bos_token=None, prefix_token_id=None, chat_template_args=None,
+    trust_remote_code=False, '**others']
   Model: [tokenizer, spec, device, dtype, new_state, load_state, forward, hidden_states, loss,
     generate, complete, events, sampling, engine, likelihoods, parameter_groups, save]
   Model.new_state: [batch_size=1]
@@ -75,10 +77,10 @@ python:
   Likelihood: [log_probs, likeliest, log_prob, greedy]
   Tokenizer: [encode, encode_batch, encode_prompt, encode_chat, decode, eos_id, stop_ids, chat_stops,
     defaults, fingerprint]
-  Tokenizer.encode: [text]
-  Tokenizer.encode_batch: [texts]
-  Tokenizer.encode_prompt: [text]
-  Tokenizer.encode_chat: [messages, reply=True, '**variables']
+  Tokenizer.encode: [text, '*', special=False]
+  Tokenizer.encode_batch: [texts, '*', special=False]
+  Tokenizer.encode_prompt: [text, '*', limit=None]
+  Tokenizer.encode_chat: [messages, reply=True, '*', special=False, limit=None, '**variables']
   Tokenizer.decode: [ids]
   Observer: [note, preparing, started, stepped]
   Observer.note: [text]
@@ -130,7 +132,7 @@ commands:
     --max-context, --cache-gb, --max-queue, --max-choices, --max-body-bytes, --reply-tokens,
     --client-timeout, --drain-timeout, --draft, --device, --dtype]
   longreach eval: [MODEL, --task, --data, --field, --encoding, --context, --max-tokens, --lengths,
-    --depths, --samples, --judge, --tasks, --shots, --truncation, --set, --plot, --ntk-factor,
+    --depths, --samples, --judge, --tasks, --shots, --truncation, --chat, --set, --plot, --ntk-factor,
     --batch-size, --seed, --device, --dtype, --json]
   longreach compare: [--out, '[PLAN.yaml | RUN...]', --arch, --vary, --size, --match, --seeds,
     --steps, --data, --task, --tokenizer, --objective, --learning-rates, --set, --jobs, --resume,

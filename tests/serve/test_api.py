@@ -67,6 +67,14 @@ def test_echoed_log_probabilities_are_the_models(server, hybrid):
     assert best == pytest.approx(expected.amax(1).tolist(), abs=1e-4)
 
 
+def test_offsets_count_the_special_tokens_that_a_prompt_spells(server):
+    [choice] = server.client.completions.create(
+        model="m", prompt="a<|endoftext|>b", echo=True, logprobs=0, max_tokens=1, temperature=0
+    ).choices
+    assert choice.logprobs.tokens[:3] == ["a", "<|endoftext|>", "b"]
+    assert choice.logprobs.text_offset == [0, 1, 14, 15]
+
+
 def test_a_streamed_chat_adds_up_to_the_whole_one(server):
     options = {"model": "m", "seed": 2, "logprobs": True, "top_logprobs": 3}
     whole = server.client.chat.completions.create(messages=HELLO, max_tokens=9, **options)

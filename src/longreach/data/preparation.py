@@ -89,7 +89,8 @@ def _encode(leads: list[str], texts: list[str], tokenizer: Tokenizer) -> Iterato
     for lead, text, ids in zip(leads, texts, joined, strict=True):
         before = tokenizer.encode(lead) if lead else []
         apart = ids[: len(before)] == before
-        yield np.array(ids[len(before) :] if apart else tokenizer.encode(text), np.uint32)
+        own = ids[len(before) :] if apart else tokenizer.encode_after(text, special=False)
+        yield np.array(own, np.uint32)
 
 
 def tokenizer_for(name: str, source: str | Path, reading: Reading | None = None) -> Tokenizer:

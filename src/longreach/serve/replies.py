@@ -4,7 +4,7 @@ import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,12 +40,14 @@ class TextChoice(Choice):
     """`prompt` is the text that it continues, if the reply needs that.
 
     With log-probabilities, `stream` decodes the listed tokens to count the characters in `offset`.
+    The first of them need no decoding if `starts` says where in the prompt they are.
     """
 
     prompt: str
     echo: bool
     stream: TextStream | None
     offset: int
+    starts: deque[int]
 
     def write(self, part: Completion, first: bool, streamed: bool) -> Json:
         echoed = first and self.echo
@@ -58,6 +60,9 @@ class TextChoice(Choice):
         blank = [None] * len(unscored)
         offsets = []  # where each token starts, in characters from the start of the prompt
         for token in tokens:
+            if self.starts:
+                offsets.append(self.starts.popleft())
+                continue
             offsets.append(self.offset)
             self.offset += len(self.stream.push([token]))
         logprobs = {

@@ -1,6 +1,7 @@
 """One model as the routes see it: its name, its queue, and how a body becomes choices."""
 
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
@@ -84,11 +85,14 @@ class Service:
             text = ""
             if echo or scored:
                 text = prompt if isinstance(prompt, str) else tokenizer.decode(ids)
-            # An echo lists the prompt's tokens too, so nothing comes before those listed.
-            before, offset = ([], 0) if echo else (ids, len(text))
+            # An echo lists the prompt's tokens too. They are found in a text, or else decoded.
+            starts = tokenizer.prompt_offsets(text) if echo and scored and text is prompt else []
+            before, offset = ([], 0) if echo and not starts else (ids, len(text))
             for sampling in samplings:
                 stream = TextStream(tokenizer, before) if scored else None
-                yield TextChoice(ids, sampling, self._spelling, text, echo, stream, offset)
+                yield TextChoice(
+                    ids, sampling, self._spelling, text, echo, stream, offset, deque(starts)
+                )
 
     def _chat(self, body: ChatBody) -> Iterator[Choice]:
         if body.top_logprobs and not body.logprobs:

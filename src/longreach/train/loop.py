@@ -246,8 +246,8 @@ def validate(
 
     def text_bytes(start: int, end: int) -> int:
         ids = corpus.read(start - _LEAD_TOKENS, end).tolist()
-        lead = tokenizer.decode(ids[:_LEAD_TOKENS])
-        return len(tokenizer.decode(ids).encode()) - len(lead.encode())
+        lead = [] if ids[_LEAD_TOKENS - 1] == tokenizer.eos_id else ids[:_LEAD_TOKENS]
+        return len(tokenizer.decode_bytes(ids[_LEAD_TOKENS:], lead))
 
     def sizes(start: int, end: int) -> tuple[int, int]:
         """The tokens and bytes of a piece's scored stretches."""
