@@ -50,6 +50,13 @@ def test_a_stop_token_ends_a_block_and_is_left_out():
     assert transcribe(tokens, 4, max_tokens=2) == (2, ["ab"], "length")
 
 
+def test_a_stop_string_may_spell_a_special_token():
+    tokens, free = [97, 256, 98, 256, 99], {"ignore_eos": True, "max_tokens": 5}
+    assert transcribe(tokens, 5, stop="<|endoftext|>", **free) == (2, ["a"], "stop")
+    count, pieces, finish = transcribe(tokens, 1, stop="<|endoftext|>c", **free)
+    assert (count, "".join(pieces), finish) == (5, "ab", "stop")
+
+
 def test_a_reply_loses_its_joining_space_even_if_that_was_held_back():
     message = MessageText(ByteTokenizer())
     pieces = [message.add(text, [token]) for text, token in (("", 32), (" a", 97), (" ", 32))]

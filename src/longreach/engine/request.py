@@ -138,19 +138,20 @@ class Detokenizer:
     events of one request, in order."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
-        self._stream, self._stops, self._held = TextStream(tokenizer, prompt), stops, ""
+        self._stream = TextStream(tokenizer, prompt, stops)
+        self._stops, self._held = self._stream.stops, ""
 
     def add_text(self, event: Event) -> None:
         """A stop string makes the event the last, and drops the tokens that follow it."""
         for count, token in enumerate(event.token_ids, 1):
             if self._add(self._stream.push([token])):
                 del event.token_ids[count:], event.logprobs[count:]
-                event.text, event.finish = self._held, "stop"
+                event.text, event.finish = self._stream.unmarked(self._held), "stop"
                 return
         if event.finish and self._add(self._stream.flush()):
             event.finish = "stop"
         final = self._undecided() if self._stops and not event.finish else len(self._held)
-        event.text, self._held = self._held[:final], self._held[final:]
+        event.text, self._held = self._stream.unmarked(self._held[:final]), self._held[final:]
 
     def _add(self, piece: str) -> bool:
         """Hold `piece`. If it completes a stop string, cut the text there and say so."""

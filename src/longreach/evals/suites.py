@@ -82,8 +82,9 @@ def load_tasks(
                 near = get_close_matches(name, manager.all_tasks, 5, 0)
                 raise unknown("lm-eval task", name, near)
         tokenizer().save(folder)
+        each_length: list[int | None] = [*sorted(set(lengths))] or [None]
         for name in names:
-            for length in sorted(set(lengths)) or [None]:
+            for length in each_length:
                 metadata |= _length_setting(name, length, tokenizer())
                 random.seed(seed)
                 np.random.seed(seed % 2**32)

@@ -153,7 +153,7 @@ def _limit_memory(size: int | None) -> None:
 def _serve() -> None:
     jobs, answers = sys.stdin.buffer, sys.stdout.buffer
     with open(os.devnull, "w") as nowhere:
-        while jobs.peek(1):
+        while True:
             job = pickle.load(jobs)
             # This watchdog needs no GIL, and so also ends a call that is stuck in C.
             faulthandler.dump_traceback_later(allowed_seconds(len(job)), exit=True, file=nowhere)

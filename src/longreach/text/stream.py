@@ -122,7 +122,7 @@ class TextStream:
         self._marks: dict[int, str] = {}
 
         def mark(match: re.Match[str]) -> str:
-            token = tokenizer.backend.token_to_id(match[0])
+            [token] = [i for i, name in tokenizer.specials.names.items() if name == match[0]]
             return self._marks.setdefault(token, chr(_FIRST_SURROGATE + len(self._marks)))
 
         marked = [tokenizer.specials.pattern.sub(mark, stop) for stop in stops]
