@@ -108,6 +108,15 @@ def test_a_stop_string_may_spell_special_tokens(ours):
     assert shown("to<|start|>be", "<|start") == shown("to<|start|>be", "<|start|>or") == "tobe"
 
 
+def test_a_stream_spells_the_special_tokens_that_it_is_asked_to(ours):
+    ids = ours.encode("to<|start|>be<|end|>", special=True)
+    stream = TextStream(
+        ours, stops=["<|start|>be<|end|>"], spelled=[ours.specials.ids["<|start|>"]]
+    )
+    assert (whole := stream.push(ids)).endswith(stream.stops)
+    assert stream.unmarked(whole) == "to<|start|>be"
+
+
 def test_wordpiece_decodes_by_the_same_rule():
     backend = tokenizers.Tokenizer(tokenizers.models.WordPiece({"walk": 0, "##ing": 1, "a": 2}))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()

@@ -22,7 +22,8 @@ class SpecialTokens:
         self._backend = backend
         added = {i: t for i, t in backend.get_added_tokens_decoder().items() if t.special}
         self.names: dict[int, str] = {i: token.content for i, token in added.items()}
-        longest_first = sorted(self.names.values(), key=len, reverse=True)
+        self.ids = {name: token for token, name in self.names.items()}
+        longest_first = sorted(self.ids, key=len, reverse=True)
         self.pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._openings = re.compile(f"(?={self.pattern.pattern}).", re.DOTALL)
 

@@ -6,7 +6,7 @@ the space that the tokenizer itself puts where a text opens. So decoding inverts
 
 import re
 from codecs import utf_8_decode
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -111,22 +111,28 @@ class TextStream:
     """Turns arriving ids into pieces of text that continue `prompt`, and never split a character.
 
     A special token has no text, but a stop string may spell one. Such a token comes out as a mark
-    that no text can hold: look for `stops` in the pieces, and show them `unmarked`.
+    that no text can hold: look for `stops` in the pieces, and show them `unmarked`. The special
+    tokens in `spelled` come out as their names, which stay.
     """
 
     def __init__(
-        self, tokenizer: "Tokenizer", prompt: Sequence[int] = (), stops: Sequence[str] = ()
+        self,
+        tokenizer: "Tokenizer",
+        prompt: Sequence[int] = (),
+        stops: Sequence[str] = (),
+        spelled: Collection[int] = (),
     ) -> None:
         self._join, self._opening = tokenizer.spelling.join, tokenizer.spelling.opens_after(prompt)
-        self._held = b""
-        self._marks: dict[int, str] = {}
+        self._held, specials = b"", tokenizer.specials
+        self._marks = {token: specials.names[token] for token in spelled if token in specials.names}
 
         def mark(match: re.Match[str]) -> str:
-            [token] = [i for i, name in tokenizer.specials.names.items() if name == match[0]]
+            token = specials.ids[match[0]]
             return self._marks.setdefault(token, chr(_FIRST_SURROGATE + len(self._marks)))
 
-        marked = [tokenizer.specials.pattern.sub(mark, stop) for stop in stops]
+        marked = [specials.pattern.sub(mark, stop) for stop in stops]
         self.stops = tuple(dict.fromkeys([*stops, *marked]))
+        self._hidden = {ord(mark): None for t, mark in self._marks.items() if t not in spelled}
 
     def push(self, ids: Iterable[int]) -> str:
         """The text that `ids` complete, which may be none yet."""
@@ -140,9 +146,7 @@ class TextStream:
         return held.decode(errors="replace")
 
     def unmarked(self, text: str) -> str:
-        for mark in self._marks.values():
-            text = text.replace(mark, "")
-        return text
+        return text.translate(self._hidden) if self._hidden else text
 
     def _read(self, ids: Iterable[int]) -> str:
         new, self._opening = self._join(ids, self._opening)
