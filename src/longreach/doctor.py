@@ -66,6 +66,11 @@ def _scan(scan: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Tensor]:
     return run
 
 
+def _delta_rule(q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    g, beta = -upcast(a).abs() / 16, upcast(b).sigmoid()
+    return ops.gated_delta_rule(q, k / 16, v, g, beta, cu_seqlens=_packed(v).cu_seqlens)[0]
+
+
 def _attention(window: int | None) -> Callable[..., Tensor]:
     def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         step = Step.whole(Sequences.equal(1, _TOKENS, q.device), _TOKENS)
@@ -130,6 +135,12 @@ _PROBES = [
         [(1, *_ROWS), (1, *_ROWS), (64, 16), _STATES, _STATES],
         loops=_UP_TO_FP32,
         portable="torch, token by token",
+    ),
+    _Probe(
+        "delta rule",
+        _delta_rule,
+        [*[(1, _TOKENS, 1, 128)] * 3, *[(1, _TOKENS, 1)] * 2],
+        portable="torch, in chunks",
     ),
     _Probe("convolution", _convolution, [_ROWS, (64, 4), (64,)], loops=_FP32),
     _Probe("causal attention", _attention(None), _HEADS, triton="SDPA", portable="SDPA"),

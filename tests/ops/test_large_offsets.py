@@ -97,6 +97,17 @@ def test_ssd_and_the_states_that_it_records():
 
 
 @pytest.mark.parametrize(("elements", "gradients"), [(2**31, False), (2**29, True)])
+def test_the_delta_rule(elements, gradients):
+    """The backward pass records four cells of states for each value, and those are past 2³¹."""
+
+    def scan(v, q, k, g, beta):
+        return ops.gated_delta_rule(q, k / 16, v, -g.abs() / 16, beta.sigmoid())[0]
+
+    keys, gates = [(1, LENGTH, 1, 256)] * 2, [(1, LENGTH, 16)] * 2
+    check_last_part(scan, [(1, LENGTH, 16, 256), *keys, *gates], elements, gradients)
+
+
+@pytest.mark.parametrize(("elements", "gradients"), [(2**31, False), (2**29, True)])
 def test_the_selective_scan(elements, gradients):
     """The backward pass records four cells for each input, and those are past 2³¹."""
     A, D = -torch.rand(4096, 16), torch.randn(4096)

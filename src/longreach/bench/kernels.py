@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from longreach import ops
 from longreach.bench import peers
@@ -28,6 +29,7 @@ class Call(NamedTuple):
 
     run: Callable[..., Tensor]
     inputs: list[Tensor]
+    has_backward: bool = True
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,19 @@ def _selective_scan(random: Random, batch: int, length: int) -> Work:
     B, C = random(batch, length, 16), random(batch, length, 16)
     inputs = [u, dt, -random(4096, 16).float().exp(), B, C, random(4096).float()]
     return Work(Call(lambda *inputs: ops.selective_scan(*inputs, dt_softplus=True)[0], inputs))
+
+
+def _delta_rule(random: Random, batch: int, length: int) -> Work:
+    q, k, v = (random(batch, length, _HEADS, _HEAD_DIM) for _ in range(3))
+    g, beta = -F.softplus(random(batch, length, _HEADS).float() - 3), random(batch, length, _HEADS)
+    inputs = [_SCALE * F.normalize(q, dim=3), F.normalize(k, dim=3), v, g, beta.sigmoid()]
+
+    def peer() -> Call | None:
+        run = peers.fla_delta_rule()
+        return Call(run, inputs, has_backward=False) if run else None
+
+    ours = Call(lambda *inputs: ops.gated_delta_rule(*inputs)[0], inputs)
+    return Work(ours, peer_name="fla-core", peer=peer)
 
 
 def _convolution(random: Random, batch: int, length: int) -> Work:
@@ -109,6 +124,7 @@ CASES = [
     Case("ssd", _ssd, 1, 65536),
     Case("selective scan", _selective_scan),
     Case("selective scan", _selective_scan, 1, 65536),
+    Case("delta rule", _delta_rule),
     Case("convolution", _convolution),
     Case("causal attention", _by_cudnn),
     Case("window attention", partial(_by_flex, window=128)),
@@ -137,17 +153,20 @@ def measure(
         }
 
 
-def _times(call: Call) -> dict[str, float]:
+def _times(call: Call) -> dict[str, float | None]:
     inputs, device = [tensor.requires_grad_() for tensor in call.inputs], call.inputs[0].device
     dy = torch.randn_like(inputs[0])
+
+    def forward() -> object:
+        return call.run(*inputs)
 
     def both() -> object:
         return torch.autograd.grad(call.run(*inputs), inputs, dy)
 
     return {
-        "first_call_seconds": seconds(both, device),
-        "forward_ms": milliseconds(lambda: call.run(*inputs), device),
-        "with_backward_ms": milliseconds(both, device),
+        "first_call_seconds": seconds(both if call.has_backward else forward, device),
+        "forward_ms": milliseconds(forward, device),
+        "with_backward_ms": milliseconds(both, device) if call.has_backward else None,
     }
 
 

@@ -53,6 +53,15 @@ def mamba_ssm_ssd() -> Peer | None:
     return lambda x, dt, A, B, C, D: scan(x, dt, A, B, C, 256, D=D, dt_softplus=True)
 
 
+def fla_delta_rule() -> Peer | None:
+    """fla-core's gated delta rule, if it is installed. Only its forward pass is timed, since it
+    refuses the backward one on Hopper with Triton 3.6."""
+    if find_spec("fla") is None:
+        return None
+    scan = import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+    return lambda q, k, v, g, beta: scan(q, k, v, g=g, beta=beta, scale=1.0)[0]
+
+
 def cudnn_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Causal attention on (batch, heads, length, width)."""
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):

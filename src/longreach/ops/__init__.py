@@ -12,6 +12,6 @@ The rest is what the operations share:
     placement   finds devices and types by name
 """
 
-from longreach.ops.scans.batched import selective_scan, ssd
+from longreach.ops.scans.batched import gated_delta_rule, selective_scan, ssd
 
-__all__ = ["selective_scan", "ssd"]
+__all__ = ["gated_delta_rule", "selective_scan", "ssd"]

@@ -14,7 +14,8 @@ from longreach.errors import LongreachError, unknown
 def kernels(
     only: Annotated[str, typer.Option(help="Only kernels whose name holds this text.")] = "",
     peer: Annotated[
-        bool, typer.Option("--peer", help="Also time cuDNN, FlexAttention and mamba-ssm, on a GPU.")
+        bool,
+        typer.Option("--peer", help="Also time cuDNN, FlexAttention, mamba-ssm and fla, on a GPU."),
     ] = False,
     device: DeviceOption = "auto",
     dtype: DtypeOption = "auto",
@@ -38,7 +39,7 @@ def kernels(
     table = Table(
         "kernel", "batch × length", "ours", "ceiling", *["peer"] * peer,
         title=f"Milliseconds, forward / with backward: {hardware(place)}, {dtype}",
-        caption="SSD's peer needs mamba-ssm on the path." if peer else None,
+        caption="The scans' peers need mamba-ssm and fla-core on the path." if peer else None,
         box=None,
     )  # fmt: skip
     for row in rows:
@@ -53,7 +54,8 @@ def kernels(
 
 
 def _pair(times: dict[str, Any]) -> str:
-    return f"{times['forward_ms']:.2f} / {times['with_backward_ms']:.2f}"
+    pair = times["forward_ms"], times["with_backward_ms"]
+    return " / ".join("-" if time is None else f"{time:.2f}" for time in pair)
 
 
 def experts(

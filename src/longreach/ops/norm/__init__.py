@@ -57,6 +57,13 @@ def rms_norm(
     return (F.rms_norm(grouped, grouped.shape[-1:], eps=eps).flatten(-2) * weight).to(x.dtype)
 
 
+def l2_norm(x: Tensor, heads: int, eps: float, scale: float = 1.0) -> Tensor:
+    """scale · x / √(Σx² + eps) in each head of (T, heads × width), as (T, heads, width)."""
+    width, dtype = x.shape[1] // heads, torch.promote_types(x.dtype, torch.float32)
+    gain = x.new_full(x.shape[1:], scale * width**-0.5, dtype=dtype)
+    return rms_norm(x, gain, eps / width, None, heads).unflatten(1, (heads, width))
+
+
 def normed_difference(
     maps: Tensor, lambda_q: Tensor, lambda_k: Tensor, lambda_init: float, gain: Tensor, eps: float
 ) -> Tensor:

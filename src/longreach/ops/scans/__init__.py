@@ -1,7 +1,7 @@
 """The scans. Each has a folder, whose recurrence owns its kernels and its cached steps.
 
 Mamba-2's (`ssd`) and Mamba-1's (`selective`) share the form below, and `reference`, `cpu` and
-`kernel_segments`. `batched` has the public functions.
+`kernel_segments`. Gated DeltaNet's is `delta`. `batched` has the public functions.
 """
 
 import math

@@ -1,10 +1,11 @@
-"""The two state-space scans, for batches, with their arguments checked."""
+"""The scans, for batches, with their arguments checked."""
 
 from collections.abc import Mapping
 
 from torch import Tensor
 
 from longreach.errors import LongreachError
+from longreach.ops.scans.delta import DeltaRule
 from longreach.ops.scans.selective import SelectiveScan
 from longreach.ops.scans.ssd import SSD
 from longreach.state.step import Sequences
@@ -48,6 +49,26 @@ def selective_scan(
     packed, sequences = _packed(tokens, others, cu_seqlens)
     y, state = SelectiveScan(A, D, dt_softplus).scan(packed, initial_state, sequences)
     return y.reshape(u.shape), state
+
+
+def gated_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *,
+    initial_state: Tensor | None = None, cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Gated DeltaNet's scan: Sₜ = exp(gₜ) (I − βₜ kₜ kₜᵀ) Sₜ₋₁ + βₜ kₜ vₜᵀ, oₜ = Sₜᵀ qₜ.
+
+    q and k are (b, L, H, K), and are neither normalised nor scaled here; v is (b, L, H, V); the
+    log-decay g ≤ 0 and beta are (b, L, H); the state (b, H, K, V). q and k may have fewer heads,
+    each shared by consecutive heads of v. It is stable while β‖k‖² ≤ 2. o has v's type. Packing,
+    the state's type and gradients are as for `ssd`.
+    """
+    tokens = {"q": (q, "bLGK"), "k": (k, "bLGK"), "v": (v, "bLHV")}
+    tokens |= {"g": (g, "bLH"), "beta": (beta, "bLH")}
+    packed, sequences = _packed(tokens, {"initial_state": (initial_state, "sHKV")}, cu_seqlens)
+    if v.shape[2] % k.shape[2]:
+        raise LongreachError(f"v's {v.shape[2]} heads cannot share the {k.shape[2]} of q and k")
+    o, state = DeltaRule().scan(packed, initial_state, sequences)
+    return o.reshape(v.shape), state
 
 
 def _packed(
