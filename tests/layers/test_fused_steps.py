@@ -9,12 +9,14 @@ import torch
 from longreach.layers import Context
 from longreach.ops.backend import forced
 from longreach.ops.recurrence import fits_in_place
-from longreach.spec import BlockSpec, GatedMemory, ModelSpec
+from longreach.spec import BlockSpec, GatedDeltaNet, GatedMemory, ModelSpec
 from longreach.spec.mamba import Mamba, Mamba2, RotarySSD
 from longreach.state import Cache, History, Sequences, Step
 from longreach.testing import assert_close, random_model, wrapped_projections_act_on_every_path
 
 SMALL2 = {"heads": 2, "head_dim": 6, "state": 5}
+DELTA = GatedDeltaNet(heads=4, key_heads=2, key_dim=24, value_dim=20, beta_max=2)
+WIDE_DELTA = GatedDeltaNet(heads=1, key_heads=1, key_dim=40, value_dim=136, conv=2)
 # A mixer, its block size, and each sequence's tokens and keep.
 CASES = {
     "mamba token": (Mamba(inner=40, rank=3, state=5), 1, (1, 0, 1), (1, 0, 0)),
@@ -36,13 +38,28 @@ CASES = {
     "ssd blocks": (
         RotarySSD(**SMALL2, rope=None, conv=4, skip=True, bidirectional=True), 4, (8, 3), (4, 0),
     ),
+    "delta token": (DELTA, 1, (1, 0, 1), (1, 0, 0)),
+    "delta drafts": (WIDE_DELTA, 1, (5, 18), (5, 7)),
+    "delta blocks": (DELTA.replace(heads=2, bidirectional=True), 4, (8, 0, 3), (4, 0, 0)),
+    "delta block of one token": (
+        WIDE_DELTA.replace(gate_first=True, bidirectional=True), 4, (1,), (0,),
+    ),
 }  # fmt: skip
 LONG = {
+    "delta prefill": (DELTA, 1, (70, 2), (69, 2)),
     "mamba prefill": (Mamba(inner=300, rank=4), 1, (70, 2), (69, 2)),
     "mamba2 prefill": (Mamba2(heads=20, head_dim=15, state=9, groups=4), 1, (70, 2), (69, 2)),
 }
 DIFFUSION = Mamba2(heads=80, head_dim=32, state=64, bidirectional=True)
+QWEN = GatedDeltaNet(heads=32, key_heads=16)
+GDNY = GatedDeltaNet(heads=6, key_heads=6, key_dim=256, value_dim=512, beta_max=2, gate_first=True)
 LARGE = {
+    "delta token": (QWEN, 1, (1,) * 8, (1, 1, 1, 0) * 2),
+    "delta drafts": (QWEN, 1, (5, 16, 1), (2, 16, 1)),
+    "delta denoise": (QWEN.replace(bidirectional=True), 32, (32, 32), (0, 32)),
+    "delta commit": (QWEN.replace(bidirectional=True), 32, (64, 32, 0), (32, 0, 0)),
+    "gdny token": (GDNY, 1, (1, 1), (1, 0)),
+    "gdny commit": (GDNY.replace(bidirectional=True), 32, (64, 32), (32, 0)),
     "mamba token": (Mamba(inner=5120, rank=160), 1, (1,), (1,)),
     "mamba blocks": (Mamba(inner=1024, rank=32, bidirectional=True), 32, (64, 32), (32, 0)),
     "mamba2 token": (Mamba2(heads=80), 1, (1,) * 40, (1, 1, 1, 0) * 10),

@@ -11,7 +11,8 @@ from longreach.ops.backend import forced
 from longreach.ops.cross_entropy import cross_entropy
 from longreach.ops.gpu import await_inputs
 from longreach.ops.sampling import sample
-from longreach.spec import BlockSpec, ModelSpec
+from longreach.ops.scans.delta import DeltaRule
+from longreach.spec import BlockSpec, GatedDeltaNet, ModelSpec
 from longreach.spec.presets.registry import PRESETS
 from longreach.spec.presets.shape import Shape
 from longreach.state import Cache, Sequences, Step
@@ -43,6 +44,8 @@ CHECKPOINT_BLOCKS = [
     {"mixer": _DOGE | {"head_dim": 96, "keep_window": 2048, "gate_per": "query"}},
     {"mixer": _DOGE | {"head_dim": 256, "keep_window": 256, "sinks": 4}},
 ]
+# Key heads, value heads and their widths in Qwen3.5, OLMo-Hybrid and the SambaY paper.
+DELTA_HEADS = [(16, 32, 128, 128), (30, 30, 96, 192), (6, 6, 256, 512)]
 
 
 class Launch(NamedTuple):
@@ -93,6 +96,13 @@ def launches_of(specs, dtype):
                 network = Network(spec).to(dtype)
             _train(network, spec)
             _generate(network, spec)
+    return launches + [launch for sizes in DELTA_HEADS for launch in delta_launches(sizes, dtype)]
+
+
+def delta_launches(sizes, dtype):
+    """Every launch of the gated delta rule for heads of these `sizes`, for the current card."""
+    with _recording() as launches, forced("triton"):
+        _delta_rule(*sizes, dtype)
     return launches
 
 
@@ -134,3 +144,23 @@ def _generate(network, spec):
         sequence.length += keep
     setting = _ids(1).float()
     sample(network.logits(hidden), _ids(1), setting, _ids(1).int(), setting, setting)
+
+
+def _delta_rule(G, H, K, V, dtype):
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device=META, requires_grad=True)
+
+    q, v, g = empty(LONG, G, K), empty(LONG, H, V), empty(LONG, H)
+    for count in (1, 8, LONG // 64, LONG // 32, LONG // 16):
+        sequences = Sequences.equal(count, LONG // count, META)
+        o, final = DeltaRule().scan((q, q, v, g, g), empty(count, H, K, V), sequences)
+        (o.sum() + final.sum()).backward()
+    for size in (16, 32, 64):
+        sequences, blocks = (Sequences.equal(LONG // n, n, META) for n in (LONG // 8, size))
+        entering, o = DeltaRule().clean_stream((q, q, v, g, g), sequences, blocks)
+        (o.sum() + entering.sum()).backward()
+    mixer = GatedDeltaNet(heads=H, key_heads=G, key_dim=K, value_dim=V)
+    spec = ModelSpec(width=64, vocab_size=64, blocks=[BlockSpec(mixer=mixer)])
+    with META:
+        network = Network(spec).to(dtype)
+    _generate(network, spec)

@@ -16,7 +16,7 @@ from tests.ops.cards import CARDS
 triton = pytest.importorskip("triton")
 
 from longreach.ops.gpu.cards import Card, pretending  # noqa: E402
-from tests.ops.launches import launches_of, preset_specs  # noqa: E402
+from tests.ops.launches import DELTA_HEADS, launches_of, preset_specs  # noqa: E402
 
 
 def jitted_functions():
@@ -40,17 +40,21 @@ def functions_of(kernel):
     return {kernel.fn}.union(*map(functions_of, called))
 
 
-def too_large(card, dtype, *sample):
-    """The launches that need more shared memory than the card has."""
+def printed_by(module, *arguments):
     child = subprocess.run(
-        [sys.executable, "-m", "tests.ops.compiler", card, dtype, *sample],
+        [sys.executable, "-m", module, *arguments],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
         text=True,
     )
     assert child.returncode == 0, child.stderr
-    reports = [json.loads(line) for line in child.stdout.splitlines()]
+    return child.stdout.splitlines()
+
+
+def too_large(card, dtype, *sample):
+    """The launches that need more shared memory than the card has."""
+    reports = [json.loads(line) for line in printed_by("tests.ops.compiler", card, dtype, *sample)]
     assert any(report["shared"] for report in reports)
     return [report for report in reports if report["shared"] > CARDS[card][2]]
 
@@ -73,3 +77,20 @@ def test_attention_fits_the_smallest_card():
 @pytest.mark.parametrize("card", CARDS)
 def test_every_launch_fits(card, dtype):
     assert too_large(card, dtype) == []
+
+
+def test_a_descriptor_from_unset_registers_is_found():
+    from tests.ops.descriptors import unset_descriptors
+
+    assembly = """
+        /*0010*/ UMOV UR7, 0x80000020 ;
+        /*0020*/ UIADD3 UR6, UP1, UR13, 0x40, URZ ;
+        /*0030*/ HGMMA.64x32x16.F32.BF16 R40, R8, gdesc[UR4].tnspB, R40 ;"""
+    assert unset_descriptors(assembly) == ["0030"]
+    assert unset_descriptors("/*0000*/ UMOV UR13, 0x400 ;" + assembly) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [*DELTA_HEADS, (16, 16, 128, 128), (4, 4, 32, 32)], ids=str)
+def test_hopper_gets_the_delta_rules_descriptors_right(sizes):
+    assert printed_by("tests.ops.descriptors", *map(str, sizes)) == []

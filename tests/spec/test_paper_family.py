@@ -10,7 +10,8 @@ from longreach import preset
 from longreach.spec import Attention, default_learning_rate, preset_names
 from longreach.spec.presets.registry import PRESETS
 
-# M and 2 are the Mambas, W is a window, F full attention, X cross-attention, G and N the GMUs.
+# M and 2 are the Mambas, D is Gated DeltaNet, W a window, F full attention, X cross-attention, and
+# G and N are the GMUs.
 LAYOUTS = {
     "transformer": (128, "FFFFFFFFFFFFFFFF"),
     "transformer-ls": (128, "WWWFWWWFWWWFWWWF"),
@@ -25,6 +26,8 @@ LAYOUTS = {
     "sambay-mlp": (120, "MWMWMWMWMFGXGXGX"),
     "mambay": (120, "MMMMMMMMMFGXGXGX"),
     "mambay-2": (120, "222222222FNXNXNX"),
+    "s-gdny": (126, "DWDWDWDWDFNXNXNX"),
+    "gdny": (120, "DDDDDDDDDFNXNXNX"),
 }
 
 
@@ -33,7 +36,7 @@ def letter(mixer):
         return "W" if mixer.window else "F"
     if mixer.kind == "gmu":
         return "N" if mixer.normalized else "G"
-    return {"mamba": "M", "mamba2": "2", "cross-attention": "X"}[mixer.kind]
+    return {"mamba": "M", "mamba2": "2", "gated-deltanet": "D", "cross-attention": "X"}[mixer.kind]
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -55,6 +58,8 @@ def test_the_solver_finds_the_papers_aspect_ratio_and_layout(name):
     [
         ("sambay", 8, "mixer", 2 * 1984),
         ("sambay-2", 8, "mixer", 4096),
+        ("gdny", 8, "mixer", 6 * 512),
+        ("s-gdny", 8, "mixer", 6 * 512),
         ("sambay-a", 9, "mixer", 16 * 128),
         ("sambay-mlp", 9, "ffn", 4 * 1920),
     ],

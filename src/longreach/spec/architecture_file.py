@@ -210,12 +210,19 @@ def _standard(
         "mamba": lambda: s.mamba(inner),
         "mamba2": lambda: s.mamba2(inner),
         "rotary-ssd": s.rotary_ssd,
+        "gated-deltanet": lambda: s.gated_deltanet(**_deltanet_heads(layer)),
         "mlp": s.mlp,
         "cdmoe": s.cross_domain_experts,
         "peer": s.peer,
         "routed": s.routed_experts,
     }
     return dict(standard.get(layer["kind"], dict)())
+
+
+def _deltanet_heads(layer: Section) -> dict[str, int]:
+    """Where only one kind of head is counted, the other is as many."""
+    count = layer.get("heads", layer.get("key_heads"))
+    return {"heads": count, "key_heads": count} if type(count) is int and count > 0 else {}
 
 
 def _completed(layer: Section, standard: dict[str, Any], s: Shape) -> Section:

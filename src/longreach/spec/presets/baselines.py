@@ -50,12 +50,19 @@ def mamba2(s: Shape) -> ModelSpec:
     return s.model([BlockSpec(mixer=s.mamba2(s.stretched(2)))] * s.depth)
 
 
+def gated_deltanet(s: Shape) -> ModelSpec:
+    """Qwen3.5's stack: three Gated DeltaNet layers, then gated attention with a quarter of RoPE."""
+    attention = s.attention(qk_norm=True, output_gate=True, rope=s.rope.replace(fraction=0.25))
+    return s.model([*[s.block(s.gated_deltanet())] * 3, s.block(attention)] * (s.depth // 4))
+
+
 register(
     Preset("transformer", transformer),
     Preset("transformer-ls", transformer_ls, period=4, min_depth=4),
     Preset("samba", samba, period=2),
     Preset("mamba", mamba, deepen=2),
     Preset("mamba2", mamba2, deepen=2),
+    Preset("gated-deltanet", gated_deltanet, period=4, min_depth=4),
 )
 
 
@@ -106,5 +113,5 @@ def family_member(preset: Preset, settings: Settings, depth: int) -> ModelSpec:
             f"the paper's family has depth/4 key-value heads, so its depth is a multiple of 4, "
             f"not {depth}; set a width as well for a shape outside the family"
         )
-    width = aspect_ratio(preset, settings) * depth
+    width = (preset.aspect_ratio or aspect_ratio(preset, settings)) * depth
     return preset.draw(FamilyShape(preset.name, settings, width, depth))

@@ -32,7 +32,8 @@ class Preset:
 
     Depths go from `min_depth` in steps of `period`. At a given size, the depth is about `deepen`
     times a transformer's. `published` maps a parameter count to the exact model known by that
-    size. `settings` may add keys of the preset's own.
+    size. `settings` may add keys of the preset's own. An `aspect_ratio` is for the scaling family,
+    where the SambaY paper's is not the one that its rule gives.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Preset:
     settings: type[Settings] = Settings
     published: Mapping[int, Callable[[str, Settings], ModelSpec]] = field(default_factory=dict)
     default_size: str = "tiny"
+    aspect_ratio: int | None = None
 
     @property
     def depths(self) -> range:

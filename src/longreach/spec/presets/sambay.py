@@ -9,8 +9,10 @@ That is SambaY. Each variant swaps some of the three pairs, and every mixer is f
 """
 
 from functools import partial
+from math import ceil
 from typing import Any
 
+from longreach.spec.gated_deltanet import GatedDeltaNet
 from longreach.spec.gated_memory import GatedMemory
 from longreach.spec.layer import MixerSpec
 from longreach.spec.model import BlockSpec, ModelSpec
@@ -75,6 +77,25 @@ def mambay_2(s: Shape) -> ModelSpec:
     return sambay_2(s, s.mamba2())
 
 
+def _deltanet(s: Shape, **fields: Any) -> GatedDeltaNet:
+    """The paper's form, with keys twice and values four times as wide as attention's."""
+    heads, size = ceil(0.75 * s.width / (2 * s.head_dim)), s.head_dim
+    sizes = {"heads": heads, "key_heads": heads, "key_dim": 2 * size, "value_dim": 4 * size}
+    return s.gated_deltanet(**sizes, beta_max=2.0, gate_first=True, **fields)
+
+
+def s_gdny(s: Shape, second: MixerSpec | None = None) -> ModelSpec:
+    """SambaY with Gated DeltaNet, whose memory is normalised after the gate."""
+    lower = _deltanet(s), second or s.sliding()
+    middle = _deltanet(s, export_memory="memory"), s.attention(export_kv="kv")
+    return sambay(s, lower, middle, (NORMALIZED_GMU, s.cross_attention("kv")))
+
+
+def gdny(s: Shape) -> ModelSpec:
+    """MambaY with Gated DeltaNet."""
+    return s_gdny(s, _deltanet(s))
+
+
 def samba_yoco(s: Shape) -> ModelSpec:
     """Samba below, cross-attention throughout above."""
     cross = s.cross_attention("kv")
@@ -117,6 +138,8 @@ register(
     _preset("sambay-aa", sambay_aa),
     _preset("mambay", mambay),
     _preset("mambay-2", mambay_2),
+    _preset("s-gdny", s_gdny),
+    _preset("gdny", gdny, aspect_ratio=120),  # MambaY's, though the narrower memory allows 122.
     _preset("samba-yoco", samba_yoco),
     _preset("swa-yoco", swa_yoco),
     _preset("phi4-mini-flash", phi4_mini_flash, published=_PUBLISHED, default_size="3.8b"),

@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt
 
 from longreach.spec.attention import Attention, CrossAttention, DynamicMaskAttention
 from longreach.spec.experts import PEER, CrossDomainExperts, RoutedExperts
+from longreach.spec.gated_deltanet import GatedDeltaNet
 from longreach.spec.layer import FeedForwardSpec, MixerSpec
 from longreach.spec.mamba import Mamba, Mamba2, RotarySSD
 from longreach.spec.mlp import MLP
@@ -104,6 +105,13 @@ class Shape:
     def rotary_ssd(self, **fields: Any) -> RotarySSD:
         sizes = {"heads": self.ungrouped_heads, "head_dim": self.head_dim, "state": self.head_dim}
         return RotarySSD(bidirectional=self.block_size > 1, **sizes | {"rope": self.rope} | fields)
+
+    def gated_deltanet(self, **fields: Any) -> GatedDeltaNet:
+        """Keys span three quarters of the width, and values twice as much."""
+        key_heads = max(1, round(0.75 * self.width / self.head_dim))
+        sizes = {"heads": 2 * key_heads, "key_heads": key_heads}
+        sizes |= {"key_dim": self.head_dim, "value_dim": self.head_dim}
+        return GatedDeltaNet(bidirectional=self.block_size > 1, **sizes | fields)
 
     def dynamic_mask(self, **fields: Any) -> DynamicMaskAttention:
         heads = {"heads": self.ungrouped_heads, "kv_heads": self.ungrouped_heads}

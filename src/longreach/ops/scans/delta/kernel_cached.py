@@ -5,6 +5,8 @@ it is to normalise the head. It reads the slots and the step's layout before it 
 inputs, which is safe because a layer's projection runs between it and whatever wrote those.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -180,7 +182,7 @@ def triton_step(
     (_, H, K, V), directions = states.shape, len(A_log)
     normed, o = _empty_results(qkv, a, b, A_log, dt_bias, beta_max, states)
     # A row is one direction of one token.
-    rows = [None if tensor is None else tensor.flatten(0, 1) for tensor in (qkv, a, b, z)]
+    rows: list[Any] = [None if t is None else t.flatten(0, 1) for t in (qkv, a, b, z)]
     channels = padded(V) if gains else min(padded(V), _CHANNELS)
     kernel, options = token_step, {"num_warps": 8 if channels * K > 8192 else 4}
     if longest > 1:
