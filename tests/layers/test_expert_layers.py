@@ -1,11 +1,15 @@
 """The expert layers against a sum over all of their experts, and what they report."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn import functional as F
 
 from longreach.errors import LongreachError
-from longreach.layers import Context
+from longreach.layers import Context, build_layer
+from longreach.ops.backend import forced
+from longreach.ops.routed import are_few_picks, route
 from longreach.spec import PEER, CrossDomainExperts, RoutedExperts, preset
 from longreach.state import Sequences, Step
 from longreach.testing import assert_close, check_contract, pin_choices, random_model
@@ -21,6 +25,18 @@ KINDS = {
     "routed": RoutedExperts(experts=5, hidden=8, balance=0.5),
     "routed-shared": RoutedExperts(experts=5, hidden=8, shared=12, balance=0.5),
 }
+ROUTED = {
+    "qwen": RoutedExperts(experts=13, top_k=3, hidden=3, shared=4, normalize=True),
+    "granite": RoutedExperts(experts=8, hidden=4, shared=2, shared_gate=False, normalize=True),
+    "lfm2": RoutedExperts(
+        experts=9, hidden=3, score="sigmoid", selection_bias=True, normalize=True,
+        normalize_eps=0.1, scale=2.5,
+    ),
+    "nemotron": RoutedExperts(experts=12, top_k=3, hidden=3, shared=4, activation="relu2"),
+    "latent": RoutedExperts(
+        experts=12, hidden=3, shared=4, latent=5, bias=True, groups=3, score="sigmoid"
+    ),
+}  # fmt: skip
 
 
 def spec_with(ffn):
@@ -85,6 +101,52 @@ def test_a_layer_and_its_reports_equal_the_sum_over_every_expert(kind):
     ]
     assert_close(gradients[0][0], gradients[1][0], "the balance loss's gradient")
     assert reports["expert_usage"].item() == pytest.approx((shares > 0).sum() / spec.experts)
+
+
+@pytest.mark.parametrize("kind", ROUTED)
+def test_decoding_kernels_agree_and_read_only_the_picked_experts(kind, kernel_device):
+    spec = ROUTED[kind]
+    layer, x = layer_of(spec).requires_grad_(False), torch.randn(2, 32).double()
+    if spec.selection_bias:
+        layer.selection_bias.normal_()
+    with forced("portable"):
+        expected, picks = run(layer, x)[0], route(layer.router(x), layer.selection_bias, spec)[0]
+    unpicked = torch.ones(spec.experts, dtype=torch.bool).index_fill(0, picks.flatten(), False)
+    for matrices in (layer.in_proj.weight, layer.out_proj.weight):
+        matrices.view(spec.experts, -1)[unpicked] = torch.nan
+    layer, x = layer.to(kernel_device, torch.float32), x.to(kernel_device, torch.float32)
+    with torch.no_grad():
+        assert are_few_picks(x, layer.in_proj.weight, spec)
+        assert_close(run(layer, x)[0], expected, "the output")
+        lost = route(layer.router(x) * torch.nan, layer.selection_bias, spec)[0]
+    assert 0 <= lost.min() <= lost.max() < spec.experts
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("width", "fields"),
+    [
+        (1536, {"experts": 64, "top_k": 6, "hidden": 512, "shared": 1024, "shared_gate": False}),
+        (2048, {"experts": 256, "top_k": 8, "hidden": 512, "shared": 512}),
+        (2688, {"experts": 48, "top_k": 6, "hidden": 1856, "shared": 3712, "activation": "relu2"}),
+        (4096, {"experts": 4, "hidden": 14336}),
+    ],
+)
+def test_published_experts_decode_in_a_graph_as_they_train(width, fields):
+    spec = RoutedExperts.parse(fields | {"normalize": True})
+    with torch.device("cuda"):
+        layer = build_layer(spec, replace(next(spec_with(spec).sites())[1], width=width)).bfloat16()
+    for tokens in (1, 3, 40):
+        x, graph = torch.randn(tokens, width).cuda().bfloat16(), torch.cuda.CUDAGraph()
+        # Distinct logits, since equal ones may be picked in either order.
+        logits = torch.rand(tokens, spec.experts).argsort().cuda().bfloat16() / 64
+        layer.scores, context = lambda _, fixed=logits: fixed.clone(), Context(None)
+        with torch.no_grad():
+            layer(x, context)
+            with torch.cuda.graph(graph):
+                out = layer(x, context)
+        x.normal_(), logits.copy_(logits.flip(1)), graph.replay()
+        assert_close(out, layer(x, context), "the output", 2e-2)
 
 
 @pytest.mark.parametrize("favourite", [0, 6, 15])

@@ -35,6 +35,7 @@ CHECKPOINT_BLOCKS = [
         "mixer": {"kind": "mamba2", "heads": 128, "groups": 8},
         "ffn": {"kind": "routed", "experts": 16, "hidden": 14336},
     },
+    {"ffn": {"kind": "routed", "experts": 256, "top_k": 8, "hidden": 512, "shared": 512}},
     {
         "mixer": _DOGE | {"head_dim": 128},
         "ffn": {"kind": "cdmoe", "experts": 16384, "top_k": 64, "key_dim": None, "hidden": 2048},

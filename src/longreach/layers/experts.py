@@ -10,32 +10,34 @@ Experts of one neuron each, found by product keys (PEER), and Cheems's cross-dom
 
 The k largest sums lie among the k largest α and the k largest β, so 2n scores search all E experts.
 
-Routed experts, as in Jamba, optionally beside a shared one:
+Routed experts, as in Jamba, Qwen, Granite, Nemotron and LFM2, optionally beside a shared one:
 
-    p = softmax(W_router x)                             p: (T, E)
-    out = Σ_{e among the k largest p} pₑ SwiGLUₑ(x)  [+ σ(w · x) SwiGLU_shared(x)]
+    picks, w = route(W_router x)                        each (T, k); `ops.routed` has the rule
+    out = Σ_picks wₑ MLPₑ(x)  [+ [σ(g · x)] MLP_shared(x)]
 
-The picks are sorted by expert, so that each projection is one grouped matrix product.
+The picks are sorted by expert, so that each projection is one grouped matrix product. The few
+tokens of a decoding step go straight to their experts' rows.
 
 All experts' weights lie one below the other in `nn.Linear` maps, of which a token uses a few rows.
 So they are initialised, trained and adapted like other matrices.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from longreach.layers.base import Layer, build_layer, implements
 from longreach.layers.context import Context
-from longreach.layers.linear import Linear, matrix
+from longreach.layers.linear import Linear, is_plain, matrix
+from longreach.layers.mlp import ACTIVATIONS, FeedForward
 from longreach.ops.backend import upcast
 from longreach.ops.expert_gather import mix_experts
 from longreach.ops.expert_gather.reference import Activation
-from longreach.ops.gate import swiglu
 from longreach.ops.grouped import group, grouped_linear
 from longreach.ops.product_keys import retrieve
+from longreach.ops.routed import are_few_picks, mix_few_picks, probabilities, route
 from longreach.spec.experts import (
     PEER,
     CrossDomainExperts,
@@ -44,7 +46,6 @@ from longreach.spec.experts import (
     RoutedExperts,
 )
 from longreach.spec.layer import Site
-from longreach.spec.mlp import MLP
 
 
 class Experts(Layer):
@@ -137,38 +138,66 @@ class CrossDomain(ProductKeyExperts):
 
 @implements(RoutedExperts)
 class Routed(Experts):
+    spec: RoutedExperts
+    selection_bias: Tensor | None
+
     def __init__(self, spec: RoutedExperts, site: Site) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, width, shared = spec, spec.latent or site.width, spec.shared_expert
         self.router = Linear(site.width, spec.experts, False)
-        self.in_proj = nn.Linear(site.width, spec.experts * 2 * spec.hidden, False)
-        self.out_proj = nn.Linear(spec.hidden, spec.experts * site.width, False)
-        self.shared = build_layer(MLP(hidden=spec.shared), site) if spec.shared else None
-        if self.shared:
-            self.shared_gate = nn.Linear(site.width, 1, False)
+        self.in_proj = nn.Linear(width, spec.experts * spec.expert.projected_width, False)
+        self.out_proj = nn.Linear(spec.hidden, spec.experts * width, False)
+        self.shared = cast(FeedForward, build_layer(shared, site)) if shared else None
+        self.shared_gate = nn.Linear(site.width, 1, False) if shared and spec.shared_gate else None
+        self.to_latent = Linear(site.width, width, spec.bias) if spec.latent else None
+        self.from_latent = Linear(width, site.width, spec.bias) if spec.latent else None
+        bias = torch.zeros(spec.experts) if spec.selection_bias else None
+        self.register_buffer("selection_bias", bias)
 
     def scores(self, x: Tensor) -> Tensor:
         return self.router(x)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        experts, top_k = self.spec.experts, self.spec.top_k
-        logits = self.scores(x)
-        probabilities = upcast(logits).softmax(-1)
-        weights, picks = probabilities.topk(top_k)
-        self.report_load(context, picks, lambda: probabilities.mean(0))
+        spec, logits = self.spec, self.scores(x)
+        picks, weights = route(logits, self.selection_bias, spec)
+        self.report_load(context, picks, lambda: probabilities(logits, spec).mean(0))
 
-        order, offsets = group(picks, experts)
+        rows = (x if self.to_latent is None else self.to_latent(x)).to(logits.dtype)
+        first = matrix(self.in_proj, rows).unflatten(0, (spec.experts, -1))
+        second = matrix(self.out_proj, rows.new_empty(0, spec.hidden))
+        second = second.unflatten(0, (spec.experts, -1))
+        joined = []
+        if are_few_picks(rows, first, spec):
+            joined = self._shared_weights()
+            out = mix_few_picks(rows, picks, weights, first, second, joined)
+        else:
+            out = self._mix_grouped(rows, picks, weights, first, second)
+        if self.from_latent is not None:
+            out = self.from_latent(out)
+        if self.shared is None or joined:
+            return out
+        shared = self.shared(x, context)
+        if self.shared_gate is not None:
+            shared = self.shared_gate(x).sigmoid() * shared
+        return out + shared
+
+    def _shared_weights(self) -> list[Tensor]:
+        """The shared expert's matrices and its gate's, if it can run as one more pick."""
+        if self.shared is None or self.spec.latent or self.spec.bias:
+            return []
+        maps = [self.shared.in_proj, self.shared.out_proj, *filter(None, [self.shared_gate])]
+        return [module.weight for module in maps] if all(map(is_plain, maps)) else []
+
+    def _mix_grouped(
+        self, x: Tensor, picks: Tensor, weights: Tensor, first: Tensor, second: Tensor
+    ) -> Tensor:
+        order, offsets = group(picks, self.spec.experts)
         back = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=x.device))
-        routes = order // top_k, back, top_k
-        rows = _Dispatch.apply(x.to(logits.dtype), *routes)
-        first = matrix(self.in_proj, rows).unflatten(0, (experts, -1))
-        hidden = swiglu(grouped_linear(rows, first, offsets))
+        routes = order // self.spec.top_k, back, self.spec.top_k
+        projected = grouped_linear(_Dispatch.apply(x, *routes), first, offsets)
+        hidden = ACTIVATIONS[self.spec.activation](projected)
         hidden = hidden * weights.flatten().gather(0, order)[:, None].to(hidden.dtype)
-        second = matrix(self.out_proj, hidden).unflatten(0, (experts, -1))
-        out = _Combine.apply(grouped_linear(hidden, second, offsets), *routes)
-        if self.shared:
-            out = out + self.shared_gate(x).sigmoid() * self.shared(x, context)
-        return out
+        return _Combine.apply(grouped_linear(hidden, second, offsets), *routes)
 
 
 class _Dispatch(torch.autograd.Function):

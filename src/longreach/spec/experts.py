@@ -3,10 +3,10 @@
 from math import isqrt
 from typing import Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from longreach.spec.layer import FeedForwardSpec, Site
-from longreach.spec.mlp import MLP
+from longreach.spec.mlp import MLP, Activation
 from longreach.spec.schema import MisplacedError
 
 
@@ -92,19 +92,59 @@ class CrossDomainExperts(ProductKeySpec):
 
 
 class RoutedExperts(ExpertsSpec):
-    """SwiGLUs of `hidden` channels, weighed by a softmax over all of them.
+    """MLPs of `hidden` channels, each weighed by its `score` times `scale`.
 
-    `shared` adds a SwiGLU of that many channels for every token, scaled by a learned sigmoid.
+    `normalize` first divides the picked scores by their sum plus `normalize_eps`. A fixed
+    `selection_bias` for each expert sways the picking, but not the weights. Of `groups` equal runs
+    of experts, only the `top_groups` with the best pairs are open to a token.
+
+    `shared` adds an MLP of that many channels for every token, which `shared_gate` scales by a
+    learned sigmoid. With `latent`, the picked experts work between two projections, at that width.
+    `bias` is for those projections and the shared MLP.
     """
 
     kind: Literal["routed"] = "routed"
     top_k: PositiveInt = 2
     hidden: PositiveInt
+    activation: Activation = "swiglu"
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = False
+    normalize_eps: NonNegativeFloat = 1e-20
+    scale: PositiveFloat = 1.0
+    selection_bias: bool = False
+    groups: PositiveInt = 1
+    top_groups: PositiveInt = 1
     shared: PositiveInt | None = None
+    shared_gate: bool = True
+    latent: PositiveInt | None = None
+    bias: bool = False
+
+    @property
+    def expert(self) -> MLP:
+        return MLP(hidden=self.hidden, activation=self.activation)
+
+    @property
+    def shared_expert(self) -> MLP | None:
+        return self.expert.replace(hidden=self.shared, bias=self.bias) if self.shared else None
+
+    def check(self, site: Site) -> None:
+        super().check(site)
+        size, rest = divmod(self.experts, self.groups)
+        if rest or (size < 2 and self.groups > 1):
+            fault = f"{self.experts} experts do not split into {self.groups} groups of two or more"
+            raise MisplacedError(["groups"], fault)
+        if self.top_groups > self.groups or self.top_groups * size < self.top_k:
+            fault = f"{self.top_groups} of {self.groups} groups cannot give {self.top_k} experts"
+            raise MisplacedError(["top_groups"], fault)
 
     def _count(self, site: Site, experts: int) -> int:
-        shared = 3 * self.shared + 1 if self.shared else 0
-        return site.width * (self.experts + 3 * experts * self.hidden + shared)
+        each = (self.latent or site.width) * (self.expert.projected_width + self.hidden)
+        count = site.width * self.experts + experts * each
+        if shared := self.shared_expert:
+            count += shared.parameter_count(site) + self.shared_gate * site.width
+        if self.latent:
+            count += 2 * site.width * self.latent + self.bias * (site.width + self.latent)
+        return count
 
     def parameter_count(self, site: Site) -> int:
         return self._count(site, self.experts)
@@ -113,5 +153,10 @@ class RoutedExperts(ExpertsSpec):
         return 2 * self._count(site, self.top_k)
 
     def describe(self) -> str:
-        shared = f", shared {self.shared}" if self.shared else ""
-        return f"routed experts ({self.top_k} of {self.experts}, each {self.hidden}{shared})"
+        notes = [
+            f"{self.top_k} of {self.experts}, each {self.hidden}",
+            *[f"shared {self.shared}"] * bool(self.shared),
+            *[f"latent {self.latent}"] * bool(self.latent),
+            *["squared ReLU"] * (self.activation == "relu2"),
+        ]
+        return f"routed experts ({', '.join(notes)})"

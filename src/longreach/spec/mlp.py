@@ -6,13 +6,15 @@ from pydantic import PositiveInt
 
 from longreach.spec.layer import Export, FeedForwardSpec, MemoryExport, Site, linear_count
 
+Activation = Literal["swiglu", "relu2"]
+
 
 class MLP(FeedForwardSpec):
     """SwiGLU, or a squared ReLU. Its memory, if exported, is the linear branch before gating."""
 
     kind: Literal["mlp"] = "mlp"
     hidden: PositiveInt
-    activation: Literal["swiglu", "relu2"] = "swiglu"
+    activation: Activation = "swiglu"
     bias: bool = False
     export_memory: str | None = None
 

@@ -23,5 +23,5 @@ def grouped_linear(x: Tensor, weights: Tensor, offsets: Tensor) -> Tensor:
         from longreach.ops.grouped.kernel import triton_grouped_linear
 
         return triton_grouped_linear(x, weights.to(x.dtype), offsets)
-    runs = x.split(offsets.diff().tolist())
-    return torch.cat([F.linear(run, weight) for run, weight in zip(runs, weights, strict=True)])
+    runs = zip(x.split(offsets.diff().tolist()), weights, strict=True)
+    return torch.cat([F.linear(run, weight) for run, weight in runs if len(run) or not len(x)])

@@ -42,15 +42,20 @@ def _product(
     tl.store(out + rows, tl.sum(total, 1) + offset, rows < HEIGHT)
 
 
+def row_tile(width: int, itemsize: int) -> tuple[int, int, int]:
+    """A program's rows, the columns of one load, and its warps, for rows of `width` weights."""
+    per_warp = 32 * 16 // itemsize
+    warps = min(16, padded(tile_count(width, _LOADS * per_warp), 1))
+    return _ROWS if warps < 16 else 1, warps * per_warp, warps
+
+
 @operator("row_product", lambda x, weight, bias: x.new_empty(*x.shape[:-1], weight.shape[0]))
 def triton_row_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     height, width = weight.shape
-    per_warp = 32 * 16 // weight.itemsize
-    warps = min(16, padded(tile_count(width, _LOADS * per_warp), 1))
-    rows = _ROWS if warps < 16 else 1
+    rows, columns, warps = row_tile(width, weight.itemsize)
     out = x.new_empty(*x.shape[:-1], height)
     launch(
         _product, (tile_count(height, rows),), x, weight, bias, out,
-        HEIGHT=height, WIDTH=width, ROWS=rows, COLUMNS=warps * per_warp, num_warps=warps,
+        HEIGHT=height, WIDTH=width, ROWS=rows, COLUMNS=columns, num_warps=warps,
     )  # fmt: skip
     return out
