@@ -16,6 +16,8 @@ _BASES = {
     "bamba": _ATTENTION
     | {"hidden_size": 32, "mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 8},
     "doge": _ATTENTION,
+    "qwen2": _ATTENTION,
+    "qwen3": _ATTENTION | {"head_dim": 10},
 }
 
 
@@ -68,6 +70,17 @@ CASES = {
         "tie_word_embeddings": True,
     },
     "doge sliding": {"sliding_window": 5, "num_key_value_heads": 4, **_rope("dynamic", factor=4.0)},
+    "qwen2": {"sliding_window": 3, "max_window_layers": 0},
+    "qwen2 sliding": {
+        "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1,
+        "tie_word_embeddings": True, "rms_norm_eps": 0.1, **_rope("yarn", **_STRETCH),
+    },
+    "qwen3": {},
+    "qwen3 odd": {
+        "use_sliding_window": True, "sliding_window": 4, "attention_bias": True,
+        "layer_types": ["sliding_attention", "full_attention"], "rms_norm_eps": 0.1,
+        "num_attention_heads": 5, "num_key_value_heads": 1, "tie_word_embeddings": True,
+    },
 }  # fmt: skip
 
 # Distinct tokens, because transformers breaks ties between Doge's gates arbitrarily.

@@ -7,6 +7,8 @@ import torch
 
 import longreach
 from longreach import LongreachError
+from longreach.checkpoint.table import Shares
+from longreach.interop.families.llama import Llama, llama_table
 from tests.interop.checkpoints import IDS, edit_config, edit_tensors, reference_model
 
 Q = "model.layers.1.self_attn.q_proj.weight"
@@ -95,6 +97,16 @@ def test_a_key_of_no_known_meaning_is_reported(folder, caplog):
     assert "ignoring the config keys logit_cap" in caplog.text
     with pytest.raises(LongreachError, match="did you mean 'rms_norm_eps'"):
         longreach.load(folder, config={"rms_eps": 0.1})
+
+
+def test_a_part_that_is_left_out_is_reported(folder, caplog, monkeypatch):
+    table = [*llama_table(Shares((2, 1, 1))), ("eyes.*", None, "the vision encoder")]
+    monkeypatch.setattr(Llama, "table", lambda _: table)
+    more = {"eyes.a": torch.ones(2, 3), "eyes.b": torch.ones(4)}
+    more["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(3)
+    edit_tensors(folder, lambda tensors: tensors | more)
+    longreach.load(folder)
+    assert caplog.messages == [f"{folder}: left out the vision encoder, 10 weights"]
 
 
 def test_without_a_tokenizer_ids_work_and_text_says_why_not(folder, tmp_path):

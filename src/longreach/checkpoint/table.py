@@ -10,6 +10,7 @@ A row is (their name, our name, *transforms), with the transforms in the order o
 
 A row for a tensor that the model lacks does nothing. Of several rows for one tensor, a checkpoint
 may use any, and an export takes the first. A row whose second name is None skips what it matches.
+If that is a part of their model, the row ends in what to call it, and loading says it was left out.
 """
 
 import re
@@ -51,14 +52,14 @@ class Shares(tuple[int, ...]):
     """The ratio in which concatenated tensors contribute rows."""
 
 
-Table = Sequence[tuple[str, str | None, *tuple[Transform | Shares, ...]]]
+Table = Sequence[tuple[str, str | None, *tuple[Transform | Shares | str, ...]]]
 
 
 class Entry(NamedTuple):
     """One way to store one of our tensors: as `names`, concatenated and then transformed."""
 
     names: list[str]
-    steps: Sequence[Transform | Shares]
+    steps: Sequence[Transform | Shares | str]
 
     def load(self, tensor: "Tensor") -> "Tensor":
         for step in self.steps:
@@ -71,7 +72,7 @@ class Entry(NamedTuple):
         for step in reversed(self.steps):
             if isinstance(step, Shares):
                 shares = step
-            else:
+            elif isinstance(step, Transform):
                 tensor = step.export(tensor)
         unit = len(tensor) // sum(shares)
         parts = tensor.to(ours.dtype).split([unit * share for share in shares])
@@ -99,9 +100,10 @@ def look_up(table: Table, spec: ModelSpec, name: str) -> list[Entry]:
     return found
 
 
-def skipped(table: Table, name: str) -> bool:
-    """Whether the table says that their tensor `name` is no part of our model."""
-    return any(ours is None and fnmatchcase(name, theirs) for theirs, ours, *_ in table)
+def skipped(table: Table, name: str) -> str | None:
+    """If the table skips their tensor `name`, what it is a part of, which may be nothing ("")."""
+    rows = (row for row in table if row[1] is None and fnmatchcase(name, row[0]))
+    return next(("".join(map(str, part)) for _, _, *part in rows), None)
 
 
 def _expand(pattern: str, index: str, experts: int) -> list[str]:

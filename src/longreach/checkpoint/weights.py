@@ -1,5 +1,6 @@
 """Reads a checkpoint's weights a tensor at a time, after every check that needs no memory."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from longreach.source import Source
 from longreach.spec.model import ModelSpec
 
 _FLOAT_TYPES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+# Experts are picked by small differences between these, which half precision would round away.
+_PRECISE = ".ffn.selection_bias"
 # For each of our tensors, its entries in one checkpoint. A tied head may be a second one.
 Found = dict[str, list[Entry]]
 
@@ -68,7 +71,8 @@ class Weights:
             for entry in found[name]:
                 wanted |= entry.export(tensor)
         missing = [name for name in wanted if name not in stored]
-        extra = [name for name in stored if name not in wanted and not skipped(self.table, name)]
+        unused = {name: skipped(self.table, name) for name in stored if name not in wanted}
+        extra = [name for name, part in unused.items() if part is None]
         faults = [f"{_some(missing)} missing"] if missing else []
         faults += [f"{_some(extra)} unexpected"] if extra else []
         if faults:
@@ -83,6 +87,9 @@ class Weights:
                 raise LongreachError(
                     f"{label}: {name} is {stored[name].dtype}; quantised weights are not supported"
                 )
+        for part in sorted(set(filter(None, unused.values()))):
+            count = sum(prod(stored[name].shape) for name in unused if unused[name] == part)
+            logging.getLogger("longreach").warning(f"{label}: left out {part}, {count:,} weights")
         return network, found
 
     def _read(
@@ -96,7 +103,7 @@ class Weights:
 
         # Weights made in inference mode could never be trained.
         @torch.inference_mode(False)
-        def read(entry: Entry) -> Tensor:
+        def read(entry: Entry, dtype: torch.dtype) -> Tensor:
             parts = [files[stored[part].shard].get_tensor(part) for part in entry.names]
             whole = torch.cat(parts) if len(parts) > 1 else parts[0]
             return entry.load(whole).contiguous().to(device, dtype, copy=len(parts) == 1)
@@ -105,9 +112,10 @@ class Weights:
             files = {shard: self._open(shard) for shard in shards}
             for name in names:
                 first, *copies = found[name]
-                tensor = read(first)
+                least = torch.float32 if name.endswith(_PRECISE) else dtype
+                tensor = read(first, torch.promote_types(dtype, least))
                 for copy in copies:
-                    if not torch.equal(read(copy), tensor):
+                    if not torch.equal(read(copy, tensor.dtype), tensor):
                         tie = f"config.json ties {copy.names[0]} to {first.names[0]}"
                         raise LongreachError(f"{self.source.label}: {tie}, but they differ")
                 yield name, tensor

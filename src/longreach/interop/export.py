@@ -56,7 +56,7 @@ def plan_export(spec: ModelSpec, format: str = "auto") -> Plan:
             raise LongreachError(f"the model is not a {format}: {error}") from None
     if format != "auto":
         raise unknown("format", format, ["auto", WRAPPER, *FAMILIES])
-    for name, kind in FAMILIES.items():
+    for name, kind in sorted(FAMILIES.items(), key=lambda item: item[0] != spec.name):
         with suppress(LongreachError):
             plan = _as_family(spec, kind)
             if plan.family and (caveat := plan.family.caveat()):

@@ -112,6 +112,15 @@ class Family(Record):
     def _fields(self, kind: type[Record]) -> dict[str, Any]:
         return {field: getattr(self, key) for field, key in self.field_keys.get(kind, {}).items()}
 
+    def per_layer(self, key: str) -> list[Any]:
+        """The value of a key that has an entry for each layer."""
+        if len(entries := getattr(self, key)) != self.num_hidden_layers:
+            raise LongreachError(
+                f"{key} has {len(entries)} entries, but num_hidden_layers is "
+                f"{self.num_hidden_layers}"
+            )
+        return list(entries)
+
     def dt_rank(self, given: SizeOrAuto) -> int:
         """The rank of Mamba-1's step-size projection."""
         return -(-self.hidden_size // 16) if given == "auto" else given

@@ -14,13 +14,24 @@ from longreach.interop.families.llama import Llama
 from longreach.interop.families.mamba import Mamba1Family
 from longreach.interop.families.mamba2 import Mamba2Family
 from longreach.interop.families.phi4flash import Phi4Flash
+from longreach.interop.families.qwen import Qwen2, Qwen3
 from longreach.interop.family import Family
 from longreach.source import Source, open_source
 from longreach.spec.model import ModelSpec
 
 FAMILIES: dict[str, type[Family]] = {
     family.model_type: family
-    for family in (Llama, Mamba1Family, Mamba2Family, Jamba, Bamba, Doge, Phi4Flash)
+    for family in (
+        Llama,
+        Mamba1Family,
+        Mamba2Family,
+        Jamba,
+        Bamba,
+        Doge,
+        Phi4Flash,
+        Qwen2,
+        Qwen3,
+    )
 }
 # The transformers wrapper saves our names under `network.`.
 _OWN_NAMES: Table = [("*", "*"), ("network.*", "*")]

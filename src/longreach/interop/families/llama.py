@@ -4,10 +4,25 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from longreach.checkpoint.table import Table
+from longreach.checkpoint.table import Shares, Table
 from longreach.interop.family import required_layer
 from longreach.interop.keys import RotaryFamily
 from longreach.spec import MLP, Attention, BlockSpec, ModelSpec
+
+
+def llama_table(qkv: Shares) -> Table:
+    return [
+        ("model.embed_tokens.weight", "embedding.weight"),
+        ("model.layers.{i}.input_layernorm.weight", "mixer_norm.weight"),
+        ("model.layers.{i}.self_attn.{q,k,v}_proj.*", "mixer.in_proj.*", qkv),
+        ("model.layers.{i}.self_attn.o_proj.*", "mixer.out_proj.*"),
+        ("model.layers.*.self_attn.rotary_emb.inv_freq", None),
+        ("model.layers.{i}.post_attention_layernorm.weight", "ffn_norm.weight"),
+        ("model.layers.{i}.mlp.{gate,up}_proj.*", "ffn.in_proj.*"),
+        ("model.layers.{i}.mlp.down_proj.*", "ffn.out_proj.*"),
+        ("model.norm.weight", "norm.weight"),
+        ("lm_head.weight", "head.weight"),
+    ]
 
 
 class Llama(RotaryFamily):
@@ -31,18 +46,7 @@ class Llama(RotaryFamily):
     sliding_window: None = None
 
     def table(self) -> Table:
-        return [
-            ("model.embed_tokens.weight", "embedding.weight"),
-            ("model.layers.{i}.input_layernorm.weight", "mixer_norm.weight"),
-            ("model.layers.{i}.self_attn.{q,k,v}_proj.*", "mixer.in_proj.*", self.qkv),
-            ("model.layers.{i}.self_attn.o_proj.*", "mixer.out_proj.*"),
-            ("model.layers.*.self_attn.rotary_emb.inv_freq", None),
-            ("model.layers.{i}.post_attention_layernorm.weight", "ffn_norm.weight"),
-            ("model.layers.{i}.mlp.{gate,up}_proj.*", "ffn.in_proj.*"),
-            ("model.layers.{i}.mlp.down_proj.*", "ffn.out_proj.*"),
-            ("model.norm.weight", "norm.weight"),
-            ("lm_head.weight", "head.weight"),
-        ]
+        return llama_table(self.qkv)
 
     def spec(self) -> ModelSpec:
         attention = self.layer(Attention, **self.heads, rope=self.rope)
