@@ -175,7 +175,7 @@ def _record_keys(kind, prefix=""):
     for name, field in kind.model_fields.items():
         plain = isinstance(field.default, int | float | str)
         inner = [k for r in _records(field.annotation) for k in _record_keys(r, f"{prefix}{name}.")]
-        keys += inner or [f"{prefix}{name}={field.default}" if plain else prefix + name]
+        keys += [f"{prefix}{name}={field.default}"] if plain else inner or [prefix + name]
     return list(dict.fromkeys(keys))
 
 

@@ -162,16 +162,19 @@ keys:
     parameterization.base_width=256, parameterization.base_depth=8, parameterization.base_learning_rate,
     parameterization.deviation, parameterization.untied_deviation]
   run config: [arch, size, depth, objective, model, init, tokenizer, seed=0, steps, data.field,
-    data.encoding, data.path=python-docs, data.validation, data.held_out=0.05, data.max_tokens,
-    batch.rows, batch.length, batch.micro_rows, optimizer.learning_rate, optimizer.betas, optimizer.eps=1e-08,
-    optimizer.weight_decay=0.1, optimizer.clip=1.0, schedule.warmup, schedule.decay=1.0, schedule.shape=linear,
-    schedule.floor=0.0, diffusion.form=all-blocks, diffusion.mask_rates, validation.every, validation.tokens,
-    validation.final_tokens, checkpoint.every, checkpoint.minutes=15.0, checkpoint.keep=2, system.device=auto,
-    system.precision, system.compile, system.graphs, system.recompute=False, system.parallel=ddp,
-    system.deterministic=False, tensorboard=False]
+    data.encoding, data.path=python-docs, data.weights, data.validation, data.held_out=0.05,
+    data.max_tokens, batch.rows, batch.length, batch.micro_rows, optimizer.learning_rate, optimizer.betas,
+    optimizer.eps=1e-08, optimizer.weight_decay=0.1, optimizer.clip=1.0, schedule.warmup, schedule.decay=1.0,
+    schedule.shape=linear, schedule.floor=0.0, diffusion.form=all-blocks, diffusion.mask_rates,
+    validation.every, validation.tokens, validation.final_tokens, checkpoint.every, checkpoint.minutes=15.0,
+    checkpoint.keep=2, system.device=auto, system.precision, system.compile, system.graphs,
+    system.recompute=False, system.parallel=ddp, system.deterministic=False, tensorboard=False]
   run result: [steps, parameters, tokens, seconds, tokens_per_second, loss, held_out.loss, held_out.loss_error,
     held_out.perplexity, held_out.bits_per_byte, held_out.bits_per_byte_error, held_out.upper_bound,
-    held_out.tokens, held_out.bytes, held_out.available_tokens, data_fingerprint]
+    held_out.tokens, held_out.bytes, held_out.available_tokens, data_fingerprint, held_out_by_source.loss,
+    held_out_by_source.loss_error, held_out_by_source.perplexity, held_out_by_source.bits_per_byte,
+    held_out_by_source.bits_per_byte_error, held_out_by_source.upper_bound, held_out_by_source.tokens,
+    held_out_by_source.bytes, held_out_by_source.available_tokens]
   comparison plan: [format=longreach-plan, version=1, title=Comparison, train, arms, sizes,
     tokens_per_parameter, match=parameters, seeds=3, learning_rates, search_seeds=1, task.name,
     task.settings, task.haystack, task.shortest, task.lengths, task.depths, task.samples=100]

@@ -12,7 +12,7 @@ from longreach.testing import random_model
 from longreach.text import ByteTokenizer
 from longreach.train.config import Optimizer, System
 from longreach.train.learner import Learner
-from longreach.train.loop import corpus_batches
+from longreach.train.sources import corpus_batches
 from tests.models import micro_spec
 from tests.train.runs import hybrid
 
@@ -40,7 +40,9 @@ def test_micro_batches_of_3_and_61_targets_give_the_one_batch_gradient(objective
 def test_a_packed_row_gives_the_gradient_of_its_documents_alone(text, tmp_path):
     corpus = prepare(text, tmp_path / "corpus", ByteTokenizer())
     rows = ShuffledRows(whole(corpus), 64, seed=0)
-    batch = corpus_batches(corpus, rows, ByteTokenizer(), NextToken(), seed=0)(range(2))
+    batch = corpus_batches(lambda n: (corpus, rows(n)), ByteTokenizer(), NextToken(), seed=0)(
+        range(2)
+    )
     assert len(batch.documents) > 4
     model = random_model(hybrid())
     found = gradients(model.network, [batch])
@@ -62,7 +64,7 @@ def test_a_document_begins_with_the_tokenizers_prefix_which_is_not_scored(tmp_pa
     corpus = prepare(tmp_path / "a.jsonl", tmp_path / "corpus", tokenizer)
     tokenizer.prefix_ids = (1,)
     loss = objective_for(hybrid(objective))
-    batch = corpus_batches(corpus, lambda row: [(1, 4), (4, 7)], tokenizer, loss, 0)(range(1))
+    batch = corpus_batches(lambda n: (corpus, [(1, 4), (4, 7)]), tokenizer, loss, 0)(range(1))
     lead = [ord("a")] * loss.overlap
     assert [d.tolist() for d in batch.documents] == [[*lead, *b"bc", 256], [1, *b"de", 256]]
     assert loss.target_count(batch) == 6

@@ -18,7 +18,7 @@ from longreach.data.packing import ShuffledRows, whole
 from longreach.objectives import objective_for
 from longreach.text import ByteTokenizer
 from longreach.train import Observer, train
-from longreach.train.loop import corpus_batches
+from longreach.train.sources import corpus_batches
 from tests.train.runs import column, hybrid, micro_config
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -74,7 +74,7 @@ def test_packed_rows_weigh_only_the_scored_tokens(kind, form, prefix):
     tokenizer.prefix_ids = prefix
     objective, flags = objective_for(hybrid(kind), 256, form), expected_flags(corpus)
     rows = ShuffledRows(whole(corpus), 12, seed=0)
-    batches = corpus_batches(corpus, rows, tokenizer, objective, seed=0)
+    batches = corpus_batches(lambda n: (corpus, rows(n)), tokenizer, objective, seed=0)
     for row in range(2 * rows.per_epoch):
         batch, count = batches(range(row, row + 1)), sum(flags[a:b].sum() for a, b in rows(row))
         inputs = objective.collate(batch, torch.device("cpu"))

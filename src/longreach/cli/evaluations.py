@@ -85,12 +85,13 @@ class EvalOptions:
             return chain([next(documents)], documents)
         folder = RunFolder(self.model)
         text = open_run(folder).text if folder.holds_run else None
-        if text is None or not text.held_out.tokens:
+        if text is None or not text.held_out_tokens:
             raise LongreachError(
                 f"{self.task} needs --data, since {self.model} is not a run with held-out text"
             )
-        stderr.print(f"scoring the run's held-out text: {text.description}", soft_wrap=True)
-        return text.held_out.texts()
+        parts = "; ".join(split.description for split in text.splits.values())
+        stderr.print(f"scoring the run's held-out text: {parts}", soft_wrap=True)
+        return text.held_out_texts()
 
     def load(self) -> Model:
         return load(self.model, self.device, self.dtype, ntk_factor=self.ntk_factor)

@@ -42,9 +42,10 @@ def command(
     depth: Annotated[int | None, typer.Option(help="A depth in SambaY's scaling family.")] = None,
     objective: Annotated[str | None, typer.Option(help="ar or diffusion.")] = None,
     data: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(
-            help="A file, folder, glob, prepared corpus or hf:NAME. [default: Python's help topics]"
+            help="A file, folder, glob, prepared corpus or hf:NAME. Repeat it to mix sources. "
+            "[default: Python's help topics]"
         ),
     ] = None,
     tokenizer: TokenizerOption = None,
@@ -85,7 +86,7 @@ def command(
         "size": size,
         "depth": depth,
         "objective": objective,
-        "data.path": data,
+        "data.path": data or None,
         "tokenizer": tokenizer,
         "steps": steps,
         "seed": seed,
@@ -145,6 +146,11 @@ def _print_result(context: typer.Context, result: "Result", run: "RunFolder") ->
             f"{bound}{held.perplexity:,.2f}, on {share} {held.available_tokens:,} tokens"
             + (" (diffusion gives an upper bound)" if held.upper_bound else "")
         )
+    for name, own in result.held_out_by_source.items():
+        lines.append(
+            f"  {name}: {own.bits_per_byte:.3f} bits per byte, perplexity {own.perplexity:,.2f}, "
+            f"on {own.tokens:,} tokens"
+        )
     generate = command_line(context, "generate", run.path, "--prompt", "The ")
     lines += [f"Loss plot: {run.plot}", f"Next: {generate}"]
     stdout.print("\n".join(lines), soft_wrap=True)
@@ -159,7 +165,8 @@ def _sample(run: "RunFolder") -> str | None:
 
     _, config, _, _, text = open_run(run)
     assert text is not None
-    part = text.held_out if text.held_out.tokens else text.training
+    first = next(iter(text.splits.values()))
+    part = first.held_out if first.held_out.tokens else first.training
     ids = part.corpus.read(*next(part.pieces(0, _PROMPT_TOKENS))).tolist()
     try:
         model = load(run.model, device=config.system.device, dtype="auto")

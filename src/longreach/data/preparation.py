@@ -1,7 +1,7 @@
 """Tokenises a source into a corpus, with a named tokenizer or a BPE learnt from the text."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -93,15 +93,20 @@ def _encode(leads: list[str], texts: list[str], tokenizer: Tokenizer) -> Iterato
         yield np.array(own, np.uint32)
 
 
-def tokenizer_for(name: str, source: str | Path, reading: Reading | None = None) -> Tokenizer:
-    """`bpe:N` learns N tokens from `source`; any other name is as for `load_tokenizer`."""
+def tokenizer_for(
+    name: str,
+    source: str | Path,
+    reading: Reading | None = None,
+    others: Sequence[tuple[str, Reading]] = (),
+) -> Tokenizer:
+    """`bpe:N` learns N tokens from `source` and `others`; other names go to `load_tokenizer`."""
     if name.partition(":")[0] == "bpe" and not Path(name).exists():
         size = name.partition(":")[2]
         if not size.isdecimal() or not _FEWEST_TOKENS <= int(size) <= 1 << 24:
             raise LongreachError(
                 f"tokenizer {name!r} needs a size from {_FEWEST_TOKENS} up, as in bpe:8192"
             )
-        return _learn_bpe(int(size), source, reading)
+        return _learn_bpe(int(size), [(str(source), reading or Reading()), *others])
     tokenizer = load_tokenizer(name)
     if tokenizer.eos_id is None and isinstance(tokenizer, SubwordTokenizer):
         _log.warning("%s names no end-of-text token, so %s ends documents", name, END_OF_TEXT)
@@ -109,16 +114,17 @@ def tokenizer_for(name: str, source: str | Path, reading: Reading | None = None)
     return tokenizer
 
 
-def _learn_bpe(size: int, source: str | Path, reading: Reading | None) -> Tokenizer:
+def _learn_bpe(size: int, sources: Sequence[tuple[str, Reading]]) -> Tokenizer:
     """A byte-level BPE of at most `size` tokens, which encodes any text without loss."""
 
     def sample() -> Iterator[str]:
-        seen = 0
-        for text, _ in read_passages(source, reading):
-            yield text
-            if (seen := seen + len(text)) >= _LEARNT_CHARACTERS:
-                _log.warning("learnt the BPE from the first %s characters", f"{seen:,}")
-                return
+        for source, reading in sources:
+            seen = 0
+            for text, _ in read_passages(source, reading):
+                yield text
+                if (seen := seen + len(text)) >= _LEARNT_CHARACTERS // len(sources):
+                    _log.warning("%s: the BPE saw the first %s characters", source, f"{seen:,}")
+                    break
 
     backend = tokenizers.Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -131,7 +137,7 @@ def _learn_bpe(size: int, source: str | Path, reading: Reading | None) -> Tokeni
     )
     backend.train_from_iterator(sample(), trainer)
     if backend.get_vocab_size() < size:
-        _log.warning("%s gives only %d of %d tokens", source, backend.get_vocab_size(), size)
+        _log.warning("the text gives only %d of %d tokens", backend.get_vocab_size(), size)
     return _with_end_of_text(backend)
 
 

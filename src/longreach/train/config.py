@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from math import ceil, cos, pi, sqrt
-from os.path import abspath, expanduser
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -16,7 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from longreach.data.documents import PYTHON_DOCS, Reading, is_named_source
+from longreach.data.settings import Data, absolute
 from longreach.errors import LongreachError
 from longreach.spec import architecture, default_learning_rate
 from longreach.spec.document import Section, locate, read_document
@@ -41,13 +40,6 @@ _GRAPH_FLOPS = 1e13
 # After a shorter rise, small attention models stall at the loss of letter frequencies.
 _WARMUP_STEPS = 150
 _FINE_TUNING_RATE = 0.1
-
-
-class Data(Reading):
-    path: str = PYTHON_DOCS
-    validation: str | None = None
-    held_out: float = Field(0.05, ge=0, le=0.5)
-    max_tokens: PositiveInt | None = None
 
 
 class BatchShape(Record):
@@ -166,7 +158,7 @@ class TrainConfig(Record):
     @field_validator("data", mode="before")
     @classmethod
     def _path_alone(cls, data: Any) -> Any:
-        return {"path": data} if isinstance(data, str) else data
+        return {"path": data} if isinstance(data, str | list | tuple) else data
 
     @field_serializer("arch")
     def _whole_spec(self, arch: str | ModelSpec | None) -> Any:
@@ -194,10 +186,8 @@ class TrainConfig(Record):
     def with_absolute_paths(self) -> "TrainConfig":
         """A copy whose data is found from any working directory."""
         given = self.given()
-        paths = {key: given[key] for key in ("data.path", "data.validation") if key in given}
-        return self.overridden(
-            {k: abspath(expanduser(path)) for k, path in paths.items() if not is_named_source(path)}
-        )
+        paths = given.keys() & {"data.path", "data.validation"}
+        return self.overridden({key: absolute(given[key]) for key in paths})
 
     @property
     def budget(self) -> TokenBudget:
@@ -240,7 +230,7 @@ def _overlaid(data: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str
         head, dot, rest = key.partition(".")
         if dot:
             inner = merged.get(head) or {}
-            inner = {"path": inner} if head == "data" and isinstance(inner, str) else inner
+            inner = {"path": inner} if head == "data" and isinstance(inner, str | list) else inner
             if not isinstance(inner, Mapping):
                 raise LongreachError(f"cannot set {key}: {head} is {inner!r}, which has no keys")
             value = _overlaid(inner, {rest: value})

@@ -1,70 +1,26 @@
-"""The steps of a run: their batches, and between them metrics, validation, saving and stopping."""
+"""The steps of a run, and between them metrics, validation, saving and stopping."""
 
 import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from longreach.data.corpus import Corpus, Span
-from longreach.data.packing import Part, mix, spaced_rows
+from longreach.data.packing import mix
 from longreach.errors import LongreachError
-from longreach.objectives import Batch, Objective, training_flops
-from longreach.text import Tokenizer
+from longreach.objectives import Batch, training_flops
 from longreach.train import checkpoints
 from longreach.train.checkpoints import Position
 from longreach.train.learner import Learner
-from longreach.train.run import Diverged, HeldOut, MetricsLog, Observer, TrainingRun
+from longreach.train.run import Diverged, MetricsLog, Observer, TrainingRun
+from longreach.train.sources import Batches
+from longreach.train.validation import validate
 from longreach.train.world import peak_flops, peak_memory, reseed
-
-# Enough tokens to hold the start of any character that a piece begins in the middle of.
-_LEAD_TOKENS = 4
-
-Batches = Callable[[range], Batch]
-"""The batch that holds some of a run's rows, a pure function of their numbers.
-
-Step s has the rows from s × `batch.rows` on, however many ranks and micro-batches share them.
-"""
-
-
-def corpus_batches(
-    corpus: Corpus,
-    row_spans: Callable[[int], list[Span]],
-    tokenizer: Tokenizer,
-    objective: Objective,
-    seed: int,
-) -> Batches:
-    """Each piece of a document is a sequence of its own, after a lead that is never scored.
-
-    The lead is the tokenizer's prefix where a document begins, if it has one, and otherwise the
-    tokens before the piece that the objective needs.
-    """
-    overlap, prefix = objective.overlap, tokenizer.prefix_ids
-
-    def led(start: int, end: int) -> Tensor:
-        if prefix and corpus.begins_document(start):
-            return torch.from_numpy(np.concatenate([prefix, corpus.read(start, end)]))
-        return torch.from_numpy(corpus.read(start - overlap, end))
-
-    def batch(rows: range) -> Batch:
-        pieces = [(row, start, end) for row in rows for start, end in row_spans(row)]
-        documents = [led(start, end) for _, start, end in pieces]
-        seeds = [mix(seed, "noise", row, start) for row, start, _ in pieces]
-        if len(prefix) <= overlap and not corpus.manifest.mask_edges:
-            return Batch(documents, seeds)
-        scored = [torch.zeros_like(ids, dtype=torch.bool) for ids in documents]
-        for flags, (_, start, end) in zip(scored, pieces, strict=True):
-            flags[start - end :] = torch.from_numpy(corpus.scored(start, end))
-        return Batch(documents, seeds, scored)
-
-    return batch
 
 
 @contextmanager
@@ -180,16 +136,18 @@ class TrainingLoop:
 
     def _held_out(self, step: int, last: bool) -> dict[str, Any]:
         run = self._run
-        if run.text is None or not run.text.held_out.tokens:
+        if run.text is None or not run.text.held_out_tokens:
             return {}
-        limits, part = run.config.validation, run.text.held_out
+        limits = run.config.validation
         tokens = cast(int, limits.final_tokens if last else limits.tokens)
-        found = validate(self._learner, part, run.tokenizer, self._length, self._micro_rows, tokens)
-        if found is None:
+        found = validate(
+            self._learner, run.text, run.tokenizer, self._length, self._micro_rows, tokens
+        )
+        if not found:
             self._observer.note("no held-out loss: the loss mask scores none of the rows taken")
             return {}
-        self._require_finite(step, {"held-out loss": found.loss})
-        return {"held_out": found.model_dump()}
+        self._require_finite(step, {"held-out loss": found["held_out"]["loss"]})
+        return found
 
     def _require_finite(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():
@@ -226,65 +184,6 @@ class TrainingLoop:
             f"{system.precision}{manner}{ranks}"
         )
         plan = f"{self._steps:,} steps of {self._rows:,} × {self._length:,} tokens"
-        if run.text is not None:
-            training, held_out, description = run.text
-            epochs = run.config.budget.tokens / training.tokens
-            source = training.corpus.manifest.source
-            plan += f", {epochs:,.3g} epochs of {training.tokens:,} from {source}"
-            if held_out.tokens:
-                plan += f"; {held_out.tokens:,} held out ({description})"
+        sources = run.text.describe(run.config.budget.tokens) if run.text else []
+        plan += "".join(f"\n  {line}" if len(sources) > 1 else f", {line}" for line in sources)
         self._observer.note(plan)
-
-
-def validate(
-    learner: Learner, part: Part, tokenizer: Tokenizer, length: int, micro_rows: int, tokens: int
-) -> HeldOut | None:
-    """The loss on about `tokens` of `part`, if any is scored. Rows and noise never change."""
-    objective, world, corpus = learner.objective.for_validation(), learner.world, part.corpus
-    rows = spaced_rows(part, length, tokens)
-    batches = corpus_batches(corpus, rows.__getitem__, tokenizer, objective, seed=0)
-
-    def text_bytes(start: int, end: int) -> int:
-        ids = corpus.read(start - _LEAD_TOKENS, end).tolist()
-        lead = [] if ids[_LEAD_TOKENS - 1] == tokenizer.eos_id else ids[:_LEAD_TOKENS]
-        return len(tokenizer.decode_bytes(ids[_LEAD_TOKENS:], lead))
-
-    def sizes(start: int, end: int) -> tuple[int, int]:
-        """The tokens and bytes of a piece's scored stretches."""
-        changes = np.diff(corpus.scored(start, end), prepend=False, append=False)
-        spans = (start + np.flatnonzero(changes)).reshape(-1, 2).tolist()
-        return sum(b - a for a, b in spans), sum(text_bytes(a, b) for a, b in spans)
-
-    # Sums over pieces of all products of (1, nats, tokens, bytes): ranks can add these up, and
-    # they give the means with their errors.
-    moments = torch.zeros(4, 4, dtype=torch.float64, device=world.device)
-    for share in world.shares(range(len(rows)), micro_rows):
-        nats = learner.losses(objective, batches(share) if share else None)
-        counts = [(1, 0, *sizes(*span)) for row in share for span in rows[row]]
-        pieces = moments.new_tensor(counts).view(-1, 4)
-        pieces[:, 1] = nats
-        moments += pieces.T @ pieces
-    sums = world.sum(moments).tolist()
-    count, total, scored, size = sums[0]
-    if not scored:
-        return None
-    size = max(size, 1)
-
-    def error(unit: int, units: float) -> float | None:
-        """The standard error of the ratio of total nats to total `units`, over pieces."""
-        ratio = total / units
-        squares = sums[1][1] - 2 * ratio * sums[1][unit] + ratio**2 * sums[unit][unit]
-        return math.sqrt(max(squares, 0) * count / (count - 1)) / units if count > 1 else None
-
-    per_byte = error(3, size)
-    return HeldOut.model_construct(  # Unchecked, since the caller reports a loss of NaN.
-        loss=total / scored,
-        loss_error=error(2, scored),
-        perplexity=math.exp(min(total / scored, 700)),
-        bits_per_byte=total / size / math.log(2),
-        bits_per_byte_error=per_byte and per_byte / math.log(2),
-        upper_bound=objective.upper_bound,
-        tokens=int(scored),
-        bytes=int(size),
-        available_tokens=part.tokens,
-    )

@@ -19,35 +19,23 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import yaml
+from pydantic import Field
 
-from longreach.data import Corpus
-from longreach.data.packing import Part, Split, split, whole
+from longreach.data.mixture import Mixture
 from longreach.data.stored import locked, read_record, write_atomically
 from longreach.errors import LongreachError
 from longreach.spec.model import ModelSpec
 from longreach.spec.schema import Record
 from longreach.text import Tokenizer, load_tokenizer
-from longreach.train.config import Data, TrainConfig, load_config
+from longreach.train.config import TrainConfig, load_config
+from longreach.train.sources import open_sources
+from longreach.train.validation import HeldOut
 
 _MOST_POINTS = 100
 
 
 class Diverged(LongreachError):
     """Training stopped at a loss or gradient that is not finite."""
-
-
-class HeldOut(Record):
-    """The loss on `tokens` of the `available_tokens` held out, with standard errors."""
-
-    loss: float
-    loss_error: float | None
-    perplexity: float
-    bits_per_byte: float
-    bits_per_byte_error: float | None
-    upper_bound: bool
-    tokens: int
-    bytes: int
-    available_tokens: int
 
 
 class Result(Record):
@@ -65,6 +53,7 @@ class Result(Record):
     loss: float
     held_out: HeldOut | None
     data_fingerprint: str | None
+    held_out_by_source: dict[str, HeldOut] = Field(default_factory=dict)
 
 
 class Observer:
@@ -184,39 +173,15 @@ class TrainingRun(NamedTuple):
     config: TrainConfig
     identity: Identity
     tokenizer: Tokenizer
-    text: Split | None
+    text: Mixture | None
 
 
 def open_run(folder: RunFolder, config: TrainConfig | None = None) -> TrainingRun:
     """The run in `folder`, under `config` or else its saved one."""
     identity, config = folder.read_identity(), config or folder.read_config()
-
-    def corpus(source: str | None, own: Path, fingerprint: str | None) -> Corpus | None:
-        if fingerprint is None:
-            return None
-        path = own if own.exists() else Path(source or own)
-        if not path.exists():
-            raise LongreachError(
-                f"{folder.path} was trained on {path}, which is gone; if it has moved, name its "
-                "new place with --data"
-            )
-        found = Corpus(path)
-        if found.manifest.fingerprint != fingerprint:
-            raise LongreachError(f"{path} is not the corpus that the run was started with")
-        return found
-
-    training = corpus(config.data.path, folder.corpus, identity.data_fingerprint)
-    held_out = corpus(config.data.validation, folder.validation, identity.validation_fingerprint)
-    text = split_text(config.data, training, held_out) if training else None
+    fingerprints = identity.data_fingerprint, identity.validation_fingerprint
+    text = open_sources(config.data, folder, *fingerprints)
     return TrainingRun(folder, config, identity, load_tokenizer(folder.tokenizer), text)
-
-
-def split_text(data: Data, training: Corpus, validation: Corpus | None) -> Split:
-    if validation is not None:
-        return Split(whole(training), whole(validation), str(data.validation))
-    if not data.held_out:
-        return Split(whole(training), Part(training, []), "nothing")
-    return split(training, data.held_out)
 
 
 class MetricsLog:
@@ -237,6 +202,8 @@ class MetricsLog:
             line = line[self._file.write(line) :]
         if self._board:
             held_out = {f"held_out/{k}": v for k, v in metrics.get("held_out", {}).items()}
+            for source, scores in metrics.get("held_out_by_source", {}).items():
+                held_out |= {f"held_out/{source}/{k}": v for k, v in scores.items()}
             for name, value in (metrics | held_out).items():
                 if isinstance(value, float):
                     self._board.add_scalar(name, value, metrics["step"])

@@ -6,13 +6,11 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median_high
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from longreach.data import Corpus, is_corpus, prepare, tokenizer_for
-from longreach.data.packing import ShuffledRows
 from longreach.data.stored import new_folder, read_record, write_record
 from longreach.errors import LongreachError
 from longreach.interop.loading import load_network
@@ -24,7 +22,7 @@ from longreach.text import Tokenizer
 from longreach.train import checkpoints
 from longreach.train.config import TrainConfig, model_spec, resolved
 from longreach.train.learner import Learner
-from longreach.train.loop import Batches, TrainingLoop, corpus_batches, deferred_signals
+from longreach.train.loop import TrainingLoop, deferred_signals
 from longreach.train.run import (
     Identity,
     Observer,
@@ -33,7 +31,14 @@ from longreach.train.run import (
     TrainingRun,
     open_run,
     read_metrics,
-    split_text,
+)
+from longreach.train.sources import (
+    Batches,
+    has_moved,
+    prepare_sources,
+    prepared_sources,
+    sources_tokenizer,
+    training_batches,
 )
 from longreach.train.world import World, has_bf16, joined, out_of_memory, require_memory, reseed
 
@@ -112,7 +117,7 @@ def train(
                 checkpoints.load(last, learner)
                 watcher.note(f"resuming from {last}")
             initial = None  # Frees its memory.
-            batches = batches or _batches(run, learner)
+            batches = batches or training_batches(run, learner.objective)
             TrainingLoop(run, learner, batches, watcher, signals).run(position)
         except torch.OutOfMemoryError:
             raise out_of_memory(run.config, world) from None
@@ -145,13 +150,6 @@ def _first_weights(spec: ModelSpec, initial: Pretrained | None) -> Iterator[tupl
         yield from module.state_dict(prefix=f"{path}.").items()
 
 
-def _batches(run: TrainingRun, learner: Learner) -> Batches:
-    assert run.text is not None
-    part, seed = run.text.training, run.config.seed
-    rows = ShuffledRows(part, run.config.budget.length, seed)
-    return corpus_batches(part.corpus, rows, run.tokenizer, learner.objective, seed)
-
-
 def _finish(run: TrainingRun) -> Result:
     rates = []
     for last in read_metrics(run.folder.metrics):
@@ -167,6 +165,7 @@ def _finish(run: TrainingRun) -> Result:
         loss=last["loss"],
         held_out=last.get("held_out"),
         data_fingerprint=run.identity.data_fingerprint,
+        held_out_by_source=last.get("held_out_by_source", {}),
     )
     write_record(run.folder.result, result)
     return result
@@ -181,16 +180,7 @@ def initial_model(config: TrainConfig) -> Pretrained | None:
 
 def run_tokenizer(config: TrainConfig, initial: Pretrained | None) -> Tokenizer:
     """The initial model's, or the one named, or that of a prepared corpus, or bytes."""
-    name, source = config.tokenizer, config.data.path
-    if initial is not None:
-        return initial.tokenizer
-    if is_corpus(source):
-        own = Corpus(Path(source)).tokenizer()
-        if name in (None, f"bpe:{own.size}"):
-            return own
-        if name and name.startswith("bpe:"):
-            raise _other_tokenizer(Corpus(Path(source)))
-    return tokenizer_for(name or "bytes", source, config.data)
+    return initial.tokenizer if initial else sources_tokenizer(config.tokenizer, config.data)
 
 
 def _create(
@@ -203,7 +193,7 @@ def _create(
 ) -> None:
     """Write all that a run needs for its first step. Mistakes show before any text is tokenised."""
     data, device = config.data, world.device.type
-    if initial is None and not is_corpus(data.path):
+    if initial is None and not prepared_sources(data):
         config = config.with_defaults({"tokenizer": "bytes"})
     tokenizer = run_tokenizer(config, initial)
     spec = model_spec(config, tokenizer.size, initial.network.spec if initial else None)
@@ -211,44 +201,20 @@ def _create(
     require_memory(spec, config, world)
     length = resolved(config, spec, device).budget.length
 
-    def corpus(source: str, target: Path, limit: int | None = None) -> Corpus:
-        if not is_corpus(source):
-            return prepare(
-                source, target, tokenizer, data, max_tokens=limit, progress=observer.preparing
-            )
-        found = Corpus(Path(source))
-        if found.manifest.tokenizer_fingerprint != tokenizer.fingerprint:
-            raise _other_tokenizer(found)
-        if limit:
-            raise LongreachError(f"{source} is already prepared, so data.max_tokens cannot apply")
-        return found
-
-    training = validation = tokens = None
+    tokens = training = validation = None
     if with_data:
-        training = corpus(data.path, folder.corpus, data.max_tokens)
-        validation = corpus(data.validation, folder.validation) if data.validation else None
-        tokens = split_text(data, training, validation).training.tokens
-        if tokens < length:
-            raise LongreachError(
-                f"{training.manifest.source} is too short: it has {tokens:,} tokens to train on, "
-                f"and one row takes {length:,}; give more text, or lower batch.length"
-            )
+        tokens, training, validation = prepare_sources(
+            data, folder, tokenizer, length, observer.preparing
+        )
     tokenizer.save(folder.tokenizer)
     folder.write_config(resolved(config, spec, device, tokens).with_absolute_paths())
     identity = Identity(
         spec=spec,
         tokenizer_fingerprint=tokenizer.fingerprint,
-        data_fingerprint=training.manifest.fingerprint if training else None,
-        validation_fingerprint=validation.manifest.fingerprint if validation else None,
+        data_fingerprint=training,
+        validation_fingerprint=validation,
     )
     write_record(folder.identity, identity)
-
-
-def _other_tokenizer(corpus: Corpus) -> LongreachError:
-    return LongreachError(
-        f"{corpus.folder} was prepared with another tokenizer than this run's, one of "
-        f"{corpus.tokenizer().size:,} ids; use that one, or prepare the text again"
-    )
 
 
 def _reconciled(folder: RunFolder, config: TrainConfig, observer: Observer) -> TrainConfig:
@@ -264,7 +230,7 @@ def _reconciled(folder: RunFolder, config: TrainConfig, observer: Observer) -> T
     changes = {key: value for key, value in given.items() if before.get(key) != value}
     for key, value in changes.items():
         changeable = key in _CHANGEABLE or key.partition(".")[0] in _CHANGEABLE_SECTIONS
-        if not (changeable or _same_corpus(folder, key, value)):
+        if not (changeable or has_moved(folder, saved, changes, key)):
             raise LongreachError(
                 f"{folder.path} was started with {key} {before.get(key)!r:.80}, and cannot resume "
                 f"with {value!r:.80}; leave it out, or start a new run with --init"
@@ -286,12 +252,3 @@ def _copy_run(origin: RunFolder, target: Path, config: TrainConfig) -> None:
             if entry is not None and entry.exists():
                 copy = shutil.copytree if entry.is_dir() else shutil.copy
                 copy(entry, partial / entry.relative_to(origin.path))
-
-
-def _same_corpus(folder: RunFolder, key: str, value: Any) -> bool:
-    """Whether a changed data path leads to the tokens that the run has always read."""
-    if key not in ("data.path", "data.validation") or not is_corpus(value):
-        return False
-    identity = folder.read_identity()
-    known = identity.data_fingerprint if key == "data.path" else identity.validation_fingerprint
-    return Corpus(Path(value)).manifest.fingerprint == known

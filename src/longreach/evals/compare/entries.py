@@ -87,8 +87,11 @@ def _prepared(plan: Plan, arm: str, data_folder: Path) -> Entry:
         return Entry(arm, config, run_tokenizer(config, initial), initial_spec, None)
     if not (data.held_out or data.validation):
         raise LongreachError("a comparison needs held-out text: data.held_out cannot be 0")
+    if not isinstance(data.path, str):
+        raise LongreachError("a comparison takes one source; train each run, and compare those")
     if not is_corpus(data.path):
-        source = data.model_dump(exclude={"held_out", "validation"})
+        source = data.model_dump(include={"field", "encoding", "path", "max_tokens"})
+        source |= data.model_dump(exclude={"held_out", "validation"}, exclude_defaults=True)
         folder = data_folder / _digest([source, config.tokenizer, config.init])
         if not is_corpus(folder):
             tokenizer = run_tokenizer(config, initial)
@@ -96,7 +99,7 @@ def _prepared(plan: Plan, arm: str, data_folder: Path) -> Entry:
         config = config.overridden({"data.path": str(folder), "data.max_tokens": None})
         if initial is None:  # The corpus brings the tokenizer, which may have been learnt for it.
             config = config.overridden({"tokenizer": None})
-    manifest = Corpus(Path(config.data.path)).manifest
+    manifest = Corpus(Path(str(config.data.path))).manifest
     return Entry(arm, config, run_tokenizer(config, initial), initial_spec, manifest)
 
 
