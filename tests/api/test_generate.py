@@ -47,11 +47,11 @@ def test_stop_strings_belong_to_their_own_request(model):
     assert other == whole
 
 
-def test_the_checkpoints_settings_fill_in_for_those_not_given(caplog):
+def test_the_checkpoints_settings_fill_in_for_those_not_given():
     model = micro_model("mamba2")
     model.tokenizer.defaults = {"temperature": 0.0, "top_k": 5, "repetition_penalty": 1.1}
-    assert model.sampling(top_k=7, temperature=None) == Sampling(temperature=0, top_k=7)
-    assert "repetition_penalty=1.1, which is not applied" in caplog.text
+    expected = Sampling(temperature=0, top_k=7, repetition_penalty=1.1)
+    assert model.sampling(top_k=7, temperature=None) == expected
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import random
 import torch
 
 from longreach.engine import Completion
+from longreach.engine.speculation import SpeculativeDecoder
 
 
 def prompt(length, seed=0):
@@ -58,6 +59,13 @@ def run_together(engine, requests):
 def running_ahead(engine, ahead=True):
     """The engine as it runs on a GPU: a pass is launched before the last one's tokens are read."""
     engine._runs_ahead = ahead
+    return engine
+
+
+def drafting(engine, decide=lambda: True):
+    """The engine drafts when `decide` says so, and not by the clock."""
+    if isinstance(engine._decoder, SpeculativeDecoder):
+        engine._decoder._pays, engine._decoder.plans_ahead = lambda margin: decide(), False
     return engine
 
 

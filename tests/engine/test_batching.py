@@ -1,5 +1,6 @@
 import random
 from collections import defaultdict
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -7,21 +8,33 @@ import torch
 
 from longreach import LongreachError, Sampling
 from longreach.engine import Completion
-from tests.engine.oracle import assert_everything_came_back, poison, prompt, run, running_ahead
+from tests.engine.oracle import (
+    assert_everything_came_back,
+    drafting,
+    poison,
+    prompt,
+    run,
+    running_ahead,
+)
 from tests.models import micro_model
 
 GREEDY = Sampling(max_tokens=6, temperature=0, ignore_eos=True)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+CHANGES = [{}, {}, {"repetition_penalty": 1.5}, {"frequency_penalty": -1, "logit_bias": {97: 2}}]
+GRAMMARS = [{"json_schema": {"type": "array", "maxItems": 1}}, {"grammar": "start: /[ab]{2,9}/"}]
 
 
 def traffic(model, generator, count):
     """Requests that branch off two documents, with every kind of setting."""
     for _ in range(count):
-        ids = prompt(generator.choice([0, 1, 64, 70, 130]), generator.randrange(2))
+        ids = prompt(generator.choice([0, 1, 60, 64, 70, 124]), generator.randrange(2))
         ids += prompt(generator.choice([1, 1, 2, 7, 20]), generator.randrange(4))
         settings = {"max_tokens": generator.randrange(12), "stop_token_ids": range(0, 256, 16)}
         if generator.random() < 0.5:
             settings |= {"temperature": 0.9, "top_p": generator.choice([0.8, 1]), "seed": len(ids)}
+        settings |= generator.choice(CHANGES) | {"cache_salt": generator.choice([None, None, "a"])}
+        if model.spec.objective == "ar" and generator.random() < 0.4:
+            settings |= generator.choice(GRAMMARS) | {"stop_token_ids": ()}
         if model.spec.objective == "diffusion":
             threshold = {"unmasking": "threshold", "threshold": 0.02}
             rules = [{"steps": 1}, {"steps": 3}, {"unmasking": "random", "seed": 1}, threshold]
@@ -35,7 +48,7 @@ def traffic(model, generator, count):
     [
         ("sambay", True, None),
         ("transformer", False, None),
-        ("jamba", False, "ngram"),
+        ("jamba", True, "ngram"),
         ("cheems", True, None),
         ("diffusion-hybrid", True, None),
     ],
@@ -44,7 +57,7 @@ def test_under_mixed_traffic_every_request_equals_its_solo_run(name, ahead, draf
     model, generator = micro_model(name).to(device), random.Random(name)
     memory = 12 * model.spec.slot_bytes(4) + 11 * 64 * model.spec.token_bytes(4)
     engine = model.engine(draft, memory=memory, max_batch=5, snapshots=4, chunk_tokens=48)
-    running_ahead(engine, ahead)
+    drafting(running_ahead(engine, ahead), lambda: generator.random() < 0.7)
     arriving = list(traffic(model, generator, 24))
     requests, events, cancelled, queued = {}, defaultdict(list), set(), 0
     while arriving or engine.busy:
@@ -81,6 +94,26 @@ def test_a_long_prefill_does_not_stall_a_running_request_or_a_short_one():
     for step in range(1, 5):
         assert {event.request for event in engine.step()} == {running, short}
         assert engine.statistics().prefilled_tokens <= 16 * step
+
+
+def test_a_long_prompt_is_not_starved_by_a_stream_of_short_ones():
+    engine = micro_model("mamba2").engine(chunk_tokens=32, snapshots=0)
+    long, finished = engine.submit(prompt(160), GREEDY.replace(max_tokens=1)), []
+    for seed in range(10):
+        engine.submit(prompt(40, seed), GREEDY.replace(max_tokens=1))
+        finished += [event.request for event in engine.step()]
+    assert long in finished and finished[0] != long
+
+
+def test_tokens_can_be_taken_seldom_and_without_text():
+    model, sampling = micro_model("mamba2"), GREEDY.replace(max_tokens=9, logprobs=0)
+    [expected], engine, events = model.complete([[1]], sampling), model.engine(), []
+    engine.submit([1], sampling, text=False)
+    for step in range(9):
+        engine.advance()
+        events += engine.take(everything=step == 4)
+    assert [(len(event.token_ids), event.text) for event in events] == [(1, ""), (4, ""), (4, "")]
+    assert Completion.of(events) == replace(expected, text="")
 
 
 @pytest.mark.parametrize("name", ["mamba2", "sambay"])

@@ -1,5 +1,3 @@
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
@@ -9,6 +7,7 @@ from longreach.engine import runner
 from tests.engine.oracle import (
     assert_everything_came_back,
     cramped,
+    drafting,
     prompt,
     run_together,
     running_ahead,
@@ -29,20 +28,19 @@ class EagerGraphs:
     """Stands in for CUDA graphs: the same padded shapes, run again over the captured buffer."""
 
     def __init__(self, *_):
-        self.captured = {}
+        self.captured, self.enabled = {}, True
 
-    def capture(self, shape, run, harmless):
+    def capture(self, shape, stages, harmless):
         if shape not in self.captured:
             packed = harmless()
-            buffer = torch.from_numpy(packed.buffer)
-            self.captured[shape] = buffer, partial(run, packed, buffer)
-            run(packed, buffer)
+            self.captured[shape] = stages, packed, torch.from_numpy(packed.buffer)
+            runner.run_stages(*self.captured[shape])
         return True
 
-    def replay(self, shape, packed):
-        buffer, graph = self.captured[shape]
+    def replay(self, shape, packed, stages=1):
+        own, harmless, buffer = self.captured[shape]
         buffer.copy_(torch.from_numpy(packed.buffer))
-        return graph()
+        return buffer, *runner.run_stages(own[:stages], harmless, buffer)
 
 
 def compare_with_eager(model, draft, monkeypatch, chunk_tokens):
@@ -54,6 +52,9 @@ def compare_with_eager(model, draft, monkeypatch, chunk_tokens):
         for n in range(7)
     ]
     requests[2] = requests[2][0], requests[2][1].replace(logit_bias={7: 4, 8: 4}, logprobs=None)
+    requests[5] = requests[5][0], requests[5][1].replace(repetition_penalty=1.5, min_tokens=9)
+    if model.spec.objective == "ar":
+        requests[4] = requests[4][0], requests[4][1].replace(grammar="start: /[a-c]{9}/")
     plain = model.engine(max_context=128, graphs=False)
     expected = run_together(running_ahead(plain, False), requests)
     if model.device.type == "cpu":
@@ -61,7 +62,7 @@ def compare_with_eager(model, draft, monkeypatch, chunk_tokens):
     monkeypatch.setattr(runner, "EAGER_CHUNKS", 0)
     draft = model if draft == "itself" else draft
     engine = model.engine(draft, max_batch=8, max_context=128, chunk_tokens=chunk_tokens)
-    padded = run_together(running_ahead(engine, not draft), requests)
+    padded = run_together(running_ahead(drafting(engine)), requests)
     for got, want in zip(padded, expected, strict=True):
         assert got.token_ids == want.token_ids
         values = [entry.value for entry in want.logprobs]
@@ -115,10 +116,10 @@ def test_warm_up_captures_every_shape_that_a_chunk_can_take(monkeypatch):
     own = warmed_up_runner(model, None, monkeypatch, max_batch=40, chunk_tokens=4080)
     shapes = set(own._chunk_graphs.captured)
     for counts in ([24], [144, 24], [48] * 32, [4080], [2064] + [24] * 8):
-        tokens, sequences = shape = own._replayable_chunk(sum(counts), len(counts))
+        tokens, sequences = shape = own._chunk_shape(sum(counts), len(counts))
         assert shape in shapes and tokens % 24 == 0
         assert tokens >= sum(counts) and sequences >= len(counts)
-    assert own._replayable_chunk(24 * 33, 33) is None
+    assert own._chunk_shape(24 * 33, 33) is None
 
 
 @pytest.mark.parametrize(

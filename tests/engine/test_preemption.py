@@ -7,6 +7,7 @@ from longreach.api.generation import collect
 from tests.engine.oracle import (
     assert_everything_came_back,
     cramped,
+    drafting,
     poison,
     prompt,
     running_ahead,
@@ -37,7 +38,7 @@ def assert_same(got, expected):
 )
 def test_a_request_that_is_set_aside_goes_on_with_the_same_tokens(name, draft, settings):
     model, sampling = micro_model(name), SEEDED.replace(**settings)
-    engine = running_ahead(cramped(model, model if draft == "itself" else draft))
+    engine = running_ahead(drafting(cramped(model, model if draft == "itself" else draft)))
     for ids in PROMPTS:
         engine.submit(ids, sampling)
     events = []
@@ -56,6 +57,16 @@ def test_a_large_max_tokens_holds_no_pages_and_delays_nobody():
     short = engine.submit([2], SEEDED.replace(max_tokens=383, stop_token_ids=range(257)))
     assert [event.request for event in engine.step() if event.finish] == [short]
     assert engine.statistics().pages_used == 1
+
+
+def test_a_short_request_passes_one_that_is_set_aside():
+    engine = cramped(micro_model("transformer"))
+    for ids in PROMPTS:
+        engine.submit(ids, SEEDED)
+    while not engine.statistics().preemptions:
+        engine.step()
+    short = engine.submit([2], SEEDED.replace(max_tokens=1))
+    assert [event.request for event in engine.step() if event.finish] == [short]
 
 
 def test_a_prompt_that_is_set_aside_while_it_is_scored_is_scored_once():

@@ -4,8 +4,17 @@ import pytest
 import torch
 
 from longreach import LongreachError, Sampling
+from longreach.engine import speculation
 from longreach.engine.speculation import SpeculativeDecoder
-from tests.engine.oracle import assert_everything_came_back, greedy, prompt, run, run_together
+from tests.engine.oracle import (
+    assert_everything_came_back,
+    drafting,
+    greedy,
+    prompt,
+    run,
+    run_together,
+    running_ahead,
+)
 from tests.models import micro_model
 
 GREEDY = Sampling(max_tokens=24, temperature=0, ignore_eos=True, logprobs=0)
@@ -23,7 +32,7 @@ def test_accepting_any_number_of_drafts_and_then_none_gives_the_plain_tokens(nam
         return [[(token + (at == right)) % 256 for at, token in enumerate(drafts)]]
 
     monkeypatch.setattr(SpeculativeDecoder, "propose", scripted)
-    engine = model.engine("ngram", max_context=64)
+    engine = drafting(model.engine("ngram", max_context=64))
     got = run(engine, ids, GREEDY)
     assert got.token_ids == tokens
     assert [entry.value for entry in got.logprobs] == pytest.approx(scores, abs=1e-4)
@@ -39,7 +48,7 @@ def test_a_draft_model_saves_passes_and_changes_no_token(settings):
         for weight in draft.parameters():
             weight.mul_(1 + 0.1 * torch.randn_like(weight))
     prompts = [prompt(1), prompt(40, 1)]
-    engine = model.engine(draft, max_context=64, chunk_tokens=16, draft_tokens=3)
+    engine = drafting(model.engine(draft, max_context=64, chunk_tokens=16, draft_tokens=3))
     drafted = run_together(engine, [(ids, sampling) for ids in prompts])
     plain = model.complete(prompts, sampling)
     assert [got.token_ids for got in drafted] == [got.token_ids for got in plain]
@@ -48,11 +57,34 @@ def test_a_draft_model_saves_passes_and_changes_no_token(settings):
     assert_everything_came_back(engine)
 
 
-def test_ngram_drafts_are_accepted_in_a_loop():
-    model = micro_model("mamba2", vocab_size=3)
-    engine, sampling = model.engine("ngram"), GREEDY.replace(max_tokens=80)
+def plain_passes_taken(model, draft, cost, sampling, monkeypatch):
+    """On a clock by which a plain pass takes 1, and one with drafts `cost`."""
+    engine, clock = running_ahead(model.engine(draft, max_batch=1, max_context=512)), [0]
+    launch = engine._runner.launch
+
+    def timed(batch, **keywords):
+        clock[0] += cost if batch["count"].max() > 1 else 1
+        return launch(batch, **keywords)
+
+    engine._runner.launch = timed
+    monkeypatch.setattr(speculation, "perf_counter", lambda: clock[0])
     assert run(engine, [1], sampling).token_ids == model.complete([[1]], sampling)[0].token_ids
-    assert engine.statistics().passes < 60
+    return clock[0]
+
+
+def test_ngram_drafts_speed_up_a_loop(monkeypatch):
+    model, sampling = micro_model("mamba2", vocab_size=3), GREEDY.replace(max_tokens=100)
+    assert plain_passes_taken(model, "ngram", 1.7, sampling, monkeypatch) < 100 / 1.5
+
+
+@pytest.mark.parametrize("kind", ["ngram", "model"])
+def test_drafts_that_do_not_pay_cost_little(kind, monkeypatch):
+    """Noise over three tokens is full of matches that lead nowhere."""
+    size = 3 if kind == "ngram" else 257
+    model, other = (micro_model("mamba2", seed, vocab_size=size) for seed in (0, 1))
+    noise = Sampling(max_tokens=400, temperature=100 * (kind == "ngram"), seed=0, ignore_eos=True)
+    taken = plain_passes_taken(model, "ngram" if kind == "ngram" else other, 2, noise, monkeypatch)
+    assert 400 < taken <= 1.04 * 400
 
 
 def test_unsuitable_drafts_are_refused():

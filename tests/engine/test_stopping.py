@@ -15,7 +15,9 @@ def transcribe(tokens, stride, **settings):
     id_ = engine.submit([256], Sampling(**settings))
     request, count, pieces = engine._scheduler.waiting[id_], 0, []
     for start in range(0, len(tokens), stride):
-        event = request.extend(tokens[start : start + stride], (), None)
+        request.tokens += tokens[start : start + stride]
+        request.check_end(request.reported)
+        event = request.event()
         count += len(event.token_ids)
         pieces.append(event.text)
         if event.finish:
@@ -40,6 +42,10 @@ def test_text_ends_before_the_first_stop_string_however_tokens_arrive(text, stop
 
 def test_only_what_could_begin_a_stop_string_is_held_back():
     assert transcribe(list(b"xEyEN"), 1, stop="END", max_tokens=5)[1] == ["x", "", "Ey", "", "EN"]
+
+
+def test_stop_strings_count_only_after_min_tokens():
+    assert transcribe(list(b"a.b.c.d"), 3, stop=".", min_tokens=4) == (6, ["a.b", ".c"], "stop")
 
 
 def test_a_stop_token_ends_a_block_and_is_left_out():

@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from longreach.ops.sampling import sample
+from longreach.ops.sampling import forbid, penalise, sample
 from longreach.ops.sampling.portable import portable_sample
 
 # Temperature, top-k, top-p, min-p.
@@ -72,17 +72,18 @@ def test_a_spoiled_row_says_so_and_still_gives_a_valid_id(kernel_device, spoiler
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_a_mask_and_biases_act_as_changed_logits_would(kernel_device):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_masks_and_penalties_change_only_the_logits_that_they_name(kernel_device, dtype):
+    logits = torch.randn(len(SETTINGS), 2200).to(kernel_device, dtype)[:, :2100]
+    expected, rows = logits.to("cpu", torch.float32, copy=True), [9, 0, *range(3, 8)]
+    words = torch.randint(-(2**31), 2**31, (len(rows), 66), dtype=torch.int32)
+    words[2:, 1:] = 0
+    for row, own in zip(rows, words.tolist(), strict=True):
+        expected[row, [i for i in range(2100) if not own[i // 32] >> i % 32 & 1]] = -torch.inf
+    forbid(logits, torch.tensor(rows, device=kernel_device), words.to(kernel_device))
+    entries = [[1] * 8, list(range(8)), [2.0] * 8, [-0.5] * 8]
+    expected[1, :8] = torch.minimum(expected[1, :8] * 2, expected[1, :8] / 2) - 0.5
+    logits = penalise(logits, *(torch.tensor(part, device=kernel_device) for part in entries))
+    assert torch.equal(logits.cpu(), expected)
     settings = arguments(SETTINGS, kernel_device)
-    logits = torch.randn(len(SETTINGS), 45, device=kernel_device)[:, :40]
-    words = torch.randint(-(2**31), 2**31, (len(SETTINGS), 2), dtype=torch.int32)
-    bias = [[0, 0, 0, 4], [3, 3, 39, 0], [4.0, 5.0, -2.0, 7.0]]
-    original, changed = logits.clone(), logits.clone()
-    for row, token, value in zip(*bias, strict=True):
-        changed[row, token] += value
-    for row, own in enumerate(words.tolist()):
-        changed[row, [i for i in range(40) if not own[i // 32] >> i % 32 & 1]] = -torch.inf
-    bias = tuple(torch.tensor(part, device=kernel_device) for part in bias)
-    got = sample(logits, *settings, mask=words.to(kernel_device), bias=bias)
-    torch.testing.assert_close(got, portable_sample(changed, *settings))
-    assert torch.equal(logits, original)
+    torch.testing.assert_close(sample(logits, *settings), portable_sample(logits, *settings))

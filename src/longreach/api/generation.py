@@ -1,6 +1,5 @@
-"""Turns a caller's prompts and settings into requests for an engine that just holds them."""
+"""Turns a caller's prompts and settings into an engine's requests, and its events into results."""
 
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any
 
@@ -11,20 +10,12 @@ from longreach.text import Tokenizer
 
 Prompt = str | Sequence[int]
 
-_MAX_BATCH = 64
-_SNAPSHOTS = 8
-
 
 def sampling_for(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> Sampling:
     """`settings`, and for the rest what the checkpoint recommends. None counts as not given."""
-    recommended = dict(tokenizer.defaults)
-    for name in recommended.keys() - Sampling.model_fields.keys():
-        logging.getLogger("longreach").warning(
-            "the checkpoint recommends %s=%s, which is not applied", name, recommended.pop(name)
-        )
     # A misspelt name is kept even with None, so that it is refused.
     given = {k: v for k, v in settings.items() if v is not None or k not in Sampling.model_fields}
-    return Sampling.parse(recommended | given)
+    return Sampling.parse(tokenizer.defaults | given)
 
 
 def requests(
@@ -51,18 +42,6 @@ def scored_pairs(
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in listed):
         raise LongreachError("pairs must be a list of (context, continuation)")
     return [_scored_pair(tokenizer, *pair) for pair in listed]
-
-
-def options_for(
-    requests: Sequence[tuple[Sequence[int], Sampling]], state: State | None
-) -> dict[str, Any]:
-    """The smallest engine for `requests`. Snapshots let several prompts share a prefix."""
-    longest = max((len(ids) + sampling.max_tokens for ids, sampling in requests), default=0)
-    return {
-        "max_batch": min(max(1, len(requests)), _MAX_BATCH),
-        "max_context": max(1, longest + (max(state.lengths) if state else 0)),
-        "snapshots": _SNAPSHOTS if len(requests) > 1 and not state else 0,
-    }
 
 
 def collect(events: Iterable[Event], count: int) -> list[Completion]:

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias, overload
 import torch
 from torch import Tensor, nn
 
-from longreach.api import generation, inputs
+from longreach.api import generation, inputs, kept_engine
 from longreach.api.generation import Prompt
 from longreach.checkpoint import write_model
 from longreach.engine import Completion, Engine, Event, Sampling
@@ -171,8 +171,8 @@ class Model(nn.Module):
         if not isinstance(prompts, Sequence) or not all(isinstance(p, str) for p in prompts):
             raise LongreachError("generate takes a text or a list of texts; for ids use complete")
         options = {name: settings.pop(name) for name in Options.model_fields if name in settings}
-        events = self.events(
-            prompts, self.sampling(**settings), state=state, draft=draft, **options
+        events = self._events(
+            prompts, self.sampling(**settings), stream, state=state, draft=draft, **options
         )
         if stream:
             return (e.text if single else (e.request, e.text) for e in events if e.text)
@@ -183,7 +183,7 @@ class Model(nn.Module):
         self, prompts: Sequence[Prompt], sampling: Sampling | Sequence[Sampling], **options: Any
     ) -> list[Completion]:
         """Text, token ids and log-probabilities for each prompt, which is a text or token ids."""
-        return generation.collect(self.events(prompts, sampling, **options), len(prompts))
+        return generation.collect(self._events(prompts, sampling, False, **options), len(prompts))
 
     def events(
         self,
@@ -196,11 +196,13 @@ class Model(nn.Module):
         **options: Any,
     ) -> Iterator[Event]:
         """What `complete` gathers, as it happens. An event's `request` is its prompt's index."""
-        requests = generation.requests(self.tokenizer, prompts, sampling, state)
-        engine = self.engine(draft, **generation.options_for(requests, state) | options)
-        for ids, settings in requests:
-            engine.submit(ids, settings, state=state, watch=watch)
-        return engine.drain()
+        return self._events(
+            prompts, sampling, True, state=state, draft=draft, watch=watch, **options
+        )
+
+    def release_engine(self) -> None:
+        """Free the cache and the graphs that `generate`, `complete` and `events` keep."""
+        kept_engine.release(self)
 
     def sampling(self, **settings: Any) -> Sampling:
         """Checked settings, with the checkpoint's recommended ones for those not given."""
@@ -234,6 +236,35 @@ class Model(nn.Module):
     def save(self, folder: str | Path) -> None:
         """Write config.json, model.safetensors and the tokenizer."""
         write_model(Path(folder), self.spec, self.network.state_dict(), self.tokenizer)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.release_engine()  # A model that moves leaves nothing on its old device.
+        return super()._apply(*args, **kwargs)
+
+    def _events(
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling | Sequence[Sampling],
+        stream: bool,
+        /,
+        *,
+        state: State | None = None,
+        draft: Draft = None,
+        watch: bool = False,
+        **options: Any,
+    ) -> Iterator[Event]:
+        requests = generation.requests(self.tokenizer, prompts, sampling, state)
+        networks = self.network, self._drafting(draft)
+        return kept_engine.events(
+            self,
+            networks,
+            self.tokenizer,
+            requests,
+            options,
+            state=state,
+            watch=watch,
+            stream=stream,
+        )
 
     def _drafting(self, draft: Draft) -> Literal["ngram"] | Network | None:
         if not isinstance(draft, Model):

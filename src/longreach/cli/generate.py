@@ -40,6 +40,20 @@ def command(
     top_k: Annotated[int | None, _option("Sample among the k likeliest tokens.")] = None,
     top_p: Annotated[float | None, _option("Sample among the likeliest of this mass.")] = None,
     min_p: Annotated[float | None, _option("Drop tokens below this share of the best.")] = None,
+    presence_penalty: Annotated[
+        float | None, _option("Lower the logit of a token already written by this.")
+    ] = None,
+    frequency_penalty: Annotated[
+        float | None, _option("Lower it by this for each time that it was written.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, _option("Divide the logits of the prompt's and output's tokens by this.")
+    ] = None,
+    min_tokens: Annotated[int | None, _option("Do not stop before this many tokens.")] = None,
+    json_schema: Annotated[
+        str | None, _option("Write JSON that fits this schema.", metavar="JSON|FILE")
+    ] = None,
+    grammar: Annotated[Path | None, _option("Write text that fits this Lark grammar.")] = None,
     seed: Annotated[int | None, _option("The same seed gives the same text.")] = None,
     stop: Annotated[list[str] | None, _option("End before this text. May be repeated.")] = None,
     ignore_eos: Annotated[bool, _option("Go on past the end of a text.", "--ignore-eos")] = False,
@@ -80,6 +94,8 @@ def command(
         if prompt is not None:
             raise LongreachError("give --prompt or --prompt-file, not both")
         prompt = _read(prompt_file)
+    if json_schema and not json_schema.lstrip().startswith("{"):
+        json_schema = _read(Path(json_schema))
 
     from longreach.api import load
     from longreach.engine import Sampling
@@ -87,12 +103,15 @@ def command(
     settings = {
         "max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p,
         "min_p": min_p, "seed": seed, "stop": stop, "ignore_eos": ignore_eos, "logprobs": logprobs,
+        "presence_penalty": presence_penalty, "frequency_penalty": frequency_penalty,
+        "repetition_penalty": repetition_penalty, "min_tokens": min_tokens,
+        "json_schema": json_schema, "grammar": grammar and _read(grammar),
         "steps": steps, "threshold": threshold,
         "unmasking": unmasking or (None if threshold is None else "threshold"),
     }  # fmt: skip
     settings = given(settings)
     # Checked before the model loads, and in the names of the flags.
-    Sampling.parse(settings, lambda place: f"--{place[0]}".replace("_", "-"))
+    Sampling.parse(settings, lambda place: f"--{place[0]}".replace("_", "-") if place else "")
     model = load(source, device, dtype, ntk_factor=ntk_factor)
     sampling = model.sampling(**settings)
     options: dict[str, Any] = {} if draft_tokens is None else {"draft_tokens": draft_tokens}

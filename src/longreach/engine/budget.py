@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from longreach.checkpoint.memory import free_bytes
@@ -14,6 +15,9 @@ from longreach.state.cache import PAGE_SIZE, Cache, pages_for
 
 _LONGEST_CONTEXT = 1 << 20
 _MOST_PAGES = 1 << 18
+_MOST_SNAPSHOTS = 1 << 16
+# A conversation of this length decides how memory is shared between states and pages.
+_USUAL_TOKENS = 2048
 # One for the sequences that pad a batch, and one for the unfinished page of a snapshot in use.
 _SPARE_PAGES = 2
 
@@ -21,7 +25,8 @@ _SPARE_PAGES = 2
 class Options(Record):
     """An engine's limits. None leaves the choice to the engine.
 
-    `memory` is the cache's budget in bytes; `max_batch` and `snapshots` shrink to fit it.
+    `memory` is the cache's budget in bytes, and `max_batch` shrinks to fit it. Idle states beyond
+    it take up to `host_memory`. `snapshots` limits saved prefixes further, and 0 turns reuse off.
     `max_context` bounds a request's prompt and output together. A step prefills at most
     `chunk_tokens`. `graphs` allows CUDA graphs, and on a CPU recorded passes.
     """
@@ -30,7 +35,8 @@ class Options(Record):
     max_context: PositiveInt | None = None
     memory: PositiveInt | None = None
     chunk_tokens: PositiveInt | None = None
-    snapshots: NonNegativeInt = 64
+    snapshots: NonNegativeInt | None = None
+    host_memory: NonNegativeInt | None = None
     draft_tokens: int = Field(4, ge=1, le=31)
     graphs: bool = True
 
@@ -43,6 +49,7 @@ class CacheBudget:
     max_context: int
     chunk_tokens: int
     snapshots: int
+    host_snapshots: int
     pages: int
     draft_tokens: int
     graphs: bool
@@ -68,21 +75,41 @@ class CacheBudget:
                 "ask for fewer tokens, or set a larger memory"
             )
         context, rest = options.max_context or _LONGEST_CONTEXT, memory - least
-        snapshots = min(options.snapshots, rest // 4 // max(slot, 1))
-        rest -= snapshots * slot
+        state = networks[0].spec.slot_bytes(networks[0].dtype.itemsize)
+        wanted = _MOST_SNAPSHOTS if options.snapshots is None else options.snapshots
+        snapshots = min(wanted, rest // 4 // state) if state else wanted
+        rest -= snapshots * state
         # A slot is of no use without pages for a short request beside it.
         batch = min(options.max_batch, 1 + rest // max(1, slot + page * pages(min(context, 256))))
+        on_host = 0
+        if state:
+            idle, usual = (
+                memory - least - (batch - 1) * slot,
+                page * pages(min(context, _USUAL_TOKENS)),
+            )
+            fitting = idle // (state + max(state, usual) if page else state)
+            snapshots = min(wanted, max(snapshots, fitting))
+            on_host = min(wanted - snapshots, _host_states(state, options.host_memory, on_gpu))
         count = 0
         if page:
-            affordable = (memory - (batch + snapshots + 1) * slot) // page - _SPARE_PAGES
-            useful = min((batch + snapshots) * pages(context), max(_MOST_PAGES, pages(context)))
+            affordable = (memory - (batch + 1) * slot - snapshots * state) // page - _SPARE_PAGES
+            holders = batch + snapshots + on_host
+            useful = min(holders * pages(context), max(_MOST_PAGES, pages(context)))
             count = min(affordable, useful) + _SPARE_PAGES
             context = min(context, (count - _SPARE_PAGES) * PAGE_SIZE // block * block)
-        return cls(batch, context, chunk, snapshots, count, options.draft_tokens, options.graphs)
+        drafts, graphs = options.draft_tokens, options.graphs
+        return cls(batch, context, chunk, snapshots, on_host, count, drafts, graphs)
 
     def cache(self, network: Network) -> Cache:
-        slots = self.max_batch + self.snapshots + 1
-        return Cache(network.spec, slots, self.pages, network.dtype, network.device)
+        return Cache(network.spec, self.max_batch + 1, self.pages, network.dtype, network.device)
+
+
+def _host_states(state: int, memory: int | None, on_gpu: bool) -> int:
+    """How many states of this size the host takes. torch pins memory in powers of two."""
+    if not on_gpu:
+        return (memory or 0) // state
+    memory = free_bytes(torch.device("cpu")) // 4 if memory is None else memory
+    return max(0, memory) >> (state - 1).bit_length()
 
 
 def _spare_memory(network: Network, chunk: int, options: Options) -> int:

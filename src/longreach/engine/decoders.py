@@ -11,7 +11,6 @@ that feeds those can plan a pass without the result of the last, and the device 
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import repeat
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -28,7 +27,7 @@ from longreach.state.step import Keeps
 
 _COLDEST = 1e-30  # Any lower temperature would round to zero in fp32, which means greedy.
 
-Scores = Mapping[int, list[Logprob]]
+Scores = Mapping[int, list[Logprob]]  # by request
 Outcomes = Iterable[tuple[list[int], Sequence[Logprob], list[int | None] | None]]
 
 
@@ -51,7 +50,10 @@ class Decoder:
 
     columns = (
         ("id", "i8"), ("slot", "i8"), ("end", "i8"), ("seed", "u8"), ("temperature", "f4"),
-        ("top_k", "i4"), ("top_p", "f4"), ("min_p", "f4"), ("logprobs", "i4"), ("biased", "?"),
+        ("top_k", "i4"), ("top_p", "f4"), ("min_p", "f4"), ("logprobs", "i4"),
+        # Its logits are changed up to a length. A `quiet` request needs nothing but its tokens
+        # from a `routine` pass, which is neither its first nor its last, unless it draws a stop.
+        ("changed_until", "i8"), ("quiet", "?"), ("routine", "?"),
         # The `step`-th pass at a position feeds `count` ids, commits `keep`, samples from `first`.
         ("step", "i8"), ("count", "i4"), ("keep", "i4"), ("first", "i4"),
     )  # fmt: skip
@@ -91,24 +93,35 @@ class Decoder:
         row["seed"] = scramble(np.array([request.seed], np.uint64) + GOLDEN)[0]
         row["temperature"] = sampling.temperature and max(sampling.temperature, _COLDEST)
         row["top_k"], row["top_p"] = min(sampling.top_k, most), sampling.top_p
-        row["min_p"], row["biased"] = sampling.min_p, bool(sampling.logit_bias)
+        row["min_p"], row["routine"] = sampling.min_p, False
+        early = sampling.min_tokens and request.start + sampling.min_tokens
+        row["changed_until"] = request.end if request.penalties or request.matcher else early
+        watched = sampling.stop_token_ids or (sampling.stop and request.detokenizer)
+        row["quiet"] = not watched and sampling.logprobs is None
         row["logprobs"] = -1 if sampling.logprobs is None else min(sampling.logprobs, most)
         row["ids"], row["count"], row["keep"] = request.tokens[-1:] or 0, 1, 1
 
     def forget(self, request: Request) -> None:
         """Free whatever was kept for a request."""
         self.requests.pop(request.sequence.slot, None)
+        self.table["id"][request.sequence.slot] = -1
 
     def plan(self) -> ndarray:
         """The next batch. It leaves out those that the passes launched so far will finish."""
-        slots = self.slots
-        batch = self.table.take(slots[self.cache.lengths[slots] + 1 < self.table["end"][slots]])
-        self.table["ids"][slots] = ~0
+        table, slots = self.table, self.slots
+        left = table["end"][slots] - self.cache.lengths[slots] - 1
+        table["routine"][slots] &= left > 1
+        batch = table.take(slots[left > 0])
+        table["ids"][slots], table["routine"][slots] = ~0, table["quiet"][slots]
         return batch
 
     def shapes(self, size: int) -> list[PassShape]:
         """The shapes that batches of up to `size` are padded to, smallest first."""
         return [PassShape((1,) * size, 1, "all")]
+
+    def drafts(self, batch: ndarray) -> dict[int, list[int]]:
+        """By row: the guesses that its later samples follow."""
+        return {}
 
     def inputs(self, batch: ndarray, keys: ndarray) -> dict[str, ndarray]:
         """What `choose` needs on the device."""
@@ -122,7 +135,8 @@ class Decoder:
 
     def read(self, batch: ndarray, tokens: ndarray, scores: Scores) -> Outcomes:
         """For each row: the tokens that became final, their scores, and any unfinished block."""
-        return zip(tokens.tolist(), map(scores.get, range(len(batch)), repeat(())), repeat(None))
+        rows = zip(batch["id"].tolist(), tokens.tolist(), strict=True)
+        return ((own, scores.get(id_, ()), None) for id_, own in rows)
 
     def warm_up(self) -> None:
         """Do ahead of time what would delay the first requests."""
@@ -151,6 +165,9 @@ class BlockDecoder(Decoder):
     def check(self, prompt: ndarray, sampling: Sampling) -> None:
         if (prompt == self._mask).any():
             raise LongreachError(f"the prompt holds the mask token, {self._mask}")
+        if sampling.json_schema or sampling.grammar:
+            name = "grammar" if sampling.grammar else "json_schema"
+            raise LongreachError(f"{name} is for autoregressive models; this is a diffusion model")
         if sampling.prompt_logprobs is not None:
             raise LongreachError("a diffusion model has no exact log-probabilities for a prompt")
         if (sampling.steps or 1) > self.rows:
@@ -222,10 +239,10 @@ class BlockDecoder(Decoder):
         counted = np.isfinite(batch["threshold"])
         self.table["masked"][batch["slot"][counted]] = (tokens[counted] == self._mask).sum(1)
         rows = zip(batch["id"].tolist(), batch["fresh"].tolist(), tokens.tolist(), strict=True)
-        for row, (id_, fresh, own) in enumerate(rows):
+        for id_, fresh, own in rows:
             block = [None if token == self._mask else token for token in own[-fresh:]]
             revealed = self._revealed.get(id_, {})
-            for index, logprob in enumerate(scores.get(row, [])[-fresh:]):
+            for index, logprob in enumerate(scores.get(id_, [])[-fresh:]):
                 if block[index] is not None:
                     revealed.setdefault(index, logprob)
             if None in block:

@@ -1,7 +1,8 @@
 """The engine: continuous batching of requests over one network.
 
 A step admits what fits, prefills a chunk, launches the next pass, and then processes the output of
-the last one, so that on a GPU the host's work hides behind the device's.
+the last one, so that on a GPU the host's work hides behind the device's. Most rows of that output
+are settled on arrays. Events and text are made only when they are taken.
 """
 
 import logging
@@ -17,7 +18,9 @@ import torch
 from torch import Tensor
 
 from longreach.engine.budget import CacheBudget, Options
+from longreach.engine.constraints import Constraints, Penalties
 from longreach.engine.decoders import decoder_for
+from longreach.engine.grammar import Compiled, Grammars
 from longreach.engine.request import Detokenizer, Event, Request, Sampling, Statistics, Totals
 from longreach.engine.runner import PendingOutput, Runner
 from longreach.engine.scheduler import Scheduler
@@ -26,7 +29,7 @@ from longreach.errors import LongreachError
 from longreach.network import Network
 from longreach.state import State
 from longreach.state.weights import Weights
-from longreach.text import MissingTokenizer, Tokenizer
+from longreach.text import MissingTokenizer, TextStream, Tokenizer
 
 _log = logging.getLogger("longreach")
 _NOT_FINITE = "the model's logits are not finite; check its weights, or use a wider dtype"
@@ -69,7 +72,14 @@ class Engine:
         self._scheduler = Scheduler(self._decoder, budget)
         self._runs_ahead = self._device.type == "cuda"
         self._pending: PendingOutput | None = None
-        self._events: list[Event] = []
+        self._news: dict[int, Request] = {}  # the requests whose next event should not wait
+        self._constraints = Constraints(limit, self.spec.block_size, self._device)
+        self._text = None if isinstance(tokenizer, MissingTokenizer) else tokenizer
+        self._grammars = self._text and Grammars(self._text, limit)
+        self._ends = np.zeros(self.spec.vocab_size, bool)
+        self._ends[
+            [token for token in tokenizer.stop_ids if token < limit] if tokenizer else []
+        ] = True
 
     @property
     def max_context(self) -> int:
@@ -78,10 +88,13 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._scheduler.waiting or self._scheduler.running or self._events)
+        return bool(self._scheduler.waiting or self._scheduler.running or self._news)
 
     def check(self, prompt: Sequence[int], sampling: Sampling, resumed: int = 0) -> None:
-        """Raise a `LongreachError` if the request does not suit this model and its limits."""
+        """Raise a `LongreachError` if the request does not suit this model and its limits.
+
+        This compiles its grammar, which `submit` then finds ready.
+        """
         try:
             ids = np.asarray(prompt)
         except (TypeError, ValueError):
@@ -103,7 +116,14 @@ class Engine:
                 raise LongreachError(
                     f"logit_bias has the id {token}, but only ids below {self._limit} are generated"
                 )
+        if sampling.min_tokens > sampling.max_tokens:
+            raise LongreachError(
+                f"min_tokens is {sampling.min_tokens:,}, above max_tokens, {sampling.max_tokens:,}"
+            )
+        if sampling.stop and not self._text:
+            raise LongreachError("stop strings need a tokenizer")
         self._decoder.check(ids, sampling)
+        self._grammar(sampling)
 
     def submit(
         self,
@@ -113,22 +133,24 @@ class Engine:
         state: State | None = None,
         boundaries: Iterable[int] = (),
         watch: bool = False,
+        text: bool = True,
     ) -> int:
         """Queue a request, and return the id that its events will carry.
 
         The prompt continues a `state` of one sequence, which is copied at admission. `boundaries`
         are lengths of prefixes that later prompts may share, such as a document's or a turn's.
-        `watch` asks for an event after every denoising step.
+        `watch` asks for an event after every denoising step. Without `text`, events have only
+        tokens, and looking for stop strings is left to the caller.
         """
         sampling, tokenizer = sampling or Sampling(), self.tokenizer
         resumed = self._resumable(state) if state else 0
         self.check(prompt, sampling, resumed)
         ids, detokenizer = np.pad(np.array(prompt, np.int64), (resumed, 0)), None
-        if tokenizer and not isinstance(tokenizer, MissingTokenizer):
-            detokenizer = Detokenizer(tokenizer, ids.tolist(), sampling.stop)
-        elif sampling.stop:
-            raise LongreachError("stop strings need a tokenizer")
-        ends = tokenizer.stop_ids if tokenizer and not sampling.ignore_eos else ()
+        if self._text and text:
+            stream = TextStream(self._text, ids.tolist(), sampling.stop)
+            detokenizer = Detokenizer(stream, sampling.min_tokens)
+        grammar = self._grammar(sampling)
+        ends = tokenizer.stop_ids if tokenizer and (grammar or not sampling.ignore_eos) else ()
         request = Request(
             id=next(self._ids),
             prompt=ids,
@@ -141,6 +163,11 @@ class Engine:
             origin=state,
             resumed=resumed,
         )
+        if grammar:
+            request.matcher, request.takes_drafts = grammar.matcher.deep_copy(), grammar.rolls_back
+        counts = sampling.presence_penalty or sampling.frequency_penalty
+        if counts or sampling.logit_bias or sampling.repetition_penalty != 1:
+            request.penalties = Penalties(sampling, ids[resumed:], self._limit)
         self._scheduler.add(request)
         return request.id
 
@@ -150,16 +177,35 @@ class Engine:
         if found:
             with self._computing():
                 self._scheduler.remove(found, reusable=True)
-        self._events = [event for event in self._events if event.request != request]
+        self._news.pop(request, None)
         return found is not None
 
     def step(self) -> list[Event]:
         """Admit what fits, prefill one chunk, and advance every prefilled request by one pass."""
+        self.advance()
+        return self.take()
+
+    def advance(self) -> None:
+        """A step whose tokens wait to be taken."""
         with self._computing():
             self._admit_and_prefill()
             with self._failing(self._decoder.requests.values()):
                 self._decode()
-        events, self._events = self._events, []
+
+    def take(self, everything: bool = True) -> list[Event]:
+        """One event for each request, with all that has happened since its last.
+
+        Without `everything`, only for those that have their first token, have ended, are watched,
+        or may have reached a stop string. Call this after every `advance`.
+        """
+        requests, self._news = self._news, {}
+        if everything:
+            requests |= {request.id: request for request in self._decoder.requests.values()}
+        events = [event for request in requests.values() if (event := request.event())]
+        self._totals.generated_tokens += sum([len(event.token_ids) for event in events])
+        for event in events:
+            if event.finish:  # A stop string may have ended it only now.
+                self.cancel(event.request)
         return events
 
     def prefill_all(self) -> None:
@@ -168,10 +214,11 @@ class Engine:
             while self._admit_and_prefill():
                 pass
 
-    def drain(self) -> Iterator[Event]:
-        """Step until nothing is left. A request that fails raises."""
+    def drain(self, everything: bool = True) -> Iterator[Event]:
+        """Step until nothing is left; `everything` is as in `take`. A request that fails raises."""
         while self.busy:
-            for event in self.step():
+            self.advance()
+            for event in self.take(everything):
                 if event.error:
                     raise LongreachError(event.error)
                 yield event
@@ -207,20 +254,27 @@ class Engine:
 
     def statistics(self) -> Statistics:
         scheduler, cache = self._scheduler, self.cache
-        snapshots = [snapshot.sequence for snapshot in scheduler.prefixes.snapshots]
-        pages, cached = cache.page_count - cache.paged, cache.held_only_by(snapshots)
+        pages, spare = cache.page_count - cache.paged, cache.spare_pages()
         return Statistics(
             **asdict(self._totals),
             waiting=len(scheduler.waiting),
             running=len(scheduler.running),
             slots=self.budget.max_batch,
-            slots_used=cache.slot_count - 1 - len(cache.free_slots) - len(snapshots),
+            slots_used=cache.slot_count - 1 - len(cache.free_slots),
             pages=pages,
-            pages_used=pages - len(cache.free_pages) - cached,
-            pages_cached=cached,
-            snapshots=len(snapshots),
+            pages_used=pages - spare,
+            pages_cached=spare - len(cache.free_pages),
+            snapshots=len(scheduler.prefixes),
+            snapshots_on_host=scheduler.prefixes.on_host,
             graphs=self._runner.graph_count,
         )
+
+    def _grammar(self, sampling: Sampling) -> Compiled | None:
+        if not (sampling.json_schema or sampling.grammar):
+            return None
+        if not self._grammars:
+            raise LongreachError("json_schema and grammar need a tokenizer")
+        return self._grammars.compile(sampling.json_schema, sampling.grammar)
 
     def _resumable(self, state: State) -> int:
         """The length of a state that a request may continue."""
@@ -276,46 +330,80 @@ class Engine:
         if not request.to_prefill:
             request.scores_prompt = False
             self._scheduler.start_decoding(request)
-            self._report(request, request.extend([], (), None))
+            self._settle(request, len(request.tokens))
 
     def _decode(self) -> None:
-        last, launched, self._pending = self._pending, None, None
+        decoder, last, launched, self._pending = self._decoder, self._pending, None, None
         while not self._scheduler.make_room():
             if last:  # It may end some requests, and holds tokens that a preempted one needs.
                 self._process(last)
                 last = None
             else:
-                self._scheduler.preempt()
+                preempted = self._scheduler.preempt()
+                self._news[preempted.id] = preempted
                 self._totals.preemptions += 1
-        if self._decoder.requests and len(batch := self._decoder.plan()):
-            launched = self._runner.launch(batch)
+        if last:
+            last.sample()
+        if decoder.requests and len(batch := decoder.plan()):
+            changed = (self.cache.lengths[batch["slot"]] < batch["changed_until"]).nonzero()[0]
+            launched = self._runner.launch(batch, with_head=not len(changed))
             self._totals.passes += 1
         if last:
             self._process(last)
-        if self._runs_ahead and self._decoder.plans_ahead:
+        if launched and len(changed):
+            rows = zip(
+                (changed * launched.rows).tolist(), batch["slot"][changed].tolist(), strict=True
+            )
+            requests = {row: r for row, slot in rows if (r := decoder.requests.get(slot))}
+            drafts = {row * launched.rows: own for row, own in decoder.drafts(batch).items()}
+            launched.adjust = self._constraints.prepare(requests, drafts)
+        if self._runs_ahead and decoder.plans_ahead:
             self._pending = launched
         elif launched:
             self._process(launched)
 
     def _process(self, output: PendingOutput) -> None:
-        tokens, finite, scores = output.wait()
-        outcomes = self._decoder.read(output.batch, tokens, scores)
-        for id_, sound, outcome in zip(output.batch["id"].tolist(), finite, outcomes, strict=True):
-            request = self._scheduler.running.get(id_)
-            if request and sound:
-                self._report(request, request.extend(*outcome))
-            elif request:
-                self._fail(request, _NOT_FINITE)
+        (tokens, finite, scores), batch = output.wait(), output.batch
+        requests, slots, first = self._decoder.requests, batch["slot"], tokens[:, 0]
+        running = self._decoder.table["id"][slots] == batch["id"]
+        routine = running & finite & batch["routine"] & ~self._ends[first]
+        for slot, token in zip(slots[routine].tolist(), first[routine].tolist(), strict=True):
+            requests[slot].tokens.append(token)
+        since: dict[Request, int] = {}
+        if len(rows := (running ^ routine).nonzero()[0]):
+            outcomes = self._decoder.read(batch[rows], tokens[rows], scores)
+            for row, (new, logprobs, block) in zip(rows.tolist(), outcomes, strict=True):
+                request = requests[slots[row]]
+                since[request] = len(request.tokens)
+                if finite[row]:
+                    request.tokens += new
+                    request.logprobs += logprobs[: len(new)]
+                    request.block = block if request.watch else None
+                else:
+                    request.finish, request.error = "error", _NOT_FINITE
+        for request in self._constraints.advance():
+            if request.id in self._scheduler.running:
+                since.setdefault(request, len(request.tokens))
+        for request, start in since.items():
+            self._settle(request, start)
 
-    def _report(self, request: Request, event: Event | None) -> None:
-        if event:
-            self._events.append(event)
-            self._totals.generated_tokens += len(event.token_ids)
-            if event.finish:
-                self._scheduler.remove(request, reusable=not event.error)
+    def _settle(self, request: Request, since: int) -> None:
+        """Act on a request's tokens from `since` on."""
+        if request.matcher and request.matcher.is_error():
+            request.end, request.finish = since, "error"
+            request.error = f"the grammar failed: {request.matcher.get_error()}"
+        request.check_end(since)
+        watched = request.block or (request.sampling.stop and request.detokenizer)
+        first = request.reported == request.start < len(request.tokens)
+        if request.finish or watched or first or request.prompt_logprobs:
+            self._news[request.id] = request
+        if request.finish:
+            self._scheduler.remove(request, reusable=not request.error)
 
     def _fail(self, request: Request, message: str) -> None:
-        self._report(request, Event(request.id, finish="error", error=message))
+        request.finish, request.error, request.prompt_logprobs = "error", message, []
+        self._news[request.id] = request
+        self._scheduler.remove(request, reusable=False)
 
     @contextmanager
     def _failing(self, requests: Iterable[Request]) -> Iterator[None]:

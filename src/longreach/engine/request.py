@@ -1,16 +1,26 @@
 """A request: what it asks for, what the engine holds of it, and what it gets back."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from longreach.spec.schema import Record
 from longreach.state import CachedSequence, State
-from longreach.text import TextStream, Tokenizer
+from longreach.text import TextStream
+
+if TYPE_CHECKING:
+    from longreach.engine.constraints import Penalties
 
 Finish = Literal["stop", "length", "error"]
 
@@ -21,7 +31,9 @@ class Sampling(Record):
     Temperature 0 is greedy, and `top_k` 0 keeps every token. `logprobs` and `prompt_logprobs` ask
     for each token's log-probability with that many of the likeliest alternatives. `steps` (a block;
     by default half its size), `unmasking` and `threshold` are for diffusion models.
-    `logit_bias` maps token ids to what is added to their logits.
+    `logit_bias` maps token ids to what is added to their logits. The output fits a `json_schema`,
+    given as a mapping or as text, or a `grammar` in Lark. Only requests with the same `cache_salt`
+    share prefixes.
     """
 
     max_tokens: NonNegativeInt = 128
@@ -39,6 +51,32 @@ class Sampling(Record):
     unmasking: Literal["confidence", "random", "threshold"] = "confidence"
     threshold: float = Field(0.9, gt=0, le=1)
     logit_bias: tuple[tuple[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]], ...] = ()
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, ge=1e-6, le=1e6)
+    min_tokens: NonNegativeInt = 0
+    json_schema: str | None = None
+    grammar: str | None = Field(None, min_length=1)
+    cache_salt: str | None = Field(None, min_length=1)
+
+    @model_validator(mode="after")
+    def _one_grammar(self) -> Self:
+        if self.json_schema and self.grammar:
+            raise ValueError("give json_schema or grammar, not both")
+        return self
+
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _as_text(cls, schema: Any) -> str | None:
+        if schema is None:
+            return None
+        try:
+            parsed = json.loads(schema) if isinstance(schema, str) else schema
+            if isinstance(parsed, Mapping):
+                return json.dumps(dict(parsed), allow_nan=False)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"it is not JSON: {error}") from None
+        raise ValueError(f"a schema is a JSON object, got {parsed!r:.60}")
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -52,7 +90,7 @@ class Sampling(Record):
 
 
 class Logprob(NamedTuple):
-    """A token's log-probability before biases and temperature, and the likeliest (id, value)s."""
+    """A token's log-probability as the model gave it, and the likeliest (id, value)s."""
 
     token_id: int
     value: float
@@ -61,7 +99,7 @@ class Logprob(NamedTuple):
 
 @dataclass
 class Event:
-    """A request's progress in one step. Its last event has `finish`, and `error` if that is why.
+    """A request's progress since its last event. The last has `finish`, and `error` if that is why.
 
     Tokens and text are final. Text lags behind tokens while it could be half a character or the
     start of a stop string. `prompt_logprobs` comes once, for all prompt tokens but the first.
@@ -130,28 +168,38 @@ class Statistics(Totals):
     pages_used: int
     pages_cached: int
     snapshots: int
+    snapshots_on_host: int
     graphs: int
 
 
 class Detokenizer:
     """Gives events their text, once no stop string can begin in it. It needs nothing but the
-    events of one request, in order."""
+    events of one request, in order. Stop strings count only after `min_tokens`."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
-        self._stream = TextStream(tokenizer, prompt, stops)
-        self._stops, self._held = self._stream.stops, ""
+    def __init__(self, stream: TextStream, min_tokens: int = 0) -> None:
+        self._stream, self._stops, self._unchecked, self._held = (
+            stream,
+            stream.stops,
+            min_tokens,
+            "",
+        )
 
     def add_text(self, event: Event) -> None:
         """A stop string makes the event the last, and drops the tokens that follow it."""
-        for count, token in enumerate(event.token_ids, 1):
-            if self._add(self._stream.push([token])):
-                del event.token_ids[count:], event.logprobs[count:]
-                event.text, event.finish = self._stream.unmarked(self._held), "stop"
-                return
-        if event.finish and self._add(self._stream.flush()):
-            event.finish = "stop"
-        final = self._undecided() if self._stops and not event.finish else len(self._held)
-        event.text, self._held = self._stream.unmarked(self._held[:final]), self._held[final:]
+        stream, tokens = self._stream, event.token_ids
+        if not self._stops:
+            event.text = stream.push(tokens) + (stream.flush() if event.finish else "")
+            return
+        early, self._unchecked = self._unchecked, max(0, self._unchecked - len(tokens))
+        text, stopped = stream.push(tokens[:early]), False
+        for count, token in enumerate(tokens[early:], early + 1):
+            if stopped := self._add(stream.push([token])):
+                del tokens[count:], event.logprobs[count:]
+                break
+        if stopped or (event.finish and self._add(stream.flush())):
+            event.finish, event.error = "stop", None
+        final = len(self._held) if event.finish else self._undecided()
+        event.text, self._held = stream.unmarked(text + self._held[:final]), self._held[final:]
 
     def _add(self, piece: str) -> bool:
         """Hold `piece`. If it completes a stop string, cut the text there and say so."""
@@ -176,6 +224,8 @@ class Request:
 
     Prefill commits the first `prefill_end` tokens, and pauses at each of `cuts` for a snapshot.
     The rest of the prompt, its last token or its unfinished block, opens the first decoding pass.
+    The output is `tokens[start:end]`. Events have carried `tokens` up to `reported`, the grammar's
+    `matcher` has read them up to `parsed`, and `penalties` up to `counted`.
     After a preemption the output so far is part of the `prompt`, and is prefilled with it.
     A request that continues an `origin` has zeros for that state's `resumed` tokens, which are
     unknown; so it neither uses nor leaves snapshots, and cannot be preempted.
@@ -191,37 +241,51 @@ class Request:
     cuts: set[int]
     origin: State | None
     resumed: int
+    penalties: "Penalties | None" = None
+    matcher: Any = None
+    takes_drafts: bool = True
     preempted: bool = False
+    finish: Finish | None = None
+    error: str | None = None
+    block: list[int | None] | None = None
+    logprobs: list[Logprob] = field(default_factory=list)
     cached_tokens: int = 0
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     prefill_end: int = field(init=False)
+    key: bytes = field(init=False)  # of the tokens to prefill, among snapshots
+    main_cut: int = field(init=False)
     sequence: CachedSequence = field(init=False)
 
     def __post_init__(self) -> None:
         self.tokens: list[int] = self.prompt.tolist()
-        self.end = len(self.prompt) + self.sampling.max_tokens
+        self.start = self.reported = self.parsed = self.counted = len(self.prompt)
+        self.end = self.start + self.sampling.max_tokens
         self.scores_prompt = self.sampling.prompt_logprobs is not None
 
     @property
     def to_prefill(self) -> int:
         return max(0, self.prefill_end - self.sequence.length)
 
-    def extend(
-        self, tokens: list[int], logprobs: Sequence[Logprob], block: list[int | None] | None
-    ) -> Event | None:
-        """Take tokens that became final. Returns the event that reports them, if there is news."""
-        room, block = self.end - len(self.tokens), block if self.watch else None
-        self.tokens += tokens
-        finish: Finish | None = None
-        if len(tokens) >= room:
-            tokens, finish = tokens[:room], "length"
-        if not self.stop_ids.isdisjoint(tokens):
-            tokens, finish = list(takewhile(lambda t: t not in self.stop_ids, tokens)), "stop"
-        if not (tokens or finish or block or self.prompt_logprobs):
+    def check_end(self, since: int) -> None:
+        """Finish at a stop token among the tokens from `since` on, or at the limit."""
+        for at in range(since, min(len(self.tokens), self.end)):
+            if self.tokens[at] in self.stop_ids:
+                self.end, self.finish = at, "stop"
+                return
+        if len(self.tokens) >= self.end:
+            self.finish = self.finish or "length"
+
+    def event(self) -> Event | None:
+        """What has happened since the last event, if anything has."""
+        tokens = self.tokens[self.reported : self.end]
+        if not (tokens or self.finish or self.block or self.prompt_logprobs):
             return None
-        event = Event(self.id, tokens, finish=finish, cached_tokens=self.cached_tokens, block=block)
-        event.logprobs += logprobs[: len(tokens)]
-        event.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
+        event = Event(
+            self.id, tokens, "", self.logprobs[: len(tokens)], self.prompt_logprobs, self.finish,
+            self.error, self.cached_tokens, self.block,
+        )  # fmt: skip
+        self.reported += len(tokens)
+        self.logprobs, self.prompt_logprobs, self.block = [], [], None
         if self.detokenizer:
             self.detokenizer.add_text(event)
         return event

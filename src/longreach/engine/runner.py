@@ -9,6 +9,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache, partial
 from operator import le
+from typing import cast
 
 import numpy as np
 import torch
@@ -26,35 +27,50 @@ from longreach.ops.sampling import GOLDEN, sample, scramble
 from longreach.state.cache import CachedSequence, PackedStep, keeps_of, upload
 
 EAGER_CHUNKS = 2
-"""Capturing costs about two chunks, so without a warm-up that many of each shape run eagerly."""
+"""Capturing costs about a chunk, so without a warm-up that many of each long shape run eagerly."""
 
+_SHORT_CHUNK = 256  # Its launches take many times as long as its work.
 _FEW_TOKENS = 16  # A CPU spends a larger pass on arithmetic, and gains little from replaying it.
 # Enough to keep the device busy. With more, a new request would wait behind a whole long prompt.
 _MOST_QUEUED = 2
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p")
 
 Tensors = tuple[Tensor, ...]
-Forward = Callable[[PackedStep, Tensor], Tensors]
+Stage = Callable[..., Tensors]
+Adjust = Callable[[Tensor], Tensor]
 
 
 class PendingOutput:
-    """A pass's tokens, probabilities and any scores, on their way from the device to the host."""
+    """A pass's tokens, probabilities and any scores, on their way from the device to the host.
 
-    def __init__(self, batch: ndarray, tensors: Tensors) -> None:
-        self.batch, device = batch, tensors[0].device
-        self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
-        on_gpu = device.type == "cuda"
-        self._copied = torch.cuda.current_stream(device).record_event() if on_gpu else None
+    Each sequence samples `rows` tokens. A pass that was launched without its head gets the function
+    that will `adjust` its logits, and must `sample` before the next is launched.
+    """
 
-    def wait(self) -> tuple[ndarray, list[bool], Scores]:
-        """By row: tokens, whether logits were finite, and any scores. Later passes run on."""
+    def __init__(self, batch: ndarray, rows: int, head: Callable[[Adjust | None], Tensors]) -> None:
+        self.batch, self.rows, self._head = batch, rows, head
+        self.adjust: Adjust | None = None
+        self._tensors: list[Tensor] = []
+
+    def sample(self) -> None:
+        if not self._tensors:
+            tensors = self._head(self.adjust)
+            self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+            device, on_gpu = tensors[0].device, tensors[0].is_cuda
+            self._copied = torch.cuda.current_stream(device).record_event() if on_gpu else None
+
+    def wait(self) -> tuple[ndarray, ndarray, Scores]:
+        """By row, tokens and whether logits were finite; and any scores. Later passes run on."""
+        self.sample()
         if self._copied is not None:
             self._copied.synchronize()
-        (tokens, probability, *scored), tops = self._tensors, self.batch["logprobs"]
-        rows = zip((tops >= 0).nonzero()[0].tolist(), *scored, strict=True)
-        scores = {row: _logprobs(ids, values, tops[row]) for row, ids, values in rows}
-        finite = np.isfinite(probability.numpy()[: len(tops)]).all(1)
-        return tokens.numpy()[: len(tops)], finite.tolist(), scores
+        (tokens, probability, *scored), batch, scores = self._tensors, self.batch, {}
+        if scored:
+            asking = batch[["id", "logprobs"]][batch["logprobs"] >= 0].tolist()
+            rows = zip(asking, *scored, strict=True)
+            scores = {id_: _logprobs(ids, values, top) for (id_, top), ids, values in rows}
+        finite = np.isfinite(probability.numpy()[: len(batch)]).all(1)
+        return tokens.numpy()[: len(batch)], finite, scores
 
 
 class Graphs:
@@ -67,39 +83,55 @@ class Graphs:
         self._work, self._device = work, network.device
         like = torch.empty(0, dtype=network.dtype, device=network.device)
         # Portable code reads lengths on the host.
-        self._enabled = enabled and like.is_cuda and pick(like) == "triton"
-        self._pool = torch.cuda.graph_pool_handle() if self._enabled else None
-        self.captured: dict[Hashable, tuple[Tensor, torch.cuda.CUDAGraph, Tensors]] = {}
+        self.enabled = enabled and like.is_cuda and pick(like) == "triton"
+        self._pool = torch.cuda.graph_pool_handle() if self.enabled else None
+        self.captured: dict[
+            Hashable, tuple[Tensor, list[tuple[torch.cuda.CUDAGraph, Tensors]]]
+        ] = {}
         self._queued: deque[torch.cuda.Event] = deque()
 
-    def capture(self, shape: Hashable, run: Forward, harmless: Callable[[], PackedStep]) -> bool:
-        """Whether `shape` can be replayed, after capturing it if need be.
+    def capture(
+        self, shape: Hashable, stages: Sequence[Stage], harmless: Callable[[], PackedStep]
+    ) -> bool:
+        """Whether `shape` can be replayed, after capturing a graph for each stage if need be.
 
-        `run` first gets the `harmless` inputs. That compiles its kernels and shows whether it waits
-        for the device.
+        A stage takes a step, its buffer and the outputs of the stages before. All first get the
+        `harmless` inputs. That compiles their kernels and shows whether they wait for the device.
         """
-        if shape in self.captured or not self._enabled:
+        if shape in self.captured or not self.enabled:
             return shape in self.captured
         packed = harmless()
         buffer = upload(packed.buffer, self._device)
-        call = partial(run, packed, buffer)
         with capture_stream(self._device):
             # A first run may wait while it fills a cache.
-            if all(watched(call)[1] for _ in range(2)):
-                self._enabled = False
+            if all(watched(partial(run_stages, stages, packed, buffer))[1] for _ in range(2)):
+                self.enabled = False
                 warn_uncaptured(self._work)
                 return False
-            self.captured[shape] = buffer, *captured(call, self._pool)
+            graphs, outputs = [], cast(Tensors, ())
+            for stage in stages:
+                graph, own = captured(partial(stage, packed, buffer, *outputs), self._pool)
+                graphs.append((graph, outputs := outputs + own))
+        self.captured[shape] = buffer, graphs
         return True
 
-    def replay(self, shape: Hashable, packed: PackedStep) -> Tensors:
+    def replay(self, shape: Hashable, packed: PackedStep, stages: int = 1) -> Tensors:
+        """The step's buffer, and the outputs of that many stages."""
         if len(self._queued) == _MOST_QUEUED:
             self._queued.popleft().synchronize()
-        buffer, graph, outputs = self.captured[shape]
+        buffer, graphs = self.captured[shape]
         buffer.copy_(torch.from_numpy(packed.buffer).pin_memory(), non_blocking=True)
-        graph.replay()
+        for graph, _ in graphs[:stages]:
+            graph.replay()
         self._queued.append(torch.cuda.current_stream(self._device).record_event())
-        return outputs
+        return buffer, *graphs[stages - 1][1]
+
+
+def run_stages(stages: Sequence[Stage], packed: PackedStep, buffer: Tensor) -> Tensors:
+    outputs: Tensors = ()
+    for stage in stages:
+        outputs += stage(packed, buffer, *outputs)
+    return outputs
 
 
 class Runner:
@@ -118,7 +150,8 @@ class Runner:
         # Even an empty sequence has its recurrent state copied, so no chunk has room for many.
         counts = _up_to(min(batch, 32), (1, 8))
         self._chunk_shapes = [(size, count) for size in _up_to(most, sizes) for count in counts]
-        self._batch_sizes = _up_to(batch, (1, 2, 4, 8, 12, 16, 24, *range(32, batch, 16)))
+        quarters = (n << power for power in range(4, batch.bit_length()) for n in (4, 5, 6, 7))
+        self._batch_sizes = _up_to(batch, (1, 2, 4, 8, 12, 16, 24, 32, 48, *quarters))
         self._chunk_graphs = Graphs("prefill", network, budget.graphs)
         self._pass_graphs = Graphs("decoding", network, budget.graphs)
         self._chunks_seen: Counter[tuple[int, int]] = Counter()
@@ -153,8 +186,15 @@ class Runner:
         self._cache.page_table()
         slots, counts = [sequence.slot for sequence in sequences], [len(ids) for ids in chunks]
         ids = [token for chunk in chunks for token in chunk]
-        if not any(wanted) and (shape := self._replayable_chunk(len(ids), len(chunks))):
-            rows = self._chunk_graphs.replay(shape, self._pack_chunk(slots, counts, ids, shape))
+        rows: Tensors = ()
+        if not any(wanted) and (shape := self._chunk_shape(len(ids), len(chunks))):
+            packed = self._pack_chunk(slots, counts, ids, shape)
+            self._chunks_seen[shape] += 1
+            due = shape[0] <= _SHORT_CHUNK or self._chunks_seen[shape] > EAGER_CHUNKS
+            if shape in self._chunk_graphs.captured or (due and self._capture_chunk(shape)):
+                self._chunk_graphs.replay(shape, packed)
+            else:  # Padded all the same, so that a repeated call rounds as the first did.
+                self._chunk(packed, upload(packed.buffer, self._device))
         else:
             step = self._cache.step(sequences, counts, counts, wanted)
             rows = self._network(upload(np.array(ids), self._device), step).hidden.split(wanted)
@@ -165,37 +205,42 @@ class Runner:
         chosen = upload(tokens, self._device)
         return _logprobs(*self._network.log_probs(hidden, chosen, top, self._limit), top)
 
-    def launch(self, batch: ndarray) -> PendingOutput:
+    def launch(self, batch: ndarray, with_head: bool = True) -> PendingOutput:
         """Start a pass, and count its kept tokens as committed. Nothing waits for its results."""
         self._cache.page_table()
+        rest: Sequence[Tensor]
         if self._capture_pass(shape := self._padded_shape(batch)):
             packed = self._pack(batch, shape)
-            buffer, fed, hidden, tokens, probability = self._pass_graphs.replay(shape, packed)
-            # Sampling again spares every graph an input, and the logits a lasting place.
-            if bias := self._bias(batch, shape):
-                tokens, probability = self._choose(packed, buffer, fed, self._logits(hidden), bias)
+            buffer, fed, hidden, *drawn = self._pass_graphs.replay(shape, packed, 1 + with_head)
+            rest = ()
         else:
-            shape = _exact_shape(batch)
-            packed, bias = self._pack(batch, shape), self._bias(batch, shape)
+            packed, drawn = self._pack(batch, shape := _exact_shape(batch)), []
             buffer = upload(packed.buffer, self._device)
             forward = partial(self._forward, shape, packed)
             replayer = self._replayer if sum(shape.counts) <= _FEW_TOKENS else None
-            fed, hidden, logits = replayer(shape, forward, buffer) if replayer else forward(buffer)
-            tokens, probability = self._choose(packed, buffer, fed, logits, bias)
+            fed, hidden, *rest = replayer(shape, forward, buffer) if replayer else forward(buffer)
         self._cache.lengths[batch["slot"]] += batch["keep"]
-        return PendingOutput(batch, (tokens, probability, *self._scores(batch, hidden, tokens)))
 
-    def _replayable_chunk(self, tokens: int, sequences: int) -> tuple[int, int] | None:
-        shape = next((s for s in self._chunk_shapes if s[0] >= tokens and s[1] >= sequences), None)
-        if shape is None:
-            return None
-        self._chunks_seen[shape] += 1
-        worthwhile = shape in self._chunk_graphs.captured or self._chunks_seen[shape] > EAGER_CHUNKS
-        return shape if worthwhile and self._capture_chunk(shape) else None
+        def head(adjust: Adjust | None) -> Tensors:
+            tokens, probability = drawn or self._head(
+                packed, buffer, fed, hidden, *rest, adjust=adjust
+            )
+            return tokens, probability, *self._scores(batch, hidden, tokens)
+
+        output = PendingOutput(batch, shape.rows, head)
+        if with_head:
+            output.sample()
+        return output
+
+    def _chunk_shape(self, tokens: int, sequences: int) -> tuple[int, int] | None:
+        shapes = self._chunk_shapes if self._chunk_graphs.enabled else ()
+        return next(
+            (shape for shape in shapes if shape[0] >= tokens and shape[1] >= sequences), None
+        )
 
     def _capture_chunk(self, shape: tuple[int, int]) -> bool:
         only_padding = partial(self._pack_chunk, [], [], [], shape)
-        return self._chunk_graphs.capture(shape, self._chunk, only_padding)
+        return self._chunk_graphs.capture(shape, [self._chunk], only_padding)
 
     def _pack_chunk(
         self, slots: list[int], counts: list[int], ids: list[int], shape: tuple[int, int]
@@ -220,7 +265,8 @@ class Runner:
 
     def _capture_pass(self, shape: PassShape) -> bool:
         only_padding = partial(self._pack, self._decoder.table[:0], shape)
-        return self._pass_graphs.capture(shape, partial(self._pass, shape), only_padding)
+        stages: list[Stage] = [partial(self._body, shape), self._head]
+        return self._pass_graphs.capture(shape, stages, only_padding)
 
     def _pack(self, batch: ndarray, shape: PassShape) -> PackedStep:
         counts, wanted, offsets, fed = _layout(shape, self._decoder.width)
@@ -241,38 +287,35 @@ class Runner:
         arrays |= self._decoder.inputs(batch, keys)
         return packed
 
-    def _pass(self, shape: PassShape, packed: PackedStep, buffer: Tensor) -> Tensors:
-        fed, hidden, logits = self._forward(shape, packed, buffer)
-        return buffer, fed, hidden, *self._choose(packed, buffer, fed, logits, ())
+    def _body(self, shape: PassShape, packed: PackedStep, buffer: Tensor) -> Tensors:
+        """The ids fed, and the hidden rows of those that are sampled."""
+        fed = self._tokens.index_select(0, packed.unpack(buffer)["ids"])
+        return fed, self._network(fed, packed.step(buffer, shape.keeps, self._max_context)).hidden
 
     def _forward(self, shape: PassShape, packed: PackedStep, buffer: Tensor) -> Tensors:
-        """The ids fed, and the hidden rows and logits of those that are sampled."""
-        fed = self._tokens.index_select(0, packed.unpack(buffer)["ids"])
-        hidden = self._network(fed, packed.step(buffer, shape.keeps, self._max_context)).hidden
-        return fed, hidden, self._logits(hidden)
+        """The same and the logits, which a CPU's recording covers too."""
+        fed, hidden = self._body(shape, packed, buffer)
+        return fed, hidden, self._network.logits(hidden)
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        return self._network.logits(hidden)[:, : self._limit]
-
-    def _choose(
-        self, packed: PackedStep, buffer: Tensor, fed: Tensor, logits: Tensor, bias: Tensors
+    def _head(
+        self,
+        packed: PackedStep,
+        buffer: Tensor,
+        fed: Tensor,
+        hidden: Tensor,
+        logits: Tensor | None = None,
+        *,
+        adjust: Adjust | None = None,
     ) -> Tensors:
         """Tokens and their probabilities, each (sequences, rows)."""
+        logits = (self._network.logits(hidden) if logits is None else logits)[:, : self._limit]
         inputs = packed.unpack(buffer)
-        drawn = sample(logits, **{name: inputs[name] for name in ("keys", *_SETTINGS)}, bias=bias)
+        settings = {name: inputs[name] for name in ("keys", *_SETTINGS)}
+        drawn = sample(adjust(logits) if adjust else logits, **settings)
         samples, probability = (tensor.view(len(inputs["slots"]), -1) for tensor in drawn)
         tokens = self._decoder.choose(inputs, fed, samples, probability)
         self._tokens.index_copy_(0, inputs["destinations"], tokens.flatten())
         return tokens, probability
-
-    def _bias(self, batch: ndarray, shape: PassShape) -> Tensors:
-        entries = [
-            (row * shape.rows + offset, token, np.float32(value))
-            for row in batch["biased"].nonzero()[0].tolist()
-            for token, value in self._decoder.requests[batch["slot"][row]].sampling.logit_bias
-            for offset in range(shape.rows)
-        ]
-        return tuple(upload(np.array(part), self._device) for part in zip(*entries, strict=True))
 
     def _scores(self, batch: ndarray, hidden: Tensor, tokens: Tensor) -> Tensors:
         """Ids and log-probabilities (sequences, rows, 1 + top), for the sequences that ask."""

@@ -2,20 +2,19 @@
 
 Admission is first come, first served, and gives a request the pages for its prompt. It takes more
 as it grows. When none are left, the latest request to arrive goes back to the head of the queue.
-
-A recurrent state cannot be cut back to an earlier token, so a prefix is reusable only where a
-snapshot was taken. A snapshot is a forked sequence: a slot of its own, and shared pages.
+Nobody is overtaken for ever: half of each chunk is the oldest prefill's, and a request that was set
+aside lets others pass only while an older one runs.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from bisect import bisect_left, insort
 
 import numpy as np
 
 from longreach.engine.budget import CacheBudget
 from longreach.engine.decoders import Decoder
+from longreach.engine.prefixes import Match, PrefixStore, common_tokens, key_of, shortened
 from longreach.engine.request import Request
-from longreach.state.cache import PAGE_SIZE, Cache, CachedSequence, pages_for
+from longreach.state.cache import PAGE_SIZE, pages_for
 
 # A long prompt is often a document and then a question. Snapshots this far before its end bound
 # what another question has to repeat by a small multiple of the first one's length.
@@ -25,84 +24,9 @@ _TAILS = (32, 128, 512, 2048)
 _MOST_SPANS = 8
 # A request waits for a prefill in progress if that saves it this many tokens.
 _WORTH_WAITING = 256
-
-
-@dataclass(eq=False)
-class Snapshot:
-    tokens: np.ndarray
-    sequence: CachedSequence
-
-
-class Match(NamedTuple):
-    """`snapshot` serves the first `length` tokens; some snapshot agrees on the first `common`."""
-
-    snapshot: Snapshot | None = None
-    length: int = 0
-    common: int = 0
-
-
-def common_length(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differs = first[:length] != second[:length]
-    return int(differs.argmax()) if differs.any() else length
-
-
-class PrefixStore:
-    """At most `capacity` snapshots, least recently used first."""
-
-    def __init__(self, cache: Cache, capacity: int) -> None:
-        self._cache, self.capacity = cache, capacity
-        # Keys and values alone can be cut back to any block.
-        self.divisible = cache.spec.slot_bytes() == 0
-        self.snapshots: list[Snapshot] = []
-
-    def match(self, tokens: np.ndarray) -> Match:
-        best, longest, furthest = None, 0, 0
-        for snapshot in self.snapshots:
-            # One token shows that most snapshots cannot do better than the best so far.
-            reaches = longest < min(len(snapshot.tokens), len(tokens))
-            if not reaches or snapshot.tokens[longest] != tokens[longest]:
-                continue
-            common = common_length(snapshot.tokens, tokens)
-            common -= common % self._cache.spec.block_size
-            furthest = max(furthest, common)
-            if common > longest and (self.divisible or common == len(snapshot.tokens)):
-                best, longest = snapshot, common
-        return Match(best, longest, furthest)
-
-    def touch(self, snapshot: Snapshot) -> None:
-        self.snapshots.remove(snapshot)
-        self.snapshots.append(snapshot)
-
-    def remember(self, tokens: np.ndarray, sequence: CachedSequence) -> None:
-        """Take a snapshot of `sequence`, which has committed `tokens`, if there can be room."""
-        if not self.capacity or not len(tokens):
-            return
-        match = self.match(tokens)
-        if match.snapshot and match.length == len(tokens):
-            self.touch(match.snapshot)
-            return
-        if len(self.snapshots) == self.capacity:
-            self._cache.release(self.snapshots.pop(0).sequence)
-        if self.free_pages(self._cache.pages_to_fork(sequence.length)):
-            self.snapshots.append(Snapshot(tokens, self._cache.fork(sequence)))
-
-    def free_pages(self, count: int, spare: Snapshot | None = None) -> bool:
-        """Evict all but `spare` until `count` pages are free; evict none if that is futile."""
-        cache = self._cache
-        if len(cache.free_pages) >= count:
-            return True
-        victims = [snapshot for snapshot in self.snapshots if snapshot is not spare]
-        if len(cache.free_pages) + cache.held_only_by([v.sequence for v in victims]) < count:
-            return False
-        while len(cache.free_pages) < count:
-            self.snapshots.remove(victims[0])
-            cache.release(victims.pop(0).sequence)
-        return True
-
-    def clear(self) -> None:
-        while self.snapshots:
-            self._cache.release(self.snapshots.pop().sequence)
+# A boundary this near a prompt's end is that of its last message. What follows opens the reply, and
+# a template may write that differently once the reply is history.
+_OPENING = 64
 
 
 class Scheduler:
@@ -110,14 +34,16 @@ class Scheduler:
 
     def __init__(self, decoder: Decoder, budget: CacheBudget) -> None:
         self._cache, self._decoder, self._budget = decoder.cache, decoder, budget
-        self.prefixes = PrefixStore(decoder.cache, budget.snapshots)
+        self.prefixes = PrefixStore(decoder.cache, budget)
         self.waiting: dict[int, Request] = {}
         self.running: dict[int, Request] = {}
         self.prefilling: dict[int, Request] = {}
+        self._prefilling_keys: list[tuple[bytes, int]] = []  # sorted, with the requests' ids
         self._changed = False  # whether a request that had to wait might now be admitted
 
     def add(self, request: Request) -> None:
         request.prefill_end = self._decoder.prefill_end(len(request.prompt))
+        request.key = key_of(request.prompt[: request.prefill_end], request.sampling.cache_salt)
         self.waiting[request.id] = request
         self._changed = True
 
@@ -133,11 +59,15 @@ class Scheduler:
                 break
             match = Match()
             if self._shares(request) and not request.scores_prompt:
-                match = self.prefixes.match(request.prompt[: request.prefill_end])
+                match = self.prefixes.match(request.key)
                 if self._follows_another(request, match):
                     continue
             if not self._place(request, match, growing):
+                if request.preempted and min(self.running, default=request.id) < request.id:
+                    continue
                 break
+            if self._shares(request):
+                insort(self._prefilling_keys, (request.key, request.id))
             self.running[request.id] = self.prefilling[request.id] = self.waiting.pop(request.id)
             admitted.append(request)
             growing += _may_grow(request)
@@ -145,24 +75,29 @@ class Scheduler:
 
     def chunks(self) -> list[tuple[Request, int]]:
         """The requests to prefill in this step, and by how much. Short prompts go first."""
-        room, chunks = self._budget.chunk_tokens, []
+        if not self.prefilling:
+            return []
+        room, chunks, block = self._budget.chunk_tokens, [], self._cache.spec.block_size
+        oldest = next(iter(self.prefilling.values()))
+        reserved = min(_until_pause(oldest), max(block, room // 2 // block * block))
         for request in sorted(self.prefilling.values(), key=lambda request: request.to_prefill):
-            if room:
-                done = request.sequence.length
-                count = min(room, request.to_prefill, *(c - done for c in request.cuts if c > done))
-                chunks.append((request, count))
-                room -= count
+            reserved *= request is not oldest
+            if room > reserved:
+                chunks.append((request, min(room - reserved, _until_pause(request))))
+                room -= chunks[-1][1]
         return chunks
 
     def prefilled(self, request: Request) -> None:
         """Note that a chunk of the request has run."""
         length = request.sequence.length
         if length in request.cuts:
-            self.prefixes.remember(request.prompt[:length], request.sequence)
+            key = shortened(request.key, length)
+            self.prefixes.remember(key, request.sequence, length == request.main_cut)
             self._changed = True
 
     def start_decoding(self, request: Request) -> None:
-        self._decoder.start(request, self.prefilling.pop(request.id).sequence.slot)
+        self._end_prefill(request)
+        self._decoder.start(request, request.sequence.slot)
 
     def make_room(self) -> bool:
         """Give each decoding request the pages that its next pass could fill, if it can."""
@@ -175,14 +110,16 @@ class Scheduler:
             cache.reserve(request.sequence, tokens)
         return True
 
-    def preempt(self) -> None:
+    def preempt(self) -> Request:
         """Set the latest request aside. No pass may be pending, so that its tokens are known."""
         request = self.running[max(id_ for id_, r in self.running.items() if not r.resumed)]
         self.remove(request, reusable=False)
-        request.prompt, request.prompt_logprobs = np.array(request.tokens, np.int64), []
-        request.preempted = True
+        request.prompt, request.preempted = np.array(request.tokens, np.int64), True
+        if request.scores_prompt:
+            request.prompt_logprobs = []
         self.add(request)
         self.waiting = dict(sorted(self.waiting.items()))
+        return request
 
     def remove(self, request: Request, reusable: bool) -> None:
         """Free what a request holds. A `reusable` state leaves a snapshot for the next turn."""
@@ -190,12 +127,16 @@ class Scheduler:
         if self.waiting.pop(request.id, None):
             return
         sequence = self.running.pop(request.id).sequence
-        self.prefilling.pop(request.id, None)
+        self._end_prefill(request)
         self._decoder.forget(request)
         if reusable and self._shares(request):
-            self._cache.trim(sequence)
-            self.prefixes.remember(np.array(request.tokens[: sequence.length]), sequence)
+            key = key_of(request.tokens[: sequence.length], request.sampling.cache_salt)
+            self.prefixes.remember(key, sequence, main=False)
         self._cache.release(sequence)
+
+    def _end_prefill(self, request: Request) -> None:
+        if self.prefilling.pop(request.id, None) and self._shares(request):
+            del self._prefilling_keys[bisect_left(self._prefilling_keys, (request.key, request.id))]
 
     def _shares(self, request: Request) -> bool:
         return self.prefixes.capacity > 0 and not request.resumed
@@ -204,16 +145,15 @@ class Scheduler:
         cache, first_pass = self._cache, request.prefill_end + self._decoder.rows
         total = request.end if request.resumed else min(first_pass, request.end)
         needed = pages_for(total) - match.length // PAGE_SIZE + headroom if cache.paged else 0
-        if not self.prefixes.free_pages(needed, spare=match.snapshot):
+        if not self.prefixes.free_pages(needed, match.snapshot):
             # With nothing running, only the snapshot's own pages can be in the way.
             alone = match.snapshot is not None and not self.running
             return alone and self._place(request, Match(), 0)
-        if match.snapshot:
-            self.prefixes.touch(match.snapshot)
-            request.sequence = cache.fork(match.snapshot.sequence, match.length)
-        else:
-            request.sequence = cache.open()
+        request.sequence = self.prefixes.resume(match)
         cache.reserve(request.sequence, total - match.length)
+        end = request.prefill_end
+        last = max((cut for cut in request.cuts if end - _OPENING <= cut <= end), default=end)
+        request.main_cut = last - last % cache.spec.block_size
         request.cuts = self._cuts(request, match) if self._shares(request) else set()
         return True
 
@@ -231,16 +171,20 @@ class Scheduler:
 
     def _follows_another(self, request: Request, match: Match) -> bool:
         """Whether a running prefill is about to reach a prefix of this prompt, and will save it."""
-        for other in self.prefilling.values():
-            if self._shares(other):
-                common = common_length(other.prompt[: other.prefill_end], request.prompt)
-                common = min(common, request.prefill_end)
-                common -= common % self._cache.spec.block_size
-                worth = common in other.cuts or common >= match.length + _WORTH_WAITING
-                if worth and common > max(other.sequence.length, match.length):
-                    other.cuts.add(common)
-                    return True
+        at = bisect_left(self._prefilling_keys, (request.key,))
+        for key, id_ in self._prefilling_keys[max(0, at - 1) : at + 1]:
+            other, common = self.prefilling[id_], common_tokens(key, request.key)
+            common -= common % self._cache.spec.block_size
+            worth = common in other.cuts or common >= match.length + _WORTH_WAITING
+            if worth and common > max(other.sequence.length, match.length):
+                other.cuts.add(common)
+                return True
         return False
+
+
+def _until_pause(request: Request) -> int:
+    done = request.sequence.length
+    return min([request.to_prefill, *(cut - done for cut in request.cuts if cut > done)])
 
 
 def _may_grow(request: Request) -> bool:

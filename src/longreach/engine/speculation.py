@@ -4,7 +4,10 @@ Every position is sampled with its own key, drafted or not, and a draft is accep
 sample. So drafts change how many passes an output takes, and never the output.
 """
 
+from collections import defaultdict, deque
 from collections.abc import Sequence
+from statistics import median
+from time import perf_counter
 
 from numpy import ndarray
 
@@ -18,7 +21,11 @@ from longreach.state import Cache, CachedSequence
 
 # Beyond this many tokens a pass is bound by arithmetic, and wrong drafts are no longer free.
 _FREE_TOKENS = 320
-_NGRAMS = (4, 3, 2)
+# The length of a match, and roughly the chance that one more token of it is right.
+_NGRAMS = ((2, 0.3), (3, 0.5), (6, 0.75), (12, 0.9), (24, 0.97))
+_LOOK_EVERY = 4  # plain passes
+# Starting must promise this many passes: it drains the pipeline, and ends with a wasted wide pass.
+_START_GAIN = 0.5
 
 
 def check_draft(network: Network, draft: object, limit: int) -> None:
@@ -36,14 +43,65 @@ def check_draft(network: Network, draft: object, limit: int) -> None:
         )
 
 
+class Ledger:
+    """What drafting has gained, in plain passes, by the clock. It may go on only while in credit.
+
+    Plain passes earn a little, which pays for trying again, and bounds what drafting can lose.
+    """
+
+    _TIMED = 5  # passes of each kind, whose median counts
+    _ALLOWANCE, _OPENING, _MOST = 0.015, 4.0, 32.0
+    _USUAL_COST = 1.7
+
+    def __init__(self) -> None:
+        self.credit = self._OPENING
+        self._seconds: dict[tuple[bool, int], deque[float]] = defaultdict(
+            lambda: deque(maxlen=self._TIMED)
+        )
+        self._timing: deque[float] | None = None  # where the running pass's time goes
+        self._began = 0.0
+        self._streak = 0  # passes in a row with drafts, or if negative without
+
+    def lap(self) -> None:
+        """A pass lasts until the next is planned."""
+        now = perf_counter()
+        if self._timing is not None:
+            self._timing.append(now - self._began)
+        self._timing, self._began = None, now
+
+    def begin(self, drafting: bool, size: int) -> None:
+        self._timing = self._seconds[drafting, size.bit_length()]
+        self._streak = max(self._streak, 0) + 1 if drafting else min(self._streak, 0) - 1
+        if not drafting:
+            self.add(self._ALLOWANCE)
+            if self._streak % 1024 == 0:  # A time that was unluckily long must not last for ever.
+                self._seconds[True, size.bit_length()].clear()
+
+    def add(self, passes: float) -> None:
+        self.credit = min(self.credit + passes, self._MOST)
+
+    def cost(self, size: int) -> float:
+        """Of a pass with drafts, for a batch of about this size."""
+        plain, drafting = (self._seconds[kind, size.bit_length()] for kind in (False, True))
+        if len(plain) < self._TIMED or len(drafting) < 3:
+            return self._USUAL_COST
+        return median(drafting) / median(plain)
+
+    def must_time_plain(self, size: int) -> bool:
+        untimed = len(self._seconds[False, size.bit_length()]) < self._TIMED
+        return untimed and not 0 <= self._streak < 12
+
+
 class SpeculativeDecoder(Decoder):
     """Verifies up to `drafts` tokens a pass. It finds where the last few tokens last occurred, and
-    guesses that what followed comes again."""
+    guesses that what followed comes again.
 
-    plans_ahead = False
+    While that promises too little, it plans ahead as a plain decoder does, and keeps looking.
+    """
 
     def __init__(self, cache: Cache, drafts: int, totals: Totals) -> None:
         super().__init__(cache, drafts + 1, 2 * drafts + 1)
+        self._ledger, self._planned = Ledger(), 0
         self._totals = totals
         # One character a token, so that the search is `str.rfind`.
         self._texts: dict[int, str] = {}
@@ -54,23 +112,41 @@ class SpeculativeDecoder(Decoder):
 
     def propose(self, requests: Sequence[Request], count: int) -> list[list[int]]:
         """Up to `count` tokens to follow each request's."""
-        return [self._continuation(request, count) for request in requests]
+        return [self._continuation(request, count)[0] for request in requests]
 
     def plan(self) -> ndarray:
-        requests = list(self.requests.values())
+        ledger, size = self._ledger, len(self.requests)
+        ledger.lap()
+        self._planned += 1
+        if self.plans_ahead:  # A pass may be pending, so this one cannot have drafts yet.
+            self.plans_ahead = bool(self._planned % _LOOK_EVERY) or not self._pays(_START_GAIN)
+            ledger.begin(False, size)
+            return super().plan()
+        requests, pays = list(self.requests.values()), self._pays(0)
         feeds = [request.tokens[request.sequence.length :] for request in requests]
         accepted = [len(ids) for ids in feeds]
-        if len(requests) * self.width <= _FREE_TOKENS:
+        if not pays and max(accepted) == 1:
+            self.table["ids"][self.slots], self.plans_ahead = feeds, True
+            ledger.begin(False, size)
+            return super().plan()
+        if pays:
             proposals = self.propose(requests, self.rows - 1)
             for ids, request, drafts in zip(feeds, requests, proposals, strict=True):
-                ids += drafts[: request.end - len(request.tokens) - 1]
+                ids += drafts[: request.takes_drafts * (request.end - len(request.tokens) - 1)]
         batch = self.batch(list(self.requests), feeds, accepted)
         batch["first"] -= 1
+        if (batch["count"] > batch["keep"]).any():
+            ledger.begin(True, size)
         return batch
+
+    def drafts(self, batch: ndarray) -> dict[int, list[int]]:
+        rows = (batch["count"] > batch["keep"]).nonzero()[0].tolist()
+        return {r: batch["ids"][r, batch["keep"][r] : batch["count"][r]].tolist() for r in rows}
 
     def batch(self, slots: list[int], feeds: list[list[int]], keep: list[int]) -> ndarray:
         """A batch that samples after the tokens that it keeps."""
         batch = self.table.take(slots)
+        batch["routine"] = False
         batch["ids"] = [ids + [0] * (self.width - len(ids)) for ids in feeds]
         batch["count"], batch["keep"], batch["first"] = [len(ids) for ids in feeds], keep, keep
         return batch
@@ -79,26 +155,45 @@ class SpeculativeDecoder(Decoder):
         return [*super().shapes(size), PassShape((self.width,) * size, self.rows, "some")]
 
     def read(self, batch: ndarray, tokens: ndarray, scores: Scores) -> Outcomes:
-        columns = (batch["ids"], batch["keep"], batch["count"], tokens)
-        rows = zip(*(column.tolist() for column in columns), strict=True)
-        for row, (fed, keep, count, samples) in enumerate(rows):
+        columns = (batch["id"], batch["ids"], batch["keep"], batch["count"], tokens)
+        outcomes = []
+        for id_, fed, keep, count, samples in zip(*(c.tolist() for c in columns), strict=True):
             right = 0
             while keep + right < count and fed[keep + right] == samples[right]:
                 right += 1
             self._totals.drafted_tokens += count - keep
             self._totals.accepted_tokens += right
-            yield samples[: right + 1], scores.get(row, ()), None
+            outcomes.append((samples[: right + 1], scores.get(id_, ()), None))
+        if batch["count"].max(initial=0) > 1:
+            gained = sum(len(own) for own, _, _ in outcomes) / len(batch)
+            self._ledger.add(gained - self._ledger.cost(len(batch)))
+        return outcomes
 
-    def _continuation(self, request: Request, count: int) -> list[int]:
+    def _pays(self, margin: float) -> bool:
+        ledger, size = self._ledger, len(self.requests)
+        if size * self.width > _FREE_TOKENS or ledger.must_time_plain(size):
+            return False
+        return self._promises(margin)
+
+    def _promises(self, margin: float) -> bool:
+        """Whether drafts should gain more than `margin` passes, and more than has been lost."""
+        chances = [self._continuation(request, 0)[1] for request in self.requests.values()]
+        tokens = sum(chance**place for chance in chances for place in range(self.rows))
+        gain = tokens / len(chances) - self._ledger.cost(len(chances))
+        return gain > max(margin, -self._ledger.credit)
+
+    def _continuation(self, request: Request, count: int) -> tuple[list[int], float]:
+        """What followed the longest match, and the chance of each token after a right one."""
         tokens, text = request.tokens, self._texts.get(request.id, "")
         text += "".join(chr(token % 0x110000) for token in tokens[len(text) :])
         self._texts[request.id] = text
-        for length in _NGRAMS:
-            at = text.rfind(text[-length:], 0, len(text) - 1)
-            if at >= 0:
-                # A match near the end is a loop, which goes round again.
-                return (tokens[at + length : at + length + count] * count)[:count]
-        return []
+        end, best = len(text) - 1, 0.0
+        for length, chance in _NGRAMS:
+            if (at := text.rfind(text[-length:], 0, end)) < 0:
+                break
+            end, best = at + length, chance
+        # A match near the end is a loop, which goes round again.
+        return (tokens[end : end + count] * count)[:count] if best else [], best
 
 
 class DraftModelDecoder(SpeculativeDecoder):
@@ -107,6 +202,8 @@ class DraftModelDecoder(SpeculativeDecoder):
     It commits only accepted tokens. Each of its passes reads the drafts so far from the device and
     adds one, so the host waits once for all of them.
     """
+
+    plans_ahead = False
 
     def __init__(
         self, cache: Cache, draft: Network, budget: CacheBudget, limit: int, totals: Totals
@@ -139,6 +236,9 @@ class DraftModelDecoder(SpeculativeDecoder):
 
     def warm_up(self) -> None:
         self._runner.capture_all()
+
+    def _promises(self, margin: float) -> bool:
+        return self._ledger.credit > 0
 
     def _missing(self, request: Request) -> list[int]:
         return request.tokens[self._sequences[request].length :]

@@ -1,10 +1,9 @@
 """Pools of slots and pages, the sequences that hold them, and the steps that continue those."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
 
 import numpy as np
 import torch
@@ -50,7 +49,7 @@ class Cache:
     """Every block's storage: slot tensors (slots, ...) and page tensors (pages, PAGE_SIZE, ...).
 
     A slot is zeroed when a sequence opens. Pages are not: nothing reads past a sequence's length.
-    Forked sequences share their full pages, which are never written again.
+    What is committed is never written again, so saved prefixes and sequences share pages.
     """
 
     def __init__(
@@ -65,7 +64,10 @@ class Cache:
         ]
         self.free_slots = list(reversed(range(slots)))
         self.free_pages = list(reversed(range(self.page_count)))
-        self._holders: Counter[int] = Counter()
+        # How many sequences, and how many saved prefixes, hold each page that is not free.
+        self._users: Counter[int] = Counter()
+        self._savers: Counter[int] = Counter()
+        self._slot_views: dict[int, list[Tensor]] = {}
         self.lengths = np.zeros(slots, np.int32)
         self._table = torch.empty(slots, 0, dtype=torch.int32, device=device)
         self._unsent: dict[tuple[int, int], int] = {}  # entries that the table has yet to get
@@ -141,48 +143,73 @@ class Cache:
         return sequence
 
     def _append(self, sequence: CachedSequence, pages: list[int]) -> None:
-        self._holders.update(pages)
+        self._users.update(pages)
         for index, page in enumerate(pages, len(sequence.pages)):
             self._unsent[sequence.slot, index] = page
         sequence.pages += pages
 
     def open(self) -> CachedSequence:
         sequence = self._take_slot(0, [])
-        if entries := self._entries(Slot, sequence.slot):
+        if entries := self._slot_bytes(sequence.slot):
             torch._foreach_zero_(entries)
         return sequence
 
-    def fork(self, source: CachedSequence, length: int | None = None) -> CachedSequence:
-        """A new sequence in the same state. Without slot storage, it may stop at a `length`."""
-        length = source.length if length is None else length
-        sequence = self._take_slot(length, source.pages[: length // PAGE_SIZE])
-        self._copy(Slot, source.slot, sequence.slot)
-        if self.pages_to_fork(length):
+    def save(self, sequence: CachedSequence) -> tuple[list[int], Tensor | None]:
+        """The pages of a sequence's tokens, held until `discard`, and the bytes of its slot."""
+        pages, entries = (
+            sequence.pages[: pages_for(sequence.length)],
+            self._slot_bytes(sequence.slot),
+        )
+        state = torch.cat(entries) if entries else None
+        self._savers.update(pages)
+        return pages, state
+
+    def resume(self, length: int, pages: list[int], state: Tensor | None) -> CachedSequence:
+        """A new sequence from what `save` gave. Without slot storage it may have any `length`.
+
+        It takes a free page for its copy of an unfinished one.
+        """
+        sequence = self._take_slot(length, pages[: length // PAGE_SIZE])
+        if state is not None:
+            entries, state = (
+                self._slot_bytes(sequence.slot),
+                state.to(self.device, non_blocking=True),
+            )
+            torch._foreach_copy_(entries, state.split([len(entry) for entry in entries]))
+        if self.paged and length % PAGE_SIZE:
             self.reserve(sequence, 0)
-            self._copy(Page, source.pages[length // PAGE_SIZE], sequence.pages[-1])
+            source, target, held = (
+                pages[length // PAGE_SIZE],
+                sequence.pages[-1],
+                [*self.tensors(Page)],
+            )
+            torch._foreach_copy_([t[target] for t in held], [t[source] for t in held])
         return sequence
 
-    def pages_to_fork(self, length: int) -> int:
-        """Free pages that a fork takes: one for the copy of an unfinished page."""
-        return int(self.paged and length % PAGE_SIZE > 0)
+    def fork(self, source: CachedSequence) -> CachedSequence:
+        pages, state = self.save(source)
+        self.discard(pages)
+        return self.resume(source.length, pages, state)
 
-    def trim(self, sequence: CachedSequence, length: int | None = None) -> None:
-        """Let go of the pages beyond `length`, by default beyond the committed tokens."""
-        needed = pages_for(sequence.length if length is None else length)
-        while len(sequence.pages) > needed:
-            page = sequence.pages.pop()
-            self._holders[page] -= 1
-            if not self._holders[page]:
-                self.free_pages.append(page)
+    def discard(self, pages: list[int]) -> None:
+        self._let_go(pages, self._savers)
 
     def release(self, sequence: CachedSequence) -> None:
         self.free_slots.append(sequence.slot)
-        self.trim(sequence, 0)
+        self._let_go(sequence.pages, self._users)
+        sequence.pages = []
 
-    def held_only_by(self, sequences: Sequence[CachedSequence]) -> int:
-        """Pages that releasing `sequences` would free."""
-        held = Counter(chain.from_iterable(sequence.pages for sequence in sequences))
-        return sum(self._holders[page] == count for page, count in held.items())
+    def _let_go(self, pages: list[int], holders: Counter[int]) -> None:
+        for page in reversed(pages):
+            holders[page] -= 1
+            if not holders[page]:
+                holders.pop(page)
+                if page not in self._users and page not in self._savers:
+                    self.free_pages.append(page)
+
+    def spare_pages(self, besides: Iterable[int] = ()) -> int:
+        """The pages that no sequence holds: free ones, and those of saved prefixes alone."""
+        return self.page_count - len(self._users) - sum(page not in self._users for page in besides)
 
     def pages_needed(self, sequence: CachedSequence, tokens: int) -> int:
         """Free pages that `sequence` must take before it commits `tokens` more."""
@@ -193,12 +220,12 @@ class Cache:
         if count := self.pages_needed(sequence, tokens):
             self._append(sequence, [self.free_pages.pop() for _ in range(count)])
 
-    def _entries(self, kind: type[Storage], index: int) -> list[Tensor]:
-        return [tensor[index] for tensor in self.tensors(kind)]
-
-    def _copy(self, kind: type[Storage], source: int, target: int) -> None:
-        if entries := self._entries(kind, target):
-            torch._foreach_copy_(entries, self._entries(kind, source))
+    def _slot_bytes(self, slot: int) -> list[Tensor]:
+        """Flat views of a slot's entries. Making them takes longer than a GPU's copy of them."""
+        if slot not in self._slot_views:
+            entries = (tensor[slot].view(-1) for tensor in self.tensors(Slot))
+            self._slot_views[slot] = [entry.view(torch.uint8) for entry in entries if len(entry)]
+        return self._slot_views[slot]
 
     def step(
         self,

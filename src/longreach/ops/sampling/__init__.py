@@ -26,33 +26,37 @@ def scramble(bits: ndarray) -> ndarray:
 
 
 def sample(
-    logits: Tensor,
-    keys: Tensor,
-    temperature: Tensor,
-    top_k: Tensor,
-    top_p: Tensor,
-    min_p: Tensor,
-    mask: Tensor | None = None,
-    bias: tuple[Tensor, ...] = (),
+    logits: Tensor, keys: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
 ) -> tuple[Tensor, Tensor]:
     """One token for each row of logits (R, V), and its probability under the plain softmax.
 
     The next tensors are (R,): int64 keys, and settings that are off at temperature 1, top_k 0,
     top_p 1 and min_p 0. Temperature 0 is greedy. The filters apply in that order, and keep every
     token that ties with their last. The probability is NaN if a row has a NaN or +∞.
-
-    Before all that, `bias` (rows, ids, values) is added to the logits, and `mask` (R, ⌈V / 32⌉)
-    forbids each id i for which bit i % 32 of the int32 at i // 32 is clear, as llguidance has it.
     """
-    if bias:
-        (rows, ids, values), flat = bias, upcast(logits).flatten()
-        logits = flat.index_add(0, rows * logits.shape[1] + ids, values.to(flat)).view_as(logits)
-    if mask is not None:
-        places = torch.arange(8, dtype=torch.uint8, device=mask.device)
-        allowed = (mask.view(torch.uint8)[:, :, None] >> places & 1).view(torch.bool).flatten(1)
-        logits = logits.where(allowed[:, : logits.shape[1]], -torch.inf)
     if pick(logits) == "triton":
         from longreach.ops.sampling.kernel import triton_sample
 
         return triton_sample(logits, keys, temperature, top_k, top_p, min_p)
     return portable_sample(logits, keys, temperature, top_k, top_p, min_p)
+
+
+def penalise(logits: Tensor, rows: Tensor, ids: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """The logits in at least fp32, and if they were so already changed in place. At each of the
+    distinct places (rows, ids), x becomes x / scale + shift, or if negative x · scale + shift."""
+    logits = upcast(logits)
+    x = logits[rows, ids]
+    return logits.index_put_((rows, ids), torch.where(x < 0, x * scale, x / scale) + shift)
+
+
+def forbid(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+    """In each of the `rows`, set logit i to −∞ if bit i % 32 of its int32 mask's word i // 32 is
+    clear, as llguidance has it."""
+    if pick(logits) == "triton":
+        from longreach.ops.sampling.kernel import triton_forbid
+
+        triton_forbid(logits, rows, masks)
+    else:
+        places = torch.arange(8, dtype=torch.uint8, device=masks.device)
+        allowed = (masks.view(torch.uint8)[:, :, None] >> places & 1).view(torch.bool).flatten(1)
+        logits[rows] = logits[rows].where(allowed[:, : logits.shape[1]], -torch.inf)

@@ -169,6 +169,22 @@ def _choose(
     tl.store(probability + index, tl.exp(tl.load(row + token).to(tl.float32) - top) / total)
 
 
+@triton.jit
+def _forbid(logits, rows, masks, stride, words, size, TILE: tl.constexpr):
+    index = tl.program_id(0).to(tl.int64)
+    ids = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    word = tl.load(masks + index * words + ids // 32, ids < size, 0)
+    row = logits + tl.load(rows + index) * stride
+    x = tl.where(word >> ids % 32 & 1 != 0, _load(row, ids, size), float("-inf"))
+    tl.store(row + ids, x.to(logits.dtype.element_ty), ids < size)
+
+
+def triton_forbid(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+    size = logits.shape[1]
+    grid = len(rows), tile_count(size, _TILE)
+    launch(_forbid, grid, logits, rows, masks, logits.stride(0), masks.stride(0), size, TILE=_TILE)
+
+
 def _outputs(logits: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
     rows = logits.shape[0]
     return logits.new_empty(rows, dtype=torch.int64), logits.new_empty(rows, dtype=torch.float32)
