@@ -15,6 +15,7 @@ from longreach.interop.families.mamba import Mamba1Family
 from longreach.interop.families.mamba2 import Mamba2Family
 from longreach.interop.families.phi4flash import Phi4Flash
 from longreach.interop.families.qwen import Qwen2, Qwen3
+from longreach.interop.families.qwen3_5 import QWEN_HYBRIDS
 from longreach.interop.family import Family
 from longreach.source import Source, open_source
 from longreach.spec.model import ModelSpec
@@ -29,6 +30,7 @@ FAMILIES: dict[str, type[Family]] = {
         Bamba,
         Doge,
         Phi4Flash,
+        *QWEN_HYBRIDS,
         Qwen2,
         Qwen3,
     )
