@@ -22,7 +22,15 @@ def trained_and_cached(model, ids):
     return logits, torch.cat([gradient.flatten() for gradient in gradients]), torch.cat(cached, 1)
 
 
-@pytest.mark.parametrize("name", ["sambay", "cheems", "diffusion-hybrid"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sambay",
+        "cheems",
+        "diffusion-hybrid",
+        pytest.param("gated-deltanet", marks=pytest.mark.slow),
+    ],
+)
 def test_a_model_on_the_kernels_matches_float64(name, kernel_device):
     model = random_model(without_repeats(micro_spec(name)))
     pin_choices(model, 1e-4)

@@ -91,6 +91,7 @@ def test_a_block_starts_from_the_final_state_of_all_before_it():
     assert_close(entering[4], final[0], "the last block's state", 1e-5)
 
 
+@pytest.mark.slow
 def test_the_compiler_traces_columns_of_one_projection_in_one_graph(kernel_device):
     sequences = Sequences.of_lengths([2, 4], kernel_device)
 

@@ -8,7 +8,7 @@ import torch
 from longreach.objectives import Batch, NextToken
 from longreach.ops.cross_entropy import LOGITS_PER_CHUNK, cross_entropy
 from longreach.ops.gate import silu_gate, swiglu
-from longreach.ops.norm import add_norm, rms_norm
+from longreach.ops.norm import add_norm, l2_norm, norm_then_gate, rms_norm
 from longreach.ops.recompute import recomputing
 from longreach.spec import MLP, ModelSpec
 from longreach.testing import random_model
@@ -42,6 +42,15 @@ def test_gated_norm_by_groups(gated, groups, dtype, kernel_device):
     inputs = random(dtype, x=(5, 2, 36), weight=36, **{"gate": (5, 2, 36)} if gated else {})
     options = {"eps": 1e-5, "groups": groups}
     assert_matches_float64(rms_norm, inputs, kernel_device, TOLERANCE[dtype], **options)
+
+
+@dtypes
+def test_each_heads_norm_with_a_constant_gain_or_before_a_gate(dtype, kernel_device):
+    options = {"heads": 3, "eps": 0.5, "scale": 0.3}
+    inputs = random(dtype, x=(5, 36))
+    assert_matches_float64(l2_norm, inputs, kernel_device, TOLERANCE[dtype], **options)
+    inputs = random(dtype, x=(5, 36), weight=12, gate=(5, 36))
+    assert_matches_float64(norm_then_gate, inputs, kernel_device, TOLERANCE[dtype], eps=1e-5)
 
 
 @pytest.mark.gpu

@@ -23,8 +23,7 @@ from longreach.layers.norm import RMSNorm
 from longreach.layers.recurrent import RecurrentMixer, ShortConvolution, initial_dt_bias
 from longreach.ops.backend import upcast
 from longreach.ops.conv import convolve_in_place
-from longreach.ops.gate import silu_gate
-from longreach.ops.norm import l2_norm
+from longreach.ops.norm import l2_norm, norm_then_gate
 from longreach.ops.scans.delta import L2_EPS, DeltaRule, deltanet_in_place
 from longreach.spec.gated_deltanet import GatedDeltaNet
 from longreach.spec.layer import Site
@@ -57,7 +56,7 @@ class DeltaScan(nn.Module):
     def gated(self, memory: Tensor, z: Tensor) -> Tensor:
         if self.gate_first:
             return self.norm(memory, z)
-        return silu_gate(self.norm(memory.reshape(-1, self.value_dim)).view(z.shape), z)
+        return norm_then_gate(memory, self.norm.weight, self.norm.eps, z)
 
 
 @implements(GatedDeltaNet)

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from longreach.ops.backend import compute_dtype, fuses_by_hand, pick, upcast
 from longreach.ops.compiled import loops_suit
+from longreach.ops.gate import silu_gate
 
 
 def add_norm(
@@ -57,11 +58,27 @@ def rms_norm(
     return (F.rms_norm(grouped, grouped.shape[-1:], eps=eps).flatten(-2) * weight).to(x.dtype)
 
 
+def norm_then_gate(x: Tensor, weight: Tensor, eps: float, gate: Tensor) -> Tensor:
+    """RMSNorm(x) ⊙ SiLU(gate) in each head of (T, heads × width), all with one gain (width,)."""
+    if fuses_by_hand(x):
+        from longreach.ops.norm.kernel import triton_rms_norm
+
+        return triton_rms_norm(x, weight, eps, gate, x.shape[1] // len(weight), late=True)
+    return silu_gate(rms_norm(x.reshape(-1, len(weight)), weight, eps).view(x.shape), gate)
+
+
 def l2_norm(x: Tensor, heads: int, eps: float, scale: float = 1.0) -> Tensor:
     """scale · x / √(Σx² + eps) in each head of (T, heads × width), as (T, heads, width)."""
-    width, dtype = x.shape[1] // heads, torch.promote_types(x.dtype, torch.float32)
-    gain = x.new_full(x.shape[1:], scale * width**-0.5, dtype=dtype)
-    return rms_norm(x, gain, eps / width, None, heads).unflatten(1, (heads, width))
+    width = x.shape[1] // heads
+    gain, eps = scale * width**-0.5, eps / width
+    if fuses_by_hand(x):
+        from longreach.ops.norm.kernel import triton_rms_norm
+
+        normed = triton_rms_norm(x, None, eps, None, heads, gain=gain)
+    else:
+        gains = x.new_full(x.shape[1:], gain, dtype=torch.promote_types(x.dtype, torch.float32))
+        normed = rms_norm(x, gains, eps, None, heads)
+    return normed.unflatten(1, (heads, width))
 
 
 def normed_difference(

@@ -1,5 +1,8 @@
 """One pair of Triton kernels for every norm: y = norm((x + multiplier · update) ⊙ SiLU(gate)).
 
+With `LATE`, the gate multiplies the norm's result instead. The gain may be one for all groups, or a
+constant. It is read before the wait for the inputs, so the previous kernel must not have made it.
+
 A program holds whole rows of one group in registers, so each tensor is read once. The backward
 pass works the statistics out again, and sums the gain's gradient over the rows that it visits.
 """
@@ -28,17 +31,27 @@ def _standardize(x, inside, eps, WIDTH: tl.constexpr, CENTER: tl.constexpr):
     return x * scale, scale
 
 
+@triton.jit
+def _gain(weight, GAIN: tl.constexpr, STRIDE: tl.constexpr, in_group, TILE: tl.constexpr):
+    gain = tl.full((1, TILE), GAIN, tl.float32)
+    if weight is not None:
+        column = tl.program_id(1) * STRIDE + tl.arange(0, TILE)[None, :]
+        gain = tl.load(weight + column, in_group, 0.0).to(tl.float32)
+    return gain
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _normalize(
     x, update, gate, weight, bias, y, total, tokens, multiplier, eps,
     X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
-    ROWS: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, GAIN: tl.constexpr, GAIN_STRIDE: tl.constexpr,
+    LATE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     in_group = tl.arange(0, TILE)[None, :] < WIDTH
     column = tl.program_id(1) * WIDTH + tl.arange(0, TILE)[None, :]
     inside, place = (row < tokens) & in_group, row * (GROUPS * WIDTH) + column
-    gain = tl.load(weight + column, in_group, 0.0).to(tl.float32)
+    gain = _gain(weight, GAIN, GAIN_STRIDE, in_group, TILE)
     if bias is not None:
         shift = tl.load(bias + column, in_group, 0.0).to(tl.float32)
     await_inputs(OVERLAP)
@@ -48,7 +61,10 @@ def _normalize(
         tl.store(total + place, value, inside)
     if gate is not None:
         z = tl.load(gate + row * GATE_STRIDE + column, inside, 0.0).to(tl.float32)
-        value *= z * sigmoid(z)
+        if LATE:
+            gain = gain * z * sigmoid(z)
+        else:
+            value *= z * sigmoid(z)
     normed = _standardize(value, inside, eps, WIDTH, bias is not None)[0] * gain
     if bias is not None:
         normed += shift
@@ -59,13 +75,14 @@ def _normalize(
 def _normalize_back(
     x, gate, weight, dy, dtotal, dx, dupdate, dgate, dweight, dbias, tokens, multiplier, eps,
     X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
-    ROWS: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, TILE: tl.constexpr, GAIN: tl.constexpr, GAIN_STRIDE: tl.constexpr,
+    LATE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Here x already includes the update."""
     await_inputs(OVERLAP)
     in_group = tl.arange(0, TILE)[None, :] < WIDTH
     column = tl.program_id(1) * WIDTH + tl.arange(0, TILE)[None, :]
-    gain = tl.load(weight + column, in_group, 0.0).to(tl.float32)
+    gain = _gain(weight, GAIN, GAIN_STRIDE, in_group, TILE)
     dgain, dshift = tl.zeros([ROWS, TILE], tl.float32), tl.zeros([ROWS, TILE], tl.float32)
     for first in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
         row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
@@ -78,8 +95,13 @@ def _normalize_back(
         if gate is not None:
             z = tl.load(gate + row * GATE_STRIDE + column, inside, 0.0).to(tl.float32)
             opening = sigmoid(z)
-            value *= z * opening
+            slope = opening * (1.0 + z * (1.0 - opening))
+            if not LATE:
+                value *= z * opening
         normed, scale = _standardize(value, inside, eps, WIDTH, dbias is not None)
+        if LATE:
+            tl.store(dgate + place, dout * normed * gain * slope, inside)
+            dout *= z * opening
         dgain += dout * normed
         dshift += dout
         dnormed = dout * gain
@@ -87,8 +109,8 @@ def _normalize_back(
         if dbias is not None:
             dvalue -= tl.sum(dnormed, 1, keep_dims=True) / WIDTH
         dvalue *= scale
-        if gate is not None:
-            tl.store(dgate + place, dvalue * raw * opening * (1.0 + z * (1.0 - opening)), inside)
+        if gate is not None and not LATE:
+            tl.store(dgate + place, dvalue * raw * slope, inside)
             dvalue *= z * opening
         if dtotal is not None:
             dvalue += passed
@@ -96,7 +118,8 @@ def _normalize_back(
         if dupdate is not None:
             tl.store(dupdate + place, multiplier * dvalue, inside)
     own = tl.program_id(0) * (GROUPS * WIDTH) + column
-    tl.store(dweight + own, tl.sum(dgain, 0, keep_dims=True), in_group)
+    if weight is not None:
+        tl.store(dweight + own, tl.sum(dgain, 0, keep_dims=True), in_group)
     if dbias is not None:
         tl.store(dbias + own, tl.sum(dshift, 0, keep_dims=True), in_group)
 
@@ -106,14 +129,17 @@ class _Settings(NamedTuple):
     dtype: torch.dtype
     groups: int = 1
     multiplier: float = 1.0
+    late: bool = False
+    gain: float = 1.0
 
-    def constants(self, x: Tensor, gate: Tensor | None) -> dict[str, int]:
+    def constants(self, x: Tensor, gate: Tensor | None, weight: Tensor | None) -> dict[str, Any]:
         width = x.shape[1] // self.groups
         tile = padded(width)
         return {
             "X_STRIDE": x.stride(0), "GATE_STRIDE": 0 if gate is None else gate.stride(0),
             "WIDTH": width, "GROUPS": self.groups, "ROWS": max(1, 1024 // tile), "TILE": tile,
-            "num_warps": min(max(tile // 256, 4), 16),
+            "GAIN": self.gain, "GAIN_STRIDE": width * (weight is not None and len(weight) > width),
+            "LATE": self.late, "num_warps": min(max(tile // 256, 4), 16),
         }  # fmt: skip
 
 
@@ -125,10 +151,10 @@ def _saves(inputs: tuple[Any, ...], outputs: tuple[Tensor, Tensor | None]) -> tu
 
 
 def _gradients(
-    x: Tensor, update_dtype: torch.dtype | None, gate: Tensor | None, weight: Tensor,
+    x: Tensor, update_dtype: torch.dtype | None, gate: Tensor | None, weight: Tensor | None,
     centered: bool, settings: _Settings, dy: Tensor, dtotal: Tensor | None,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
-    (tokens, width), constants = x.shape, settings.constants(x, gate)
+    (tokens, width), constants = x.shape, settings.constants(x, gate, weight)
     most = tile_count(_BACKWARD_PROGRAMS, settings.groups)
     programs = min(tile_count(tokens, constants["ROWS"]), most)
     dx = x.new_empty(x.shape)
@@ -141,18 +167,19 @@ def _gradients(
         x, gate, weight, dy.contiguous(), dense(dtotal), dx, dupdate, dgate, dweight, dbias,
         tokens, settings.multiplier, settings.eps, **constants,
     )  # fmt: skip
-    return dx, dupdate, dgate, dweight.sum(0), None if dbias is None else dbias.sum(0)
+    dgain = None if weight is None else dweight.view(-1, len(weight)).sum(0)
+    return dx, dupdate, dgate, dgain, None if dbias is None else dbias.sum(0)
 
 
 @differentiable(_gradients, _saves)
 def _norm(
-    x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor, bias: Tensor | None,
-    settings: _Settings,
+    x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor | None,
+    bias: Tensor | None, settings: _Settings,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """y, and the sum of x and the update if there is one."""
     y = x.new_empty(x.shape, dtype=settings.dtype)
     total = None if update is None else x.new_empty(x.shape)
-    tokens, constants = x.shape[0], settings.constants(x, gate)
+    tokens, constants = x.shape[0], settings.constants(x, gate, weight)
     launch(
         _normalize, (tile_count(tokens, constants["ROWS"]), settings.groups),
         x, update, gate, weight, bias, y, total, tokens, settings.multiplier, settings.eps,
@@ -173,11 +200,13 @@ def triton_add_norm(
 
 
 def triton_rms_norm(
-    x: Tensor, weight: Tensor, eps: float, gate: Tensor | None, groups: int
-) -> Tensor:
+    x: Tensor, weight: Tensor | None, eps: float, gate: Tensor | None, groups: int,
+    late: bool = False, gain: float = 1.0,
+) -> Tensor:  # fmt: skip
     rows = token_rows(x.reshape(-1, x.shape[-1]))
     gate = None if gate is None else token_rows(gate.reshape(rows.shape))
-    arguments = (rows, None, gate, weight.contiguous(), None, _Settings(eps, x.dtype, groups))
+    settings = _Settings(eps, x.dtype, groups, late=late, gain=gain)
+    arguments = (rows, None, gate, dense(weight), None, settings)
     return recomputable(_norm(*arguments)[0], lambda: _norm(*arguments)[0]).view(x.shape)
 
 
