@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from longreach import ops
 from longreach.bench import peers
-from longreach.bench.timing import copy_bandwidth, matrix_rate, milliseconds, seconds
+from longreach.bench.timing import copy_bandwidth, cost, matrix_rate, milliseconds, seconds
 from longreach.ops import attention, gated_attention
 from longreach.ops.conv import causal_conv
 from longreach.ops.gated_attention import Masking
@@ -146,6 +146,7 @@ def measure(
     for name, make, batch, length in cases:
         work = make(random, batch, length)
         row = {"name": name, "batch": batch, "length": length, **_times(work.ours)}
+        row["queued_ms"] = _queued(work.ours) if device.type == "cuda" else None
         peer = work.peer() if with_peers and work.peer_name else None
         yield row | {
             "ceiling": _ceiling(work, *rates),
@@ -168,6 +169,11 @@ def _times(call: Call) -> dict[str, float | None]:
         "forward_ms": milliseconds(forward, device),
         "with_backward_ms": milliseconds(both, device) if call.has_backward else None,
     }
+
+
+def _queued(call: Call) -> float:
+    """The time with backward when no launch waits for the host, which a slow one makes them do."""
+    return cost(lambda: call.run(*call.inputs), call.inputs).with_backward_ms
 
 
 def _ceiling(work: Work, bandwidth: float, flops_per_second: float) -> dict[str, float]:

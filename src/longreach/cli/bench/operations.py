@@ -37,9 +37,10 @@ def kernels(
         print_json({"hardware": hardware(place), "dtype": dtype, "kernels": rows})
         return
     table = Table(
-        "kernel", "batch × length", "ours", "ceiling", *["peer"] * peer,
+        "kernel", "batch × length", "ours", "queued", "ceiling", *["peer"] * peer,
         title=f"Milliseconds, forward / with backward: {hardware(place)}, {dtype}",
-        caption="The scans' peers need mamba-ssm and fla-core on the path." if peer else None,
+        caption="Queued is ours with backward, when no launch waits for the host."
+        + " The scans' peers need mamba-ssm and fla-core on the path." * peer,
         box=None,
     )  # fmt: skip
     for row in rows:
@@ -47,6 +48,7 @@ def kernels(
             row["name"],
             f"{row['batch']} × {row['length']}",
             _pair(row),
+            "-" if row["queued_ms"] is None else f"{row['queued_ms']:.2f}",
             _pair(row["ceiling"]),
         ]
         table.add_row(*cells, *[f"{p['name']} {_pair(p)}" for p in [row["peer"]] if p])
