@@ -2,17 +2,21 @@ import json
 import random
 import shutil
 import tracemalloc
+import zlib
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import tokenizers
 
 from longreach import LongreachError
-from longreach.data import Corpus, documents, preparation, prepare, read_documents
+from longreach.data import Corpus, Reading, documents, preparation, prepare, read_documents
 from longreach.data.packing import ShuffledRows, shuffled, spaced_rows, split, whole
 from longreach.data.preparation import tokenizer_for
-from longreach.text import ByteTokenizer, SubwordTokenizer
+from longreach.data.stored import new_folder
+from longreach.text import ByteTokenizer, SubwordTokenizer, load_tokenizer
+from tests.text.folders import tokenizer_folder
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "corpus-v1"
 ENGLISH = max(read_documents("python-docs"), key=len)[:20_000]
@@ -126,6 +130,61 @@ def test_the_first_format_opens_and_damaged_or_newer_ones_are_refused(tmp_path):
         Corpus(folder)
 
 
+def flip_a_bit(path, at=-3):
+    content = bytearray(path.read_bytes())
+    content[at] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("sample", "name"),
+    [("corpus-v1", name) for name in ("tokens-00001.bin", "ends.bin")]
+    + [("corpus-v2", name) for name in ("tokens-00000.bin", "ends.bin", "mask.bin")],
+)
+def test_a_flipped_bit_in_a_small_corpus_is_found_on_opening(tmp_path, sample, name):
+    folder = shutil.copytree(SAMPLE.with_name(sample), tmp_path / "c")
+    flip_a_bit(folder / name)
+    with pytest.raises(LongreachError, match=f"(?=.*{name}).* is damaged"):
+        Corpus(folder)
+
+
+def test_a_large_corpus_is_checked_block_by_block_as_it_is_read(tmp_path, monkeypatch):
+    monkeypatch.setattr("longreach.data.arrays.BLOCK_BYTES", 16)
+    folder = corpus_of(tmp_path, ["abc"] * 4000).folder
+    flip_a_bit(folder / "tokens-00000.bin")
+    flip_a_bit(folder / "ends.bin")
+    with mock.patch("zlib.crc32", wraps=zlib.crc32) as crc32:
+        corpus = Corpus(folder)
+        assert corpus.read(*corpus.span(corpus.document_at(4001))).tolist() == [*b"abc", 256]
+    assert crc32.call_count < 520  # Of 4,000 blocks.
+    with pytest.raises(LongreachError, match=r"tokens-00000\.bin is damaged: .* byte 31,984"):
+        corpus.read(15_990, 15_993)
+    with pytest.raises(LongreachError, match=r"ends\.bin is damaged"):
+        corpus.document_at(15_999)
+
+
+def test_a_rerun_deletes_what_a_killed_preparation_left_but_not_a_running_ones(tmp_path):
+    for name in (".corpus.0123abcd", ".corpus.mine"):
+        (tmp_path / name).mkdir()
+    (tmp_path / ".corpus.writing").touch()
+    with new_folder(tmp_path / "corpus") as partial:
+        with pytest.raises(LongreachError, match="another process is writing corpus"):
+            corpus_of(tmp_path, ["a"])
+        assert partial.exists()
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".corpus.mine", "a.jsonl", "corpus"]
+
+
+def test_templated_text_gets_a_notice_and_a_setting_reads_its_special_tokens(tmp_path, caplog):
+    tokenizer = load_tokenizer(tokenizer_folder(tmp_path / "tokenizer", "sentencepiece"))
+    text = "<s><|start|>to be<|end|></s>"
+    plain = corpus_of(tmp_path / "plain", [text], tokenizer)
+    assert tokens_of(plain)[:-1] == tokenizer.encode(text) and "special_tokens=true" in caplog.text
+    caplog.clear()
+    special = corpus_of(tmp_path / "a", [text], tokenizer, reading=Reading(special_tokens=True))
+    expected = tokenizer.backend.encode(text, add_special_tokens=False).ids
+    assert [*tokenizer.prefix_ids, *tokens_of(special)] == expected and not caplog.text
+
+
 @pytest.mark.parametrize("count", [1, 2, 3, 16, 17, 1000])
 def test_a_shuffle_has_every_item_once(count):
     assert sorted(shuffled(index, count, key=7) for index in range(count)) == [*range(count)]
@@ -135,12 +194,13 @@ def test_a_shuffle_has_every_item_once(count):
     ("lengths", "held_tokens", "description"),
     [
         ([9] * 200, 100, "10 of 200 documents"),
-        ([999, 799], 800, "1 of 2 documents"),
+        ([999, 799], 90, "the last 5% of each of 2 long documents"),
         ([1999], 100, "the end of the only document"),
-        ([1, 1997], 100, "the end of the longest document"),
+        ([1, 1997], 100, "the last 5% of the longest document, and 0 of the 1 others"),
+        ([99, 79], 80, "1 of 2 documents"),
     ],
 )
-def test_held_out_text_is_whole_documents_unless_one_is_nearly_all(
+def test_held_out_text_is_whole_documents_and_the_ends_of_long_ones(
     tmp_path, lengths, held_tokens, description
 ):
     corpus = corpus_of(tmp_path, ["x" * length for length in lengths])
@@ -148,7 +208,14 @@ def test_held_out_text_is_whole_documents_unless_one_is_nearly_all(
     assert (held_out.tokens, said) == (held_tokens, description)
     positions = [at for span in training.spans + held_out.spans for at in range(*span)]
     assert sorted(positions) == [*range(corpus.manifest.tokens)]
-    assert all(corpus.begins_document(start) for start, _ in held_out.spans) != ("end" in said)
+    assert all(corpus.begins_document(start) for start, _ in held_out.spans) != ("the" in said)
+
+
+def test_large_files_and_small_ones_are_held_out_in_proportion(tmp_path):
+    corpus = corpus_of(tmp_path, [letter * 29_999 for letter in "abcd"] + ["e" * 99] * 400)
+    _, held_out, said = split(corpus, 0.05)
+    assert Counter("".join(held_out.texts())) == dict.fromkeys("abcd", 1499) | {"e": 20 * 99}
+    assert said == "the last 5% of each of 4 long documents, and 20 of the 400 others"
 
 
 def test_each_epoch_has_every_token_in_full_rows_cut_at_documents(tmp_path):

@@ -1,13 +1,17 @@
 import bz2
+import csv
 import gzip
+import io
 import json
 import lzma
+import os
 import subprocess
 import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zstandard
 
 from longreach import LongreachError
 from longreach.data import Reading, read_documents
@@ -81,6 +85,34 @@ def test_json_as_people_save_it_gives_the_same_documents(tmp_path, content):
     assert read(tmp_path, "a.jsonl", content) == DOCUMENTS
 
 
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.csv", ";"), ("a.tsv", "\t")])
+def test_a_table_gives_a_column_whatever_its_cells_hold(tmp_path, name, delimiter):
+    texts, sink, limit = (
+        [*DOCUMENTS, '"a", b;\tc', "long " * 30_000],
+        io.StringIO(),
+        csv.field_size_limit(),
+    )
+    csv.writer(sink, delimiter=delimiter).writerows([("id", "Text "), ("", ""), *enumerate(texts)])
+    assert read(tmp_path, name, "\ufeff" + sink.getvalue()) == texts
+    assert read(tmp_path, name, sink.getvalue(), field="id") == [*"01234"]
+    assert csv.field_size_limit() == limit
+
+
+def test_a_field_is_refused_where_no_file_has_records(tmp_path):
+    with pytest.raises(LongreachError, match=r"a\.txt is plain text, which has no field 'b'"):
+        read(tmp_path, "a.txt", "one", field="b")
+    (tmp_path / "b.csv").write_text("a,b\n1,two\n")
+    assert list(read_documents(tmp_path, Reading(field="b"))) == ["one", "two"]
+
+
+def test_zstandard_may_have_a_long_window_and_skippable_frames(tmp_path):
+    frame = zstandard.compress(TEXT.encode())
+    # The header that `zstd --long=31` gives a stream of unknown size.
+    frame = frame[:4] + bytes([0, (31 - 10) << 3]) + frame[zstandard.frame_header_size(frame) :]
+    assert zstandard.get_frame_parameters(frame).window_size == 1 << 31
+    assert read(tmp_path, "a.zst", b"P*M\x18\1\0\0\0?" + frame) == [TEXT]
+
+
 def test_a_field_and_an_encoding_can_be_named(tmp_path):
     assert read(tmp_path, "a.jsonl", lines("Story"), field="story") == DOCUMENTS
     assert read(tmp_path, "a.parquet", parquet(text=[*"abc"], b=DOCUMENTS), field="b") == DOCUMENTS
@@ -101,6 +133,20 @@ def test_a_field_and_an_encoding_can_be_named(tmp_path):
         ("a.jsonl", '{"text": ["a"]}', "line 1, field 'text': expected text, found list"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1, .*surrogate"),
         ("a.jsonl", lines("story"), "line 1: no field 'text' among 'id', 'story'; name"),
+        ("a.jsonl", '{"source": "wiki"}\n' + lines(), "line 1: no field 'text' among 'source'"),
+        (
+            "a.jsonl",
+            '{"source": "The Wiki"}\n' + lines(),
+            "line 1: no field 'text', which .*line 2",
+        ),
+        ("a.jsonl", '{"title": "A b", "words": ["a"]}', "line 1: no field 'text'"),
+        ("a.json", '[\n{"role": "user", "content": "a"}]', "item 1: a lone message"),
+        ("a.jsonl", '{"id": "0", "messages": []}', "line 1 is a conversation, where text is"),
+        ("a.csv", "no header\nbut lines\n", "line 2: no field 'text' among 'no header'"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c, d\n', "line 4: 3 cells under a header of 2"),
+        ("a.csv", "id,text\n1\n", "line 2: 1 cells under a header of 2"),
+        ("a.csv", 'id,text\n1,"open\n2,b\n', "line 2: bad quoting"),
+        ("a.csv", "Text,text\na,b\n", "line 1: two columns are named 'text'"),
         ("a.parquet", parquet(text=["a", None]), "a.parquet, row 2, field 'text'"),
         ("a.parquet", parquet(text=DOCUMENTS)[:-9], "cannot read .*a.parquet"),
     ],
@@ -143,6 +189,39 @@ def test_folders_and_globs_are_read_in_order_without_hidden_files_or_runs(tmp_pa
     assert list(read_documents(tmp_path / "c[1].txt")) == ["c"]
     with pytest.raises(LongreachError, match="matches no files"):
         list(read_documents(tmp_path / "*.jsonl"))
+
+
+@pytest.mark.parametrize("pattern", ["", "**", "**/*.txt", "*/*.txt"])
+def test_links_lead_to_each_file_once(tmp_path, pattern):
+    (tmp_path / "v3").mkdir()
+    (tmp_path / "v3" / "a.txt").write_text("a")
+    for name, target in {"latest": "v3", "self": ".", "again": ".", "b.txt": "v3/a.txt"}.items():
+        (tmp_path / name).symlink_to(target)
+    assert list(read_documents(tmp_path / pattern)) == ["a"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [os.mkfifo, lambda path: path.symlink_to("gone"), lambda path: path.write_bytes(b"\x89PNG\0")],
+)
+def test_an_odd_entry_is_named_before_any_text_is_read_and_can_be_excluded(tmp_path, make, caplog):
+    (tmp_path / "old" / "x").mkdir(parents=True)
+    (tmp_path / "a.txt").write_text("a")
+    make(tmp_path / "old" / "x" / "odd")
+    with pytest.raises(LongreachError, match=r"odd is .*--exclude 'odd'"):
+        next(read_documents(tmp_path))
+    for pattern in ("odd", "o*", "./old/", "old/**", "**/x/*d", f"{tmp_path}/old/**/odd"):
+        assert list(read_documents(tmp_path, Reading(exclude=[pattern, "*.md"]))) == ["a"]
+        assert list(read_documents(tmp_path / "**/*", Reading(exclude=pattern))) == ["a"]
+    assert caplog.text.count("excludes nothing") == caplog.text.count("'*.md'") == 6
+
+
+def test_a_pipe_from_the_shell_is_read():
+    reader, writer = os.pipe()
+    os.write(writer, lines("story").encode())
+    os.close(writer)
+    assert list(read_documents(f"/dev/fd/{reader}", Reading(field="story"))) == DOCUMENTS
+    os.close(reader)
 
 
 @pytest.mark.parametrize("unit", ["some words\r\n", "没有空格"])

@@ -6,7 +6,8 @@ python:
   longreach.load: [source, device='cpu', dtype=None, '*', revision=None, tokenizer=None, config=None,
     ntk_factor=None]
   longreach.preset: [name, size=None, '**settings']
-  longreach.ops: [selective_scan, ssd]
+  longreach.ops: [gated_delta_rule, selective_scan, ssd]
+  longreach.ops.gated_delta_rule: [q, k, v, g, beta, '*', initial_state=None, cu_seqlens=None]
   longreach.ops.selective_scan: [u, dt, A, B, C, D=None, '*', dt_softplus=False, initial_state=None,
     cu_seqlens=None]
   longreach.ops.ssd: [x, dt, A, B, C, D=None, '*', dt_softplus=False, initial_state=None, cu_seqlens=None]
@@ -123,8 +124,8 @@ commands:
   longreach train: ['[CONFIG.yaml]', --arch, --size, --depth, --objective, --data, --tokenizer,
     --steps, --seed, --out, --resume, --from, --init, --checkpoint-every, --device, --set, --sample,
     --no-sample, --json]
-  longreach prepare: [DATA, --out, --tokenizer, --field, --encoding, --max-tokens, --workers,
-    --json]
+  longreach prepare: [DATA, --out, --tokenizer, --field, --encoding, --exclude, --special-tokens,
+    --no-special-tokens, --loss-on, --max-tokens, --show, --workers, --json]
   longreach generate: [MODEL, --prompt, -p, --prompt-file, --max-tokens, --temperature, --top-k,
     --top-p, --min-p, --seed, --stop, --ignore-eos, --logprobs, --steps, --unmasking, --threshold,
     --draft, --draft-tokens, --chat, --system, --ntk-factor, --device, --dtype, --json]
@@ -162,13 +163,14 @@ keys:
     parameterization.base_width=256, parameterization.base_depth=8, parameterization.base_learning_rate,
     parameterization.deviation, parameterization.untied_deviation]
   run config: [arch, size, depth, objective, model, init, tokenizer, seed=0, steps, data.field,
-    data.encoding, data.path=python-docs, data.weights, data.validation, data.held_out=0.05,
-    data.max_tokens, batch.rows, batch.length, batch.micro_rows, optimizer.learning_rate, optimizer.betas,
-    optimizer.eps=1e-08, optimizer.weight_decay=0.1, optimizer.clip=1.0, schedule.warmup, schedule.decay=1.0,
-    schedule.shape=linear, schedule.floor=0.0, diffusion.form=all-blocks, diffusion.mask_rates,
-    validation.every, validation.tokens, validation.final_tokens, checkpoint.every, checkpoint.minutes=15.0,
-    checkpoint.keep=2, system.device=auto, system.precision, system.compile, system.graphs,
-    system.recompute=False, system.parallel=ddp, system.deterministic=False, tensorboard=False]
+    data.encoding, data.exclude, data.special_tokens, data.loss_on, data.path=python-docs, data.weights,
+    data.validation, data.held_out=0.05, data.max_tokens, batch.rows, batch.length, batch.micro_rows,
+    optimizer.learning_rate, optimizer.betas, optimizer.eps=1e-08, optimizer.weight_decay=0.1,
+    optimizer.clip=1.0, schedule.warmup, schedule.decay=1.0, schedule.shape=linear, schedule.floor=0.0,
+    diffusion.form=all-blocks, diffusion.mask_rates, validation.every, validation.tokens, validation.final_tokens,
+    checkpoint.every, checkpoint.minutes=15.0, checkpoint.keep=2, system.device=auto, system.precision,
+    system.compile, system.graphs, system.recompute=False, system.parallel=ddp, system.deterministic=False,
+    tensorboard=False]
   run result: [steps, parameters, tokens, seconds, tokens_per_second, loss, held_out.loss, held_out.loss_error,
     held_out.perplexity, held_out.bits_per_byte, held_out.bits_per_byte_error, held_out.upper_bound,
     held_out.tokens, held_out.bytes, held_out.available_tokens, data_fingerprint, held_out_by_source.loss,
@@ -189,9 +191,9 @@ keys:
   chat request: [model, n=1, max_tokens, max_completion_tokens, temperature, top_p, seed, stop,
     stream=False, stream_options, top_k, min_p, ignore_eos, steps, unmasking, threshold, messages,
     logprobs=False, top_logprobs]
-  presets: [cheems, diffusion-attention, diffusion-hybrid, diffusion-mamba, doge, jamba, mamba,
-    mamba2, mambay, mambay-2, phi4-mini-flash, samba, samba-yoco, sambay, sambay-2, sambay-a,
-    sambay-aa, sambay-da, sambay-mlp, swa-yoco, transformer, transformer-ls]
+  presets: [cheems, diffusion-attention, diffusion-hybrid, diffusion-mamba, doge, gated-deltanet,
+    gdny, jamba, mamba, mamba2, mambay, mambay-2, phi4-mini-flash, s-gdny, samba, samba-yoco,
+    sambay, sambay-2, sambay-a, sambay-aa, sambay-da, sambay-mlp, swa-yoco, transformer, transformer-ls]
   checkpoint families: [bamba, doge, jamba, llama, mamba, mamba2, phi4flash]
   settings of every preset: [vocab_size, objective=ar, block_size, window, rope_base=10000.0,
     ntk_factor=1.0, tie_embeddings, parameterization.kind=sp, parameterization.base_width=256,
@@ -217,6 +219,8 @@ keys:
     rope.scaling.fast_turns=4.0, rope.scaling.kind=llama3, rope.scaling.fast_turns=32.0, rope.scaling.kind=yarn,
     rope.scaling.rounded=True, rope.scaling.amplitude=1.0, rope.scaling.kind=dynamic, gate=multiplicative,
     gate_per=kv, keep_window, keep_own=False, out_bias]
+  mixer gated-deltanet: [kind=gated-deltanet, bidirectional=False, export_memory, heads, key_heads,
+    key_dim=128, value_dim=128, conv=4, beta_max=1.0, gate_first=False]
   mixer gmu: [kind=gmu, memory, normalized=False, width]
   mixer mamba: [kind=mamba, bidirectional=False, export_memory, conv=4, conv_bias=True, bias=False,
     inner, rank, state=16, inner_norms=False]

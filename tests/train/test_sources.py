@@ -6,7 +6,9 @@ from collections import Counter
 import pytest
 
 from longreach import LongreachError
+from longreach.data import Reading, prepare
 from longreach.data.mixture import MixedRows
+from longreach.text import ByteTokenizer
 from longreach.train import load_config, train
 from longreach.train.run import RunFolder, open_run
 from tests.train.runs import micro_config, write_text
@@ -43,3 +45,34 @@ def test_sources_give_their_shares_of_rows_and_each_has_its_own_score(text, tmp_
 def test_a_faulty_list_of_sources_is_refused(data, message):
     with pytest.raises(LongreachError, match=message):
         load_config(None, {"data": data})
+
+
+def test_a_setting_must_bear_on_some_source(text, tmp_path):
+    (book := tmp_path / "book.txt").write_text("some words " * 9)
+    tokens = prepare(text, tmp_path / "tokens", ByteTokenizer(), Reading(field="text")).folder
+    for path, key, value in [(book, "field", "text"), (tokens, "loss_on", "all")]:
+        with pytest.raises(LongreachError, match=f"data.{key} '{value}' would have no effect"):
+            train(micro_config(path, **{f"data__{key}": value}), tmp_path / "run")
+    config = micro_config(text, steps=1, data__path=[str(book), str(tokens)], data__field="text")
+    assert train(config, tmp_path / "run").steps == 1
+
+
+def test_a_raw_file_may_move_but_not_change(text, tmp_path):
+    first = write_text(tmp_path / "a.jsonl", 40)
+    train(micro_config(text, steps=1, data__path=[str(text), str(first)]), tmp_path / "run")
+    moved = first.rename(tmp_path / "b.jsonl")
+    settings = {"steps": 2, "data.path": [str(text), str(write_text(tmp_path / "c.jsonl", 41))]}
+    with pytest.raises(LongreachError, match=r"started with data\.path"):
+        train(load_config(None, settings), tmp_path / "run", resume=True)
+    settings["data.path"][1] = str(moved)
+    assert train(load_config(None, settings), tmp_path / "run", resume=True).steps == 2
+
+
+def test_a_zeroed_shard_stops_a_resumed_run_and_nothing_is_deleted(cli, text, tmp_path):
+    train(micro_config(text, steps=1), tmp_path)
+    shard = tmp_path / "corpus" / "tokens-00000.bin"
+    shard.write_bytes(bytes(shard.stat().st_size))
+    before = sorted(tmp_path.rglob("*"))
+    result = cli("train", "--resume", "--out", tmp_path, "--steps", 2)
+    assert result.code == 2 and "tokens-00000.bin is damaged" in " ".join(result.err.split())
+    assert sorted(tmp_path.rglob("*")) == before

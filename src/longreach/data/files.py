@@ -1,12 +1,10 @@
-"""Finds data files, and opens them whatever their compression and encoding."""
+"""Opens data files, whatever their compression and encoding."""
 
 import bz2
 import codecs
-import glob
 import gzip
 import io
 import lzma
-import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -32,51 +30,6 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 # Bytes that do not decode become a lone surrogate, so that the reader can name their line.
 codecs.register_error("longreach.mark", lambda error: ("\udcff", getattr(error, "end", 0)))
-
-
-def find_files(source: str | Path) -> list[Path]:
-    """A file, the files below a folder, or those that a glob matches, in the order of their paths.
-
-    Folders are searched without their hidden entries.
-    """
-    path = Path(source).expanduser()
-    if not str(source):
-        raise LongreachError("the data path is empty")
-    if path.exists():
-        matches = [path]
-    elif re.search(r"[*?\[]", str(path)):
-        matches = [Path(match) for match in glob.glob(str(path), recursive=True)]
-    else:
-        raise LongreachError(f"{source} does not exist")
-    files = {file for match in matches for file in (_below(match) if match.is_dir() else [match])}
-    if not files:
-        raise LongreachError(f"{source} {'holds' if path.exists() else 'matches'} no files")
-    return sorted(files)
-
-
-def _below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    if _is_our_own(folder):
-        raise LongreachError(f"{folder} is a run, a comparison or a prepared corpus, and not text")
-    if folder.resolve() in above:  # A link to a folder that is already being read.
-        return
-    for entry in os.scandir(folder):
-        path = Path(entry)
-        if entry.name.startswith("."):
-            continue
-        if not entry.is_dir():
-            yield path
-        elif not _is_our_own(path):
-            yield from _below(path, (*above, folder.resolve()))
-
-
-def _is_our_own(folder: Path) -> bool:
-    """Whether Longreach wrote `folder`, which is then no part of the text around it."""
-    records = (folder / name for name in ("run.json", "plan.json", "corpus.json"))
-    for path in filter(Path.is_file, records):
-        with path.open("rb") as file:
-            if b'"format": "longreach-' in file.read(64):
-                return True
-    return False
 
 
 def optional_module(name: str, purpose: str) -> ModuleType:
@@ -110,9 +63,41 @@ def _decompressor(stream: io.BufferedReader, path: Path) -> Any:
         return bz2.open(stream)
     if head.startswith(b"\xfd7zXZ\x00"):
         return lzma.open(stream)
-    if head.startswith(b"\x28\xb5\x2f\xfd"):
-        return optional_module("pyarrow", f"reading {path}").CompressedInputStream(stream, "zstd")
+    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", head):  # pzstd writes the second.
+        return _Zstandard(stream, optional_module("zstandard", f"reading {path}"))
     return None
+
+
+class _Zstandard(io.RawIOBase):
+    """Frames with any window. The library's own reader takes a truncated file for a whole one."""
+
+    def __init__(self, stream: io.BufferedReader, library: ModuleType) -> None:
+        self._blocks, self._held = self._decompressed(stream, library), io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not (count := self._held.readinto(buffer)):
+            if (block := next(self._blocks, None)) is None:
+                break
+            self._held = io.BytesIO(block)
+        return count
+
+    @staticmethod
+    def _decompressed(stream: io.BufferedReader, library: ModuleType) -> Iterator[bytes]:
+        decompressor = library.ZstdDecompressor(max_window_size=1 << 31)
+        data = b""
+        while data := data or stream.read(_HEAD_BYTES):
+            frame = decompressor.decompressobj()
+            while not frame.eof:
+                if not (data := data or stream.read(_HEAD_BYTES)):
+                    raise EOFError("the file ends inside a Zstandard frame")
+                try:
+                    yield frame.decompress(data)
+                except library.ZstdError as error:
+                    raise OSError(str(error)) from None
+                data = frame.unused_data
 
 
 class TextFile:
@@ -156,7 +141,6 @@ def _encoding(path: Path, head: bytes, named: str | None) -> str:
         line = head.count(b"\n", 0, zero) + 1
         raise LongreachError(
             f"{path} is not text: line {line} holds a zero byte. Name its encoding with --encoding "
-            "or data.encoding (such as utf-16-le, or utf-8 to keep such bytes), or choose only the "
-            "text files with a glob such as 'folder/**/*.txt'"
+            "or data.encoding (such as utf-16-le, or utf-8 to keep such bytes)"
         )
     return named or "utf-8"

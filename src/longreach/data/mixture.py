@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from itertools import chain
 from math import floor
 
 from longreach.data.corpus import Corpus, Span
 from longreach.data.packing import ShuffledRows, Split, mix
+from longreach.errors import LongreachError
 
 
 class Mixture:
@@ -26,19 +28,27 @@ class Mixture:
         return sum(split.held_out.tokens for split in self.splits.values())
 
     def held_out_texts(self) -> Iterator[str]:
-        for split in self.splits.values():
-            yield from split.held_out.texts()
+        parts = [split.held_out for split in self.splits.values()]
+        if any(part.corpus.manifest.conversations for part in parts):
+            raise LongreachError(
+                "the run held out conversations, whose scores are in its result.json; name a text "
+                "with --data"
+            )
+        return chain.from_iterable(part.texts() for part in parts)
 
-    def describe(self, tokens: int) -> list[str]:
-        """A line for each source, in a run that takes `tokens` in all."""
+    def describe(self, tokens: int, length: int | None = None) -> list[str]:
+        """A line for each source, in a run that takes `tokens` in all, in rows of `length`."""
         lines = []
         for (training, held_out, how), share in zip(self.splits.values(), self.shares, strict=True):
+            manifest, size, fill, note = training.corpus.manifest, training.tokens, 1.0, ""
+            if manifest.conversations and length:
+                packed = training.packed(length)
+                size, fill = packed.tokens, packed.tokens / len(packed) / length
+                note = f" ({packed.conversations:,} conversations, in rows {fill:.0%} full)"
             line = f"{float(share):.1%} of the rows, " if share < 1 else ""
-            line += f"{float(share) * tokens / training.tokens:,.3g} epochs of {training.tokens:,} "
-            line += f"from {training.corpus.manifest.source}"
-            lines.append(
-                f"{line}; {held_out.tokens:,} held out ({how})" if held_out.tokens else line
-            )
+            line += f"{float(share) * tokens * fill / size:,.3g} epochs of {size:,} "
+            line += f"from {manifest.source}{note}"
+            lines.append(line + f"; {held_out.tokens:,} held out ({how})" * bool(held_out.tokens))
         return lines
 
 

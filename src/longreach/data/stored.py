@@ -1,5 +1,6 @@
 """Versioned JSON records, files and folders that appear whole or not at all, and their locks."""
 
+import glob
 import json
 import shutil
 from collections.abc import Iterator
@@ -51,18 +52,25 @@ def new_file(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder to fill, which then becomes `folder`."""
+    """Yield an empty folder to fill, which then becomes `folder`.
+
+    What a killed process had written for the same folder is deleted first.
+    """
     require_vacant(folder)
     target = folder.resolve()
     partial = target.with_name(f".{target.name}.{uuid4().hex[:8]}")
     try:
-        partial.mkdir(parents=True)
-        yield partial
-        commit(partial, target)
+        with locked(target.with_name(f".{target.name}.writing"), f"writing {target.name}"):
+            for left in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}"):
+                shutil.rmtree(left, ignore_errors=True)
+            try:
+                partial.mkdir()
+                yield partial
+                commit(partial, target)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
         raise _unwritable(folder, error) from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 def require_vacant(folder: Path) -> None:

@@ -184,6 +184,6 @@ class TrainingLoop:
             f"{system.precision}{manner}{ranks}"
         )
         plan = f"{self._steps:,} steps of {self._rows:,} × {self._length:,} tokens"
-        sources = run.text.describe(run.config.budget.tokens) if run.text else []
+        sources = run.text.describe(run.config.budget.tokens, self._length) if run.text else []
         plan += "".join(f"\n  {line}" if len(sources) > 1 else f", {line}" for line in sources)
         self._observer.note(plan)
