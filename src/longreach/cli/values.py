@@ -10,6 +10,7 @@ import yaml
 from longreach.errors import LongreachError
 from longreach.spec import preset_names
 from longreach.spec.architecture_file import is_architecture_file
+from longreach.spec.document import BoundedLoader
 
 if TYPE_CHECKING:
     import torch
@@ -23,8 +24,8 @@ def parse_settings(assignments: Iterable[str] | None) -> dict[str, Any]:
         if not (key.strip() and equals):
             raise LongreachError(f"{assignment!r} is not key=value, as in batch.length=256")
         try:
-            settings[key.strip()] = yaml.safe_load(text)
-        except (yaml.YAMLError, ValueError):
+            settings[key.strip()] = yaml.load(text, BoundedLoader)
+        except (yaml.YAMLError, ValueError, RecursionError):
             settings[key.strip()] = text  # A glob such as *.txt is not YAML.
     return settings
 

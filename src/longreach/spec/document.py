@@ -1,5 +1,7 @@
 """YAML files whose entries remember their lines, so that an error can name its place."""
 
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +9,9 @@ import yaml
 
 from longreach.errors import LongreachError
 from longreach.spec.schema import Place, dotted
+
+# With its aliases written out, a document may have this many characters more than its text.
+_MOST_REPEATED = 250_000
 
 
 class Section(dict[Any, Any]):
@@ -37,7 +42,27 @@ class Listing(list[Any]):
         self.lines: dict[int, int | None] = {}
 
 
-class _Loader(yaml.SafeLoader):
+class BoundedLoader(yaml.SafeLoader):
+    """Refuses aliases within aliases that would multiply a few lines into gigabytes."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        most = 2 * node.end_mark.index + _MOST_REPEATED
+
+        @cache
+        def size(node: yaml.Node) -> int:
+            if isinstance(node, yaml.ScalarNode):
+                return 1 + len(node.value)
+            parts = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+            if (total := 1 + sum(map(size, parts))) > most:
+                problem = f"its aliases repeat more than {_MOST_REPEATED:,} characters"
+                raise yaml.MarkedYAMLError(None, None, problem, node.start_mark)
+            return total
+
+        size(node)
+        return super().construct_document(node)
+
+
+class _Loader(BoundedLoader):
     def section(self, node: yaml.MappingNode) -> Section:
         written = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
         seen = set()

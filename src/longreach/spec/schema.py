@@ -1,5 +1,6 @@
 """Frozen, strictly keyed records, and readable errors for data that does not fit them."""
 
+import re
 from collections.abc import Callable, Sequence
 from types import NoneType, UnionType
 from typing import Annotated, Any, Self, Union, get_args, get_origin
@@ -9,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from longreach.errors import LongreachError, unknown
 
 Place = Sequence[str | int]
+_EXPONENTIAL = re.compile(r"[+-]?\d+(\.\d*)?[eE][+-]?\d{1,3}")
 
 
 class MisplacedError(LongreachError):
@@ -33,6 +35,16 @@ def _is_number(annotation: Any) -> bool:
     return annotation in (int, float)
 
 
+def _with_numbers(value: Any, annotation: Any) -> Any:
+    """YAML 1.1 reads `1e3` as text, which pydantic would take for a float but not for a count."""
+    if isinstance(value, str):
+        return float(value) if _EXPONENTIAL.fullmatch(value) and _is_number(annotation) else value
+    if isinstance(value, list) and get_origin(annotation) is tuple:
+        kind = get_args(annotation)[0]
+        return [_with_numbers(item, kind) for item in value] if _is_number(kind) else value
+    return value
+
+
 class Record(BaseModel):
     """Base of every spec and config: immutable, finite, and with no unknown keys.
 
@@ -53,7 +65,7 @@ class Record(BaseModel):
             # Left to pydantic, `window: yes` would be a window of one token.
             if isinstance(value, bool) and _is_number(cls.model_fields[key].annotation):
                 raise MisplacedError([key], f"needs a number, got {str(value).lower()}")
-        return data
+        return {key: _with_numbers(v, cls.model_fields[key].annotation) for key, v in data.items()}
 
     @classmethod
     def refuse_newer(cls, data: dict[Any, Any]) -> None:
