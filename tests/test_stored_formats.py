@@ -18,6 +18,8 @@ READERS = {
     "corpus-v2/corpus.json": "train --data corpus-v2 --steps 1",
     "run-v1/run.json": RESUME,
     "run-v1/checkpoints/step-00000002/progress.json": RESUME,
+    "run-v2/run.json": RESUME.replace("v1", "v2"),
+    "run-v2/model/adapters.json": "generate run-v2",
     "comparison-v1/plan.json": "compare --resume --out comparison-v1",
     "decode-v1.json": "bench decode decode-v1.json --out plots",
 }
@@ -34,7 +36,7 @@ def test_a_later_version_asks_for_an_upgrade(name, cli, tmp_path, monkeypatch):
     text = Path(name).read_text("utf-8")
     # A later version is likely to have keys that this one does not know.
     later = 'version": N, "novelty": 1' if name.endswith(".json") else "version: N\nnovelty: 1"
-    later = later.replace("N", "3" if name.startswith("corpus") else "2")
+    later = later.replace("N", "3" if name.startswith(("corpus", "run")) else "2")
     Path(name).write_text(re.sub(r'version"?: \d', later, text, count=1), "utf-8")
     result = cli(*READERS[name].split())
     assert result.code == 2

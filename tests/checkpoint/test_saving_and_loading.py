@@ -75,11 +75,11 @@ def test_a_save_never_replaces_someone_elses_file(name, tmp_path):
 
 
 def test_a_failed_save_leaves_what_was_there(saved, monkeypatch):
-    def disk_full(tensors, path, metadata):
+    def disk_full(path, *tensors):
         path.write_bytes(b"half")
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("safetensors.torch.save_file", disk_full)
+    monkeypatch.setattr("longreach.checkpoint.folder.write_tensors", disk_full)
     before = contents(saved)
     for folder in (saved, saved.parent / "new"):
         with pytest.raises(LongreachError, match="No space left"):

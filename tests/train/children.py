@@ -78,6 +78,17 @@ def as_rank(rank, size, store, jobs):
     dist.destroy_process_group()
 
 
+def hanging(rank, size, store, config, out):
+    """The first rank stops for good after a step."""
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
+    train(config.replace(steps=1), out)  # So that the limit need not allow for imports.
+    observer = Observer()
+    observer.stepped = lambda metrics: time.sleep(600)
+    with out.with_suffix(f".error{rank}").open("w") as sys.stderr:
+        limited = config.overridden({"system.timeout_minutes": 0.05})
+        train(limited, out, resume=True, observer=observer)
+
+
 def as_launched(rank, size, port, arguments, log):
     """The command line, in the environment that torchrun gives a rank."""
     torch.set_num_threads(1)

@@ -5,13 +5,16 @@ import pytest
 import torch
 import yaml
 
+from longreach.testing import random_model
 from longreach.train import train
 from longreach.train.world import World
 from tests.models import micro_spec
 from tests.train import children
-from tests.train.runs import assert_same_run, micro_config, processes
+from tests.train.runs import assert_same_run, hybrid, micro_config, processes
 
 OBJECTIVES, STRATEGIES = ["ar", "diffusion"], ["ddp", "fsdp"]
+# Muon orthogonalises in bf16, which magnifies the rounding of a gradient.
+TUNINGS = {"lora": ({"lora__rank": 3}, 1e-4), "muon": ({"optimizer__kind": "muon"}, 2e-3)}
 BAD_FILES = {"missing": "does not exist", "empty": "is empty", "short": "is too short"}
 
 
@@ -21,7 +24,7 @@ def config(text, objective="ar", **overrides):
     return micro_config(text, objective, **settings | overrides)
 
 
-def launch(target, size, *arguments):
+def launch(target, size, *arguments, code=0):
     ranks = [
         processes.Process(target=target, args=(rank, size, *arguments), daemon=True)
         for rank in range(size)
@@ -30,7 +33,7 @@ def launch(target, size, *arguments):
         process.start()
     for process in ranks:
         process.join(180)
-    assert [process.exitcode for process in ranks] == [0] * size
+    assert [process.exitcode for process in ranks] == [code] * size
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +49,13 @@ def runs(text, tmp_path_factory):
     sharing = config(text, arch=micro_spec("sambay-2"), steps=2)
     train(sharing, folder / "sharing")
     jobs.append((sharing.overridden({"system.parallel": "fsdp"}), folder / "sharing-fsdp", None))
+    random_model(hybrid()).bfloat16().save(folder / "base")
+    for name, (settings, _) in TUNINGS.items():
+        tuned = config(text, arch=None, init=str(folder / "base"), steps=3, **settings)
+        train(tuned, folder / name)
+        for parallel in STRATEGIES:
+            job = tuned.overridden({"system.parallel": parallel}), folder / f"{name}-{parallel}"
+            jobs += [(*job, 1), (*job, None)]
     sharded = config(text, system__parallel="fsdp", system__recompute=True)
     (folder / "short.txt").write_text("One sentence.")
     (folder / "empty.txt").touch()
@@ -61,6 +71,20 @@ def runs(text, tmp_path_factory):
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_two_ranks_match_one_process(runs, objective, parallel):
     assert_same_run(runs / f"{objective}-{parallel}", runs / objective, 1e-4)
+
+
+@pytest.mark.parametrize("parallel", STRATEGIES)
+@pytest.mark.parametrize("name", TUNINGS)
+def test_lora_and_muon_stop_and_resume_on_two_ranks_as_on_one(runs, name, parallel):
+    assert_same_run(runs / f"{name}-{parallel}", runs / name, TUNINGS[name][1])
+
+
+def test_a_rank_that_hangs_ends_every_rank_with_its_place(text, tmp_path):
+    launch(children.hanging, 2, tmp_path / "store", config(text), tmp_path / "run", code=2)
+    logs = [(tmp_path / f"run.error{rank}").read_text() for rank in range(2)]
+    for rank, log in enumerate(logs):
+        assert f"error: rank {rank} has hung or waited" in log and "system.timeout_minutes" in log
+    assert "time.sleep(600)" in logs[0] and "time.sleep" not in logs[1]
 
 
 @pytest.mark.parametrize("parallel", STRATEGIES)

@@ -1,9 +1,10 @@
 """A saved model's config.json, and writing its folder so that a failure leaves what was there."""
 
+import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from filecmp import cmp as same_contents
 from pathlib import Path
@@ -24,11 +25,13 @@ if TYPE_CHECKING:
 MODEL_TYPE = "longreach"
 FORMAT_VERSION = 1
 CONFIG = "config.json"
+ADAPTERS = "adapters.json"
 # The files that a loader reads. Any that a save does not write must go, or it would be read too.
 _MODEL_FILES = (
     CONFIG,
     WEIGHTS,
     INDEX,
+    ADAPTERS,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -63,31 +66,60 @@ def native_spec(config: Mapping[str, Any], where: str) -> ModelSpec:
 
 
 def write_model(
-    folder: str | Path, spec: ModelSpec, weights: Mapping[str, "Tensor"], tokenizer: "Tokenizer"
+    folder: str | Path,
+    spec: ModelSpec,
+    weights: Mapping[str, "Tensor"],
+    tokenizer: "Tokenizer",
+    values: Iterable[tuple[str, "Tensor"]] | None = None,
+    adapters: Record | None = None,
 ) -> None:
     """Save a model. An earlier save is replaced; any other file stays, or stops the save."""
     with staged(Path(folder)) as stage:
         write_json(stage / CONFIG, native_config(spec))
+        if adapters:
+            write_json(stage / ADAPTERS, adapters.model_dump())
         tokenizer.save(stage)
-        write_tensors(stage / WEIGHTS, weights)
+        write_tensors(stage / WEIGHTS, weights, values)
 
 
 def write_json(path: Path, data: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(data, indent=1) + "\n", encoding="utf-8")
 
 
-def write_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
+def write_tensors(
+    path: Path,
+    tensors: Mapping[str, "Tensor"],
+    values: Iterable[tuple[str, "Tensor"]] | None = None,
+) -> None:
+    """A safetensors file. With `values`, `tensors` gives only the shapes and types.
 
-    path.touch()
-    usual_mode = path.stat().st_mode
-    try:
-        save_file({n: t.detach().contiguous() for n, t in tensors.items()}, path, {"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(str(error)) from None
-    # safetensors leaves a file that only its owner can read.
-    path.chmod(usual_mode)
+    The library's writer needs every tensor in memory at once, and this one a single tensor.
+    """
+    import torch
+
+    header: dict[str, Any] = {}
+    end = 0
+    for name, like in sorted(tensors.items(), key=lambda item: -item[1].itemsize):  # To align.
+        span = [end, end := end + like.numel() * like.itemsize]
+        kind = "F" if like.is_floating_point() else "I" if like.dtype.is_signed else "U"
+        named = {torch.bfloat16: "BF16", torch.bool: "BOOL", torch.complex64: "C64"}
+        dtype = named.get(like.dtype, f"{kind}{8 * like.itemsize}")
+        header[name] = {"dtype": dtype, "shape": list(like.shape), "data_offsets": span}
+    text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, value in tensors.items() if values is None else values:
+            file.seek(8 + len(text) + header.pop(name)["data_offsets"][0])
+            flat = value.detach().to("cpu", tensors[name].dtype).flatten().contiguous()
+            file.write(flat.view(torch.uint8).numpy().data)
+    if header:
+        raise KeyError(f"no values for {', '.join(header)}")
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager

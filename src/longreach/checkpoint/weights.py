@@ -4,7 +4,6 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 from math import prod
 
 import torch
@@ -15,6 +14,7 @@ from longreach.checkpoint.memory import check_fits
 from longreach.checkpoint.table import Entry, Table, look_up, skipped
 from longreach.errors import LongreachError
 from longreach.network import Network
+from longreach.network.adapters import FACTORS, merged
 from longreach.source import Source
 from longreach.spec.model import ModelSpec
 
@@ -26,12 +26,46 @@ Found = dict[str, list[Entry]]
 
 
 @dataclass(frozen=True)
+class Adapters:
+    """What a LoRA run trained, under our names: pairs of factors, and some whole tensors."""
+
+    source: Source
+    scale: float
+
+    def check(self, shapes: dict[str, torch.Size]) -> None:
+        """Every stored tensor must have a place among tensors of these `shapes`."""
+        left = {name: stored.shape for name, stored in self.source.tensors.items()}
+        for name, shape in shapes.items():
+            if left.get(name) == shape:
+                del left[name]
+            a, b = self._factors(name)
+            rank = left.get(a, ())[:1]
+            if (left.get(a), left.get(b)) == ((*rank, *shape[1:]), (*shape[:1], *rank)):
+                del left[a], left[b]
+        if left:
+            raise LongreachError(f"{self.source.label}: {_some([*left])} not made for this model")
+
+    def applied(self, name: str, tensor: Tensor) -> Tensor:
+        if name in self.source.tensors:
+            tensor = _tensor(self.source, name).to(tensor.device, copy=True)
+        a, b = self._factors(name)
+        if a not in self.source.tensors:
+            return tensor
+        return merged(tensor, _tensor(self.source, a), _tensor(self.source, b), self.scale)
+
+    def _factors(self, name: str) -> list[str]:
+        return [name.removesuffix("weight") + factor for factor in FACTORS]
+
+
+@dataclass(frozen=True)
 class Weights:
-    """The tensors of `spec`, which `source` stores under the names of `table`."""
+    """The tensors of `spec`, which `source` stores under the names of `table`, with any
+    `adapters` merged in."""
 
     source: Source
     spec: ModelSpec
     table: Table
+    adapters: tuple[Adapters, ...] = ()
 
     def stream(self, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """Our tensors by name, each in memory of its own, in an order that the files fix.
@@ -90,41 +124,43 @@ class Weights:
         for part in sorted(set(filter(None, unused.values()))):
             count = sum(prod(stored[name].shape) for name in unused if unused[name] == part)
             logging.getLogger("longreach").warning(f"{label}: left out {part}, {count:,} weights")
+        for adapters in self.adapters:
+            adapters.check({name: tensor.shape for name, tensor in network.state_dict().items()})
         return network, found
 
     def _read(
         self, found: Found, device: torch.device, dtype: torch.dtype
     ) -> Iterator[tuple[str, Tensor]]:
-        """Only the shards that hold the current tensor are mapped into memory."""
-        stored = self.source.tensors
-
-        def shards_of(name: str) -> list[str]:
-            return sorted({stored[part].shard for entry in found[name] for part in entry.names})
+        def read(entry: Entry) -> Tensor:
+            parts = [_tensor(self.source, part) for part in entry.names]
+            return entry.load(torch.cat(parts) if len(parts) > 1 else parts[0]).contiguous()
 
         # Weights made in inference mode could never be trained.
         @torch.inference_mode(False)
-        def read(entry: Entry, dtype: torch.dtype) -> Tensor:
-            parts = [files[stored[part].shard].get_tensor(part) for part in entry.names]
-            whole = torch.cat(parts) if len(parts) > 1 else parts[0]
-            return entry.load(whole).contiguous().to(device, dtype, copy=len(parts) == 1)
+        def whole(name: str) -> Tensor:
+            first, *copies = found[name]
+            tensor = read(first)
+            for copy in copies:
+                if not torch.equal(read(copy).to(dtype), tensor.to(dtype)):
+                    tie = f"config.json ties {copy.names[0]} to {first.names[0]}"
+                    raise LongreachError(f"{self.source.label}: {tie}, but they differ")
+            for adapters in self.adapters:
+                tensor = adapters.applied(name, tensor.to(device))
+            least = torch.float32 if name.endswith(_PRECISE) else dtype
+            return tensor.to(device, torch.promote_types(dtype, least), copy=len(first.names) == 1)
 
-        for shards, names in groupby(sorted(found, key=shards_of), shards_of):
-            files = {shard: self._open(shard) for shard in shards}
-            for name in names:
-                first, *copies = found[name]
-                least = torch.float32 if name.endswith(_PRECISE) else dtype
-                tensor = read(first, torch.promote_types(dtype, least))
-                for copy in copies:
-                    if not torch.equal(read(copy, tensor.dtype), tensor):
-                        tie = f"config.json ties {copy.names[0]} to {first.names[0]}"
-                        raise LongreachError(f"{self.source.label}: {tie}, but they differ")
-                yield name, tensor
+        stored = self.source.tensors
+        for name in sorted(found, key=lambda name: stored[found[name][0].names[0]].shard):
+            yield name, whole(name)
 
-    def _open(self, shard: str) -> safe_open:
-        try:
-            return safe_open(self.source.path(shard), "pt")
-        except SafetensorError as error:
-            raise LongreachError(f"{self.source.label}/{shard} is damaged: {error}") from None
+
+def _tensor(source: Source, name: str) -> Tensor:
+    """Its file is mapped into memory anew, so that the pages of earlier tensors are given back."""
+    shard = source.tensors[name].shard
+    try:
+        return safe_open(source.path(shard), "pt").get_tensor(name)
+    except SafetensorError as error:
+        raise LongreachError(f"{source.label}/{shard} is damaged: {error}") from None
 
 
 def stored_dtype(source: Source) -> torch.dtype:

@@ -165,6 +165,9 @@ def _sample(run: "RunFolder") -> str | None:
 
     _, config, _, _, text = open_run(run)
     assert text is not None
+    if config.system.parallel == "fsdp" and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        stderr.print("no sample: it would take the whole model on one rank")
+        return None
     first = next(iter(text.splits.values()))
     part = first.held_out if first.held_out.tokens else first.training
     ids = part.corpus.read(*next(part.pieces(0, _PROMPT_TOKENS))).tolist()

@@ -19,13 +19,16 @@ from longreach.data.settings import Data, absolute
 from longreach.errors import LongreachError
 from longreach.spec import architecture, default_learning_rate
 from longreach.spec.document import Section, locate, read_document
+from longreach.spec.layer import MixerSpec
 from longreach.spec.model import ModelSpec, Objective
+from longreach.spec.rope import AnyScaling, Rope
 from longreach.spec.schema import MisplacedError, Place, Record, dotted
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 DEFAULT_ARCH = "sambay"
+_CONVERT = "; for another architecture or objective, use `longreach convert`"
 
 # On a CPU the default run is one that a tiny model finishes in two minutes on two cores.
 _CPU_BATCH, _CPU_TOKENS = (4, 128), 204_800
@@ -39,7 +42,9 @@ _COMPILE_FLOPS = 1e17
 _GRAPH_FLOPS = 1e13
 # After a shorter rise, small attention models stall at the loss of letter frequencies.
 _WARMUP_STEPS = 150
-_FINE_TUNING_RATE = 0.1
+_FINE_TUNING_RATE, _LORA_RATE = 0.1, 0.3
+# LoRA on a model this large is chosen to save memory, most of which the activations then take.
+_FRUGAL_PARAMETERS = 1e9
 
 
 class BatchShape(Record):
@@ -63,11 +68,70 @@ class TokenBudget(NamedTuple):
 
 
 class Optimizer(Record):
+    """`rate_scales` multiplies the rates of the weights whose names match a pattern; 0 freezes."""
+
+    kind: Literal["adamw", "muon"] = "adamw"
     learning_rate: PositiveFloat | None = None
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.1
     clip: NonNegativeFloat = 1.0
+    momentum: Beta = 0.95
+    rate_scales: dict[str, NonNegativeFloat] = Field(default_factory=dict)
+
+
+class Lora(Record):
+    """Adapters on the linear maps whose paths match `targets`, if there is a `rank`.
+
+    Of the other weights, only those that match `also_train` learn.
+    """
+
+    rank: PositiveInt | None = None
+    alpha: PositiveFloat = 32.0
+    targets: tuple[str, ...] = Field(("blocks.*",), min_length=1)
+    also_train: tuple[str, ...] = ()
+
+    @field_validator("targets", "also_train", mode="before")
+    @classmethod
+    def _one_pattern(cls, patterns: Any) -> Any:
+        return [patterns] if isinstance(patterns, str) else patterns
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / (self.rank or 1)
+
+
+class Extension(Record):
+    """The settings that may change under `init`, since the weights still fit."""
+
+    window: PositiveInt | None = None
+    rope_base: float = Field(10_000.0, gt=1)
+    ntk_factor: float = Field(1.0, ge=1)
+    rope_scaling: AnyScaling | None = None
+
+    def applied(self, spec: ModelSpec) -> ModelSpec:
+        """`spec` with those that were set, in every layer that has a RoPE or a window."""
+        given, used = {key: getattr(self, key) for key in self.model_fields_set}, set()
+        for_rope = {key.removeprefix("rope_"): v for key, v in given.items() if key != "window"}
+
+        def extended(mixer: MixerSpec) -> MixerSpec:
+            changes: dict[str, Any] = {}
+            for key, value in mixer:
+                if isinstance(value, Rope):
+                    changes[key] = value.replace(**for_rope)
+                    used.update(given.keys() - {"window"})
+                elif key in ("window", "keep_window") and value and "window" in given:
+                    changes[key] = self.window
+                    used.add("window")
+            return mixer.replace(**changes)
+
+        blocks = [block.map_mixers(extended) for block in spec.blocks]
+        if unused := given.keys() - used:
+            part = "window" if min(unused) == "window" else "RoPE"
+            raise LongreachError(
+                f"the initial model has no {part} for model.{min(unused)}{_CONVERT}"
+            )
+        return spec.replace(blocks=blocks)
 
 
 class RateSchedule(Record):
@@ -113,9 +177,10 @@ class System(Record):
     precision: Literal["fp32", "bf16"] | None = None
     compile: bool | None = None
     graphs: bool | None = None
-    recompute: bool = False
+    recompute: bool | None = None
     parallel: Literal["ddp", "fsdp"] = "ddp"
     deterministic: bool = False
+    timeout_minutes: PositiveFloat = 15.0
 
 
 class TrainConfig(Record):
@@ -139,6 +204,8 @@ class TrainConfig(Record):
     checkpoint: Checkpoint = Checkpoint()
     system: System = System()
     tensorboard: bool = False
+    wandb: bool | str = False
+    lora: Lora = Lora()
 
     @model_validator(mode="before")
     @classmethod
@@ -242,6 +309,10 @@ def model_spec(config: TrainConfig, tokens: int, initial: ModelSpec | None = Non
     """The run's architecture, for a tokenizer with `tokens` ids."""
     settings = {"depth": config.depth, "objective": config.objective}
     settings = config.model | {key: value for key, value in settings.items() if value is not None}
+    if initial and (
+        changes := {k: settings.pop(k) for k in Extension.model_fields if k in settings}
+    ):
+        initial = Extension.parse(changes, lambda at: dotted(("model", *at))).applied(initial)
     spec = initial or config.arch
     if isinstance(spec, ModelSpec):
         if settings.get("objective") == spec.objective:
@@ -249,7 +320,9 @@ def model_spec(config: TrainConfig, tokens: int, initial: ModelSpec | None = Non
         fixed = {"arch": initial and config.arch, "size": config.size} | settings
         if clash := next((key for key, value in fixed.items() if value is not None), None):
             source = "the initial model" if initial else "a whole spec as arch"
-            raise LongreachError(f"{source} fixes the architecture, so {clash} cannot be set")
+            message = f"{source} fixes the architecture, so {clash} cannot be set"
+            allowed = f"; of model.*, only {', '.join(Extension.model_fields)} can"
+            raise LongreachError(message + (allowed + _CONVERT if initial else ""))
     else:
         name = spec or DEFAULT_ARCH
         spec = architecture(name, config.size, **{"vocab_size": tokens} | settings)
@@ -282,10 +355,15 @@ def resolved(
     budget = _TOKENS_PER_PARAMETER * parameters if on_gpu else _CPU_TOKENS
     if on_gpu and corpus_tokens:
         budget = min(budget, _EPOCHS * corpus_tokens)
+    if not config.lora.rank and config.lora != Lora():
+        raise LongreachError("the settings under lora need a lora.rank")
+    frugal = on_gpu and bool(config.lora.rank) and parameters > _FRUGAL_PARAMETERS
+    micro_tokens = _MICRO_TOKENS[device] // (2 if frugal else 1)
     steps = config.steps or max(_FEWEST_STEPS, budget // (rows * length))
-    micro_rows = config.batch.micro_rows or min(rows, max(1, _MICRO_TOKENS[device] // length))
+    micro_rows = config.batch.micro_rows or min(rows, max(1, micro_tokens // length))
     run_tokens = steps * rows * length
-    rate = default_learning_rate(spec, rows * length) * (_FINE_TUNING_RATE if pretrained else 1)
+    share = _LORA_RATE if config.lora.rank else _FINE_TUNING_RATE if pretrained else 1
+    rate = share * default_learning_rate(spec, rows * length)
 
     chosen: dict[str, Any] = {
         "arch": None if pretrained else DEFAULT_ARCH,
@@ -301,6 +379,7 @@ def resolved(
         "validation.tokens": min(max(run_tokens // 32, 2 * length), 1 << 20),
         "validation.final_tokens": max(run_tokens // 4, 8 * length),
         "system.precision": "bf16" if on_gpu else "fp32",
+        "system.recompute": frugal,
         "system.compile": on_gpu and 6 * parameters * run_tokens > _COMPILE_FLOPS,
         "system.graphs": on_gpu and 6 * parameters * micro_rows * length < _GRAPH_FLOPS,
     }

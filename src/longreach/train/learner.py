@@ -17,16 +17,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from longreach.errors import LongreachError
-from longreach.network import Network, parameter_groups
+from longreach.network import Network
+from longreach.network.adapters import FACTORS
 from longreach.objectives import Batch, Loss, ModelInputs, Objective
 from longreach.ops.backend import triton_obstacle
 from longreach.ops.recompute import recomputing
 from longreach.state.step import Sequences
 from longreach.train.config import Optimizer, System
 from longreach.train.graphs import GraphedPasses, tree_map
+from longreach.train.optimizers import Optimizers, freeze
 from longreach.train.world import World, assign_shard, gathered, reshard, shard
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class _Scorer(nn.Module):
@@ -41,7 +41,7 @@ class _Scorer(nn.Module):
 
 
 class Learner:
-    """Takes over a network with fp32 weights. One on the meta device must then be `fill`ed.
+    """Takes over a network whose weights that learn are fp32. One without memory is then `fill`ed.
 
     `length` is that of a row. Compiled code and CUDA graphs take it for the longest document's.
     """
@@ -59,6 +59,7 @@ class Learner:
         self.network, self.objective = network, objective
         self.world = world = world or World(network.device)
         self._system, self._clip = system, optimizer.clip or float("inf")
+        freeze(network, optimizer)
         for block in network.blocks if system.compile or system.recompute else ():
             block.forward = _training_forward(block.forward, system)
         self._scorer = self._synchronised = _Scorer(network)
@@ -75,27 +76,31 @@ class Learner:
         self.graphs = None
         if system.graphs and alone and world.device.type == "cuda" and triton_obstacle() is None:
             self.graphs = GraphedPasses(self._passes, world.device, length)
-        groups = parameter_groups(network, optimizer.learning_rate or 0.0, optimizer.weight_decay)
-        self._peak_rates = [group["lr"] for group in groups]
-        self._adam = torch.optim.AdamW(groups, betas=optimizer.betas, eps=optimizer.eps, fused=True)
-        # AdamW would make these at its first step; made now, a checkpoint can load into them.
-        for weight in (weight for group in groups for weight in group["params"]):
-            self._adam.state[weight] = {name: torch.zeros_like(weight) for name in _MOMENTS}
-            self._adam.state[weight]["step"] = torch.zeros((), device=world.device)
+        self._optimizers = Optimizers(network, optimizer)
 
     def fill(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Take this rank's share of each whole tensor."""
         held = self.network.state_dict()
         for name, whole in weights:
             assign_shard(held.pop(name), whole)
+            self.world.watchdog.feed()
         if held:
             raise KeyError(f"no values for {', '.join(held)}")
 
+    def weights(self) -> dict[str, Tensor]:
+        """What a run stores of the network: all of it, or with adapters what is not frozen."""
+        held = self.network.state_dict()
+        if not any(name.endswith(FACTORS) for name in held):
+            return held
+        frozen = {name for name, w in self.network.named_parameters() if not w.requires_grad}
+        return {name: tensor for name, tensor in held.items() if name not in frozen}
+
     def tensors(self) -> dict[str, Tensor]:
-        """The weights and AdamW's state by name: the live tensors, not copies."""
-        named = {f"weights/{name}": t for name, t in self.network.state_dict().items()}
+        """The weights and the optimisers' state by name: the live tensors, not copies."""
+        named = {f"weights/{name}": t for name, t in self.weights().items()}
         for name, weight in self.network.named_parameters():
-            named |= {f"{key}/{name}": t for key, t in self._adam.state.get(weight, {}).items()}
+            state = self._optimizers.state.get(weight, {})
+            named |= {f"{key}/{name}": tensor for key, tensor in state.items()}
         return named
 
     def step(self, batches: Sequence[Batch | None], rate_factor: float = 1.0) -> dict[str, Tensor]:
@@ -106,15 +111,13 @@ class Learner:
         """
         figures = self.accumulate(batches)
         norm = nn.utils.clip_grad_norm_(self.network.parameters(), self._clip)
-        for group, peak in zip(self._adam.param_groups, self._peak_rates, strict=True):
-            group["lr"] = peak * rate_factor
-        self._adam.step()
+        self._optimizers.step(rate_factor)
         return figures | {"gradient_norm": gathered(norm)}
 
     def accumulate(self, batches: Sequence[Batch | None]) -> dict[str, Tensor]:
         """Set every gradient to that of the mean loss over all ranks' targets."""
         world = self.world
-        self._adam.zero_grad(set_to_none=self.graphs is None)
+        self.network.zero_grad(set_to_none=self.graphs is None)
         counts = [self.objective.target_count(batch) if batch else 0 for batch in batches]
         # Copies to the device may wait for it, so all come before the first micro-batch runs.
         place = torch.device("cpu") if self.graphs else world.device
@@ -127,6 +130,7 @@ class Learner:
                 parts = (self.graphs or self._passes)(inputs, own, targets)
             for name, value in parts.items():
                 sums[name] += value
+            world.watchdog.feed()
         means = world.sum(torch.stack(list(sums.values()))) / targets
         return dict(zip(sums, means, strict=True))
 
@@ -146,6 +150,7 @@ class Learner:
         with self._autocast():
             terms = self._scorer(objective, inputs).terms
         reshard(self._scorer)
+        self.world.watchdog.feed()
         return inputs.by_document(terms)[: len(batch.documents) if batch else 0]
 
     def _collate(

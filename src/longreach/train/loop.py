@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any, cast
 
@@ -19,6 +19,7 @@ from longreach.train.checkpoints import Position
 from longreach.train.learner import Learner
 from longreach.train.run import Diverged, MetricsLog, Observer, TrainingRun
 from longreach.train.sources import Batches
+from longreach.train.trackers import Tracker, open_trackers
 from longreach.train.validation import validate
 from longreach.train.world import peak_flops, peak_memory, reseed
 
@@ -67,8 +68,10 @@ class TrainingLoop:
         dtype = torch.bfloat16 if config.system.precision == "bf16" else torch.float32
         peak = self._world.size * peak_flops(self._world.device, dtype)
         flops = training_flops(run.identity.spec, self._length, config.diffusion.form)
-        self._peak_tokens_per_second = peak / flops
+        # A frozen matrix needs two of the three products.
+        self._peak_tokens_per_second = peak / flops / (2 / 3 if config.lora.rank else 1)
         self._log: MetricsLog | None = None
+        self._trackers: list[Tracker] = []
 
     def run(self, position: Position) -> None:
         """Take the steps that follow `position`."""
@@ -76,15 +79,18 @@ class TrainingLoop:
         self._describe()
         self._observer.started(run.config, position.step)
         if position.step:  # The run may have been killed between a checkpoint and its model.
-            checkpoints.export(run.folder, self._learner, run.tokenizer)
-        if self._world.rank == 0:
-            board = run.config.tensorboard
-            self._log = MetricsLog(run.folder, position.step, position.metrics_bytes, board)
-        try:
+            checkpoints.export(run, self._learner)
+        with ExitStack() as stack:
+
+            def open_logs() -> None:
+                log = MetricsLog(run.folder, position.metrics_bytes)
+                self._log = stack.enter_context(closing(log))
+                self._trackers = open_trackers(run, position.step, stack)
+
+            self._world.first(open_logs)
+            if position.step == self._steps:
+                self._world.first(run.reopen)
             self._take_steps(position.step, position.seconds)
-        finally:
-            if self._log:
-                self._log.close()
 
     def _take_steps(self, done: int, seconds: float) -> None:
         config, world, learner = self._run.config, self._world, self._learner
@@ -106,6 +112,8 @@ class TrainingLoop:
             metrics = {"step": step} | values | self._rates(step, factor, took, seconds)
             if last or step % cast(int, config.validation.every) == 0:
                 metrics |= self._held_out(step, last)
+            if step == done + 1:  # Only now, so that a resume that cannot go on changes nothing.
+                world.first(self._run.reopen)
             world.first(partial(self._record, metrics))
 
             late = time.monotonic() - saved_at > 60 * config.checkpoint.minutes
@@ -165,6 +173,8 @@ class TrainingLoop:
             raise LongreachError(
                 f"cannot write {folder.metrics}: {error.strerror}; {checkpoints.kept(folder)}"
             ) from None
+        for track in self._trackers:
+            track(metrics)
         self._observer.stepped(metrics)
 
     def _save(self, step: int, seconds: float) -> None:
@@ -172,16 +182,21 @@ class TrainingLoop:
         size = self._world.first(lambda: cast(MetricsLog, self._log).sync())
         position = Position(step=step, seconds=seconds, metrics_bytes=size)
         checkpoints.save(run.folder, self._learner, position, run.config.checkpoint.keep)
-        checkpoints.export(run.folder, self._learner, run.tokenizer)
+        checkpoints.export(run, self._learner)
 
     def _describe(self) -> None:
         run, world = self._run, self._world
         spec, system = run.identity.spec, run.config.system
         ranks = f", {system.parallel} with world size {world.size}" if world.distributed else ""
         manner = ", compiled" * bool(system.compile) + ", CUDA graphs" * bool(self._learner.graphs)
+        learning = sum(w.numel() for w in self._learner.network.parameters() if w.requires_grad)
+        size = f"{spec.parameter_count():,} parameters"
+        if run.config.lora.rank:
+            size += f", LoRA of rank {run.config.lora.rank}"
+        if learning != spec.parameter_count():
+            size += f", {learning:,} to train"
         self._observer.note(
-            f"{spec.name}, {spec.parameter_count():,} parameters, on {world.device} in "
-            f"{system.precision}{manner}{ranks}"
+            f"{spec.name}, {size}, on {world.device} in {system.precision}{manner}{ranks}"
         )
         plan = f"{self._steps:,} steps of {self._rows:,} × {self._length:,} tokens"
         sources = run.text.describe(run.config.budget.tokens, self._length) if run.text else []

@@ -6,6 +6,7 @@ metrics.jsonl    one line a step
 checkpoints/     what a resumed run needs
 model/           the latest weights, as a saved model
 result.json      the figures of a finished run
+first-weights/   a model that was in memory, or the random base of a LoRA run
 tokenizer/, corpus/, validation/    the tokenizer, and the tokens of raw data
 """
 
@@ -21,8 +22,9 @@ import numpy as np
 import yaml
 from pydantic import Field
 
+from longreach.checkpoint.adapters import AdapterManifest
 from longreach.data.mixture import Mixture
-from longreach.data.stored import locked, read_record, write_atomically
+from longreach.data.stored import locked, read_record, write_atomically, write_record
 from longreach.errors import LongreachError
 from longreach.spec.model import ModelSpec
 from longreach.spec.schema import Record
@@ -76,11 +78,12 @@ class Identity(Record):
     """What a run keeps from its first step to its last."""
 
     format: Literal["longreach-run"] = "longreach-run"
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     spec: ModelSpec
     tokenizer_fingerprint: str
     data_fingerprint: str | None = None
     validation_fingerprint: str | None = None
+    adapters: AdapterManifest | None = None
 
 
 class RunFolder:
@@ -92,6 +95,8 @@ class RunFolder:
         self.config = path / "config.yaml"
         self.metrics = path / "metrics.jsonl"
         self.tensorboard = path / "tensorboard"
+        self.wandb = path / "wandb"
+        self.base = path / "first-weights"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.result = path / "result.json"
@@ -150,7 +155,7 @@ class RunFolder:
         entries = [self.metrics, self.result, self.checkpoints, self.model, self.plot]
         entries += [self.path / "config.json", self.path / "corpus.json"]
         if not self._lock.exists():  # Beside a lock, these are left from a start that was killed.
-            entries += [self.config, self.corpus, self.validation, self.tokenizer]
+            entries += [self.config, self.corpus, self.validation, self.tokenizer, self.base]
         for entry in entries:
             if entry.exists():
                 raise LongreachError(
@@ -161,7 +166,7 @@ class RunFolder:
         if self.holds_run:
             return
         self.config.unlink(missing_ok=True)
-        for folder in (self.corpus, self.validation, self.tokenizer):
+        for folder in (self.corpus, self.validation, self.tokenizer, self.base):
             for entry in (folder, *self.path.glob(f".{folder.name}.*")):
                 shutil.rmtree(entry, ignore_errors=True)
 
@@ -175,6 +180,14 @@ class TrainingRun(NamedTuple):
     tokenizer: Tokenizer
     text: Mixture | None
 
+    def reopen(self) -> None:
+        """Mark the run as unfinished, and delete any model that a killed process was writing."""
+        write_record(self.folder.identity, self.identity.replace(version=2))
+        self.folder.write_config(self.config)
+        self.folder.result.unlink(missing_ok=True)
+        for abandoned in list(self.folder.path.glob("**/.saving-*")):
+            shutil.rmtree(abandoned)
+
 
 def open_run(folder: RunFolder, config: TrainConfig | None = None) -> TrainingRun:
     """The run in `folder`, under `config` or else its saved one."""
@@ -187,26 +200,15 @@ def open_run(folder: RunFolder, config: TrainConfig | None = None) -> TrainingRu
 class MetricsLog:
     """Appends to metrics.jsonl, after cutting off the steps that a killed run never saved."""
 
-    def __init__(self, run: RunFolder, step: int, size: int, tensorboard: bool) -> None:
-        self._path, self._board = run.metrics, None
+    def __init__(self, run: RunFolder, size: int) -> None:
+        self._path = run.metrics
         self._file = run.metrics.open("ab", buffering=0)
         self._file.truncate(min(size, run.metrics.stat().st_size))
-        if tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self._board = SummaryWriter(str(run.tensorboard), purge_step=step + 1)
 
     def write(self, metrics: dict[str, Any]) -> None:
         line = memoryview(f"{json.dumps(metrics)}\n".encode())
         while line:
             line = line[self._file.write(line) :]
-        if self._board:
-            held_out = {f"held_out/{k}": v for k, v in metrics.get("held_out", {}).items()}
-            for source, scores in metrics.get("held_out_by_source", {}).items():
-                held_out |= {f"held_out/{source}/{k}": v for k, v in scores.items()}
-            for name, value in (metrics | held_out).items():
-                if isinstance(value, float):
-                    self._board.add_scalar(name, value, metrics["step"])
 
     def sync(self) -> int:
         """Make the lines so far durable, and return their size."""
@@ -215,8 +217,6 @@ class MetricsLog:
 
     def close(self) -> None:
         self._file.close()
-        if self._board:
-            self._board.close()
 
 
 def read_metrics(path: Path) -> Iterator[dict[str, Any]]:

@@ -1,28 +1,31 @@
 """One run, from its config to its result: it starts anew, resumes, or continues in a copy."""
 
 import shutil
-from collections.abc import Iterator
 from contextlib import ExitStack
-from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from statistics import median_high
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
+from longreach.checkpoint.adapters import address
+from longreach.checkpoint.weights import Weights
 from longreach.data.stored import new_folder, read_record, write_record
 from longreach.errors import LongreachError
-from longreach.interop.loading import load_network
 from longreach.network import Network
-from longreach.network.network import build_parts
+from longreach.network.adapters import first_factors
 from longreach.objectives import objective_for
+from longreach.source import open_source
 from longreach.spec.model import ModelSpec, warn_if_one_way
 from longreach.text import Tokenizer
-from longreach.train import checkpoints
+from longreach.train import checkpoints, initial
 from longreach.train.config import TrainConfig, model_spec, resolved
+from longreach.train.initial import Pretrained
 from longreach.train.learner import Learner
 from longreach.train.loop import TrainingLoop, deferred_signals
+from longreach.train.optimizers import adapt, freeze
+from longreach.train.progress import default_observer
 from longreach.train.run import (
     Identity,
     Observer,
@@ -40,16 +43,17 @@ from longreach.train.sources import (
     sources_tokenizer,
     training_batches,
 )
+from longreach.train.trackers import require_trackers
 from longreach.train.world import World, has_bf16, joined, out_of_memory, require_memory, reseed
 
+if TYPE_CHECKING:
+    from longreach.api import Model
+
 # A resumed run may change these. The rest fix the model and the order of the data.
-_CHANGEABLE = {"steps", "batch.micro_rows", "tensorboard"}
+_CHANGEABLE = {"steps", "batch.micro_rows", "tensorboard", "wandb"}
 _CHANGEABLE_SECTIONS = {"optimizer", "schedule", "validation", "checkpoint", "system"}
-
-
-class Pretrained(NamedTuple):
-    network: Network
-    tokenizer: Tokenizer
+# But these decide which weights have what state in a checkpoint.
+_FIXED = {"optimizer.kind", "optimizer.rate_scales"}
 
 
 def train(
@@ -60,94 +64,113 @@ def train(
     origin: str | Path | None = None,
     batches: Batches | None = None,
     observer: Observer | None = None,
+    model: "Model | None" = None,
 ) -> Result:
     """Train the run that `config` describes, in the folder `out`.
 
     With `resume`, a run already there continues from its last checkpoint, under its saved config
     and the values that `config` sets. With `origin`, a copy of that run does. `batches` takes the
-    place of `config.data`.
+    place of `config.data`, and a `model` in memory that of `config.init`; it has the trained
+    weights when the run has finished.
 
     SIGTERM and Ctrl-C save a checkpoint, and then raise SystemExit or KeyboardInterrupt. However
     the run ends, the process has the settings that it had before.
     """
-    if config.tensorboard and find_spec("tensorboard") is None:
-        raise LongreachError("tensorboard is not installed; run `pip install 'longreach[track]'`")
+    config = config if model is None else initial.config_for(model, config)
     folder = RunFolder(out)
     earlier = folder if resume and folder.holds_run else RunFolder(origin) if origin else None
     settings = _reconciled(earlier, config, Observer()) if earlier else config
-    initial: Pretrained | None = None
+    require_trackers(settings)
+    if earlier and model is not None:
+        _require_same_model(earlier, settings, model)
 
     with ExitStack() as stack:
         world = stack.enter_context(joined(settings.system))
         if world.device.type == "cuda" and not has_bf16(world.device):
             config = config.with_defaults({"system.precision": "fp32"})
-        watcher = observer if observer and world.rank == 0 else Observer()
+        watcher = Observer() if world.rank else observer or default_observer()
 
         def claim() -> TrainConfig:
-            nonlocal initial
             if earlier not in (None, folder):
                 _copy_run(earlier, folder.path, settings)
             stack.enter_context(folder.claimed(resume or earlier is not None))
             if not folder.holds_run:
                 if resume:
                     watcher.note(f"{folder.path} holds no run yet, so this one starts there")
-                initial = initial_model(config)
-                _create(folder, config, initial, world, batches is None, watcher)
+                _create(folder, config, model, world, batches is None, watcher)
             return _reconciled(folder, config, watcher)
 
-        run = open_run(folder, world.first(claim))
+        with world.watchdog.paused():
+            run = open_run(folder, world.first(claim))
         if (batches is None) == (run.text is None):
             source = "text" if run.text else "generated examples"
             raise LongreachError(f"{folder.path} was started on {source}, and needs the same")
-        last, position = world.first(lambda: checkpoints.latest(folder, run.config.budget.steps))
-        if position.step == run.config.steps and folder.result.exists():
-            watcher.note(f"{folder.path} has finished its {position.step:,} steps")
-            return read_record(Result, folder.result)
-        world.first(lambda: _reopen(run))
-        world.first(lambda: warn_if_one_way(run.identity.spec))
-
-        signals = stack.enter_context(deferred_signals())
         try:
-            learner = _learner(run, world)
-            if last is None:
-                reseed(world.device, run.config.seed)
-                initial = initial or initial_model(run.config)
-                learner.fill(_first_weights(run.identity.spec, initial))
-            else:
-                checkpoints.load(last, learner)
-                watcher.note(f"resuming from {last}")
-            initial = None  # Frees its memory.
-            batches = batches or training_batches(run, learner.objective)
-            TrainingLoop(run, learner, batches, watcher, signals).run(position)
+            result = _continue(run, world, batches, watcher, stack)
         except torch.OutOfMemoryError:
             raise out_of_memory(run.config, world) from None
-        return world.first(lambda: _finish(run))
+        if model is not None:
+            with world.watchdog.paused():
+                initial.take_weights(model, folder)
+        return result
 
 
-def _reopen(run: TrainingRun) -> None:
-    """Mark the run as unfinished, and delete any model that a killed process was writing."""
-    run.folder.write_config(run.config)
-    run.folder.result.unlink(missing_ok=True)
-    for abandoned in list(run.folder.path.glob("**/.saving-*")):
-        shutil.rmtree(abandoned)
+def _continue(
+    run: TrainingRun, world: World, batches: Batches | None, observer: Observer, stack: ExitStack
+) -> Result:
+    """Take the steps that the run still lacks. Signals are held until `stack` closes."""
+    folder, config, spec = run.folder, run.config, run.identity.spec
+    base: list[Weights | None] = []
+    with world.watchdog.paused():
+        last, position = world.first(lambda: checkpoints.latest(folder, config.budget.steps))
+        if moved := world.first(lambda: _with_moved_base(run)):
+            run = run._replace(identity=moved)
+        elif position.step == config.steps and folder.result.exists():
+            observer.note(f"{folder.path} has finished its {position.step:,} steps")
+            return read_record(Result, folder.result)
+        fills = last is None or bool(config.lora.rank)
+        world.first(lambda: initial.require_same_base(run))
+        world.each(lambda: base.append(initial.base_weights(run) if fills else None))
+    world.first(lambda: warn_if_one_way(spec))
 
-
-def _learner(run: TrainingRun, world: World) -> Learner:
-    """A learner whose weights have no values yet."""
-    spec, config, diffusion = run.identity.spec, run.config, run.config.diffusion
+    signals = stack.enter_context(deferred_signals())
+    diffusion, network = config.diffusion, _network(spec, config, base[0])
     objective = objective_for(spec, run.tokenizer.eos_id, diffusion.form, diffusion.mask_rates)
-    with torch.device("meta"):
-        network = Network(spec)
-    return Learner(network, objective, config.optimizer, config.system, world, config.budget.length)
+    length = config.budget.length
+    learner = Learner(network, objective, config.optimizer, config.system, world, length)
+    if fills:
+        reseed(world.device, config.seed)
+        learner.fill(chain(initial.first_weights(spec, base[0]), first_factors(network)))
+    if last is not None:
+        checkpoints.load(last, learner)
+        observer.note(f"resuming from {last}")
+    batches = batches or training_batches(run, objective)
+    TrainingLoop(run, learner, batches, observer, signals).run(position)
+    return world.first(lambda: _finish(run))
 
 
-def _first_weights(spec: ModelSpec, initial: Pretrained | None) -> Iterator[tuple[str, Tensor]]:
-    """New weights are drawn on the CPU a module at a time, the same on any device and ranks."""
-    if initial is not None:
-        yield from initial.network.state_dict().items()
-        return
-    for path, module in build_parts(spec):
-        yield from module.state_dict(prefix=f"{path}.").items()
+def _network(spec: ModelSpec, config: TrainConfig, base: Weights | None) -> Network:
+    """The run's network with its adapters, whose weights have no memory yet."""
+    network = initial.without_memory(spec)
+    if config.lora.rank:
+        autocast = config.system.precision == "bf16"
+        adapt(network, config.lora, initial.frozen_dtype(config, base), autocast)
+    return network
+
+
+def _with_moved_base(run: TrainingRun) -> Identity | None:
+    """The identity of a LoRA run that has been given another place for its base."""
+    adapters, init = run.identity.adapters, run.config.init
+    if adapters is None or init is None or init == run.folder.read_config().init:
+        return None
+    return run.identity.replace(adapters=adapters.replace(base=address(open_source(init))))
+
+
+def _require_same_model(folder: RunFolder, config: TrainConfig, model: "Model") -> None:
+    identity = folder.read_identity()
+    spec = model_spec(config, model.tokenizer.size, model.spec) if config.init else model.spec
+    if (spec, model.tokenizer.fingerprint) != (identity.spec, identity.tokenizer_fingerprint):
+        raise LongreachError(f"{folder.path} trains another architecture or tokenizer than model's")
 
 
 def _finish(run: TrainingRun) -> Result:
@@ -171,40 +194,40 @@ def _finish(run: TrainingRun) -> Result:
     return result
 
 
-def initial_model(config: TrainConfig) -> Pretrained | None:
-    """The model that `config.init` names, if any."""
-    if config.init is None:
-        return None
-    return Pretrained(*load_network(config.init, "cpu", "float32", tokenizer=config.tokenizer))
-
-
-def run_tokenizer(config: TrainConfig, initial: Pretrained | None) -> Tokenizer:
+def run_tokenizer(config: TrainConfig, start: Pretrained | None) -> Tokenizer:
     """The initial model's, or the one named, or that of a prepared corpus, or bytes."""
-    return initial.tokenizer if initial else sources_tokenizer(config.tokenizer, config.data)
+    return start.tokenizer if start else sources_tokenizer(config.tokenizer, config.data)
 
 
 def _create(
     folder: RunFolder,
     config: TrainConfig,
-    initial: Pretrained | None,
+    model: "Model | None",
     world: World,
     with_data: bool,
     observer: Observer,
 ) -> None:
     """Write all that a run needs for its first step. Mistakes show before any text is tokenised."""
-    data, device = config.data, world.device.type
-    if initial is None and not prepared_sources(data):
+    data, device, start = config.data, world.device.type, initial.initial_model(config)
+    if model is not None:
+        start = Pretrained(model.spec, model.tokenizer)
+        config = config.overridden({"init": str(folder.base.absolute())})
+    if start is None and not prepared_sources(data):
         config = config.with_defaults({"tokenizer": "bytes"})
-    tokenizer = run_tokenizer(config, initial)
-    spec = model_spec(config, tokenizer.size, initial.network.spec if initial else None)
+    tokenizer = run_tokenizer(config, start)
+    spec = model_spec(config, tokenizer.size, start.spec if start else None)
     objective_for(spec, tokenizer.eos_id, config.diffusion.form, config.diffusion.mask_rates)
-    require_memory(spec, config, world)
-    length = resolved(config, spec, device).budget.length
+    planned = resolved(config, spec, device)
+    network = _network(spec, planned.overridden({"system.precision": "bf16"}), None)  # The least.
+    freeze(network, config.optimizer)
+    require_memory(network, config, world)
+    if config.lora.rank and start is None:
+        observer.note("there is no --init, so the adapters learn beside frozen random weights")
 
     tokens = training = validation = None
     if with_data:
         tokens, training, validation = prepare_sources(
-            data, folder, tokenizer, length, observer.preparing
+            data, folder, tokenizer, planned.budget.length, observer.preparing
         )
     tokenizer.save(folder.tokenizer)
     folder.write_config(resolved(config, spec, device, tokens).with_absolute_paths())
@@ -213,6 +236,7 @@ def _create(
         tokenizer_fingerprint=tokenizer.fingerprint,
         data_fingerprint=training,
         validation_fingerprint=validation,
+        adapters=initial.keep_base(folder, planned, Pretrained(spec, tokenizer), model),
     )
     write_record(folder.identity, identity)
 
@@ -230,6 +254,8 @@ def _reconciled(folder: RunFolder, config: TrainConfig, observer: Observer) -> T
     changes = {key: value for key, value in given.items() if before.get(key) != value}
     for key, value in changes.items():
         changeable = key in _CHANGEABLE or key.partition(".")[0] in _CHANGEABLE_SECTIONS
+        # A LoRA run may be told where its base has gone, which the base's checksum then confirms.
+        changeable = (changeable and key not in _FIXED) or (key == "init" and bool(saved.lora.rank))
         if not (changeable or has_moved(folder, saved, changes, key)):
             raise LongreachError(
                 f"{folder.path} was started with {key} {before.get(key)!r:.80}, and cannot resume "
@@ -248,7 +274,7 @@ def _copy_run(origin: RunFolder, target: Path, config: TrainConfig) -> None:
     # Metrics come after the checkpoint, so they reach its step even if `origin` is still training.
     entries = [last, origin.metrics, origin.identity, origin.config, origin.tokenizer]
     with new_folder(target) as partial:
-        for entry in (*entries, origin.corpus, origin.validation):
+        for entry in (*entries, origin.corpus, origin.validation, origin.base):
             if entry is not None and entry.exists():
                 copy = shutil.copytree if entry.is_dir() else shutil.copy
                 copy(entry, partial / entry.relative_to(origin.path))

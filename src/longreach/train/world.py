@@ -6,10 +6,10 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,12 +21,12 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from longreach.checkpoint.memory import free_bytes
 from longreach.errors import LongreachError
 from longreach.ops.placement import resolve_device, runnable
-from longreach.spec.model import ModelSpec
 from longreach.train.config import System, TrainConfig
+from longreach.train.watchdog import Watchdog
 
 T = TypeVar("T")
 
-# The other ranks wait this long while the first tokenises a corpus.
+# Ranks wait this long for downloads and for the tokens of a corpus. Later a watchdog ends a wait.
 _TIMEOUT = timedelta(days=1)
 _WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 # Dense bf16 TFLOP/s from the makers' data sheets. The first name that is in the device's counts.
@@ -41,6 +41,7 @@ class World:
     rank: int = 0
     size: int = 1
     host: Any = None
+    watchdog: Watchdog = field(default_factory=Watchdog)
 
     @property
     def distributed(self) -> bool:
@@ -59,20 +60,25 @@ class World:
             dist.all_reduce(tensor, dist.ReduceOp.MAX, self.host)
         return tensor.tolist()
 
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Do `work` on every rank. All get all the results, or the first error."""
+        if not self.distributed:
+            return [work()]
+        outcomes: list[Any] = [None] * self.size
+        try:
+            own: object = work()
+        except (LongreachError, OSError) as error:
+            own = LongreachError(str(error))
+        dist.all_gather_object(outcomes, own, self.host)
+        self.watchdog.feed()
+        for outcome in outcomes:
+            if isinstance(outcome, LongreachError):
+                raise outcome
+        return outcomes
+
     def first(self, work: Callable[[], T]) -> T:
         """Do `work` on the first rank alone. Every rank gets its result, or its error."""
-        if not self.distributed:
-            return work()
-        outcome: list[Any] = [None, None]
-        if self.rank == 0:
-            try:
-                outcome[0] = work()
-            except (LongreachError, OSError) as error:
-                outcome[1] = str(error)
-        dist.broadcast_object_list(outcome, 0, self.host)
-        if outcome[1] is not None:
-            raise LongreachError(outcome[1])
-        return outcome[0]
+        return cast(T, self.each(lambda: None if self.rank else work())[0])
 
     def shares(self, rows: range, micro_rows: int) -> list[range]:
         """This rank's micro-batches of `rows`. All ranks get as many, so some may be empty."""
@@ -110,15 +116,18 @@ def joined(system: System) -> Iterator[World]:
             warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
             undo.callback(torch.use_deterministic_algorithms, before, warn_only=warn_only)
             torch.use_deterministic_algorithms(True)
-        if launched and not dist.is_initialized():
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-            undo.callback(dist.destroy_process_group)
-        if not dist.is_initialized():
+        if not (launched or dist.is_initialized()):
             yield World(device)
             return
+        watchdog = Watchdog()
+        rank = dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"])
+        undo.enter_context(watchdog.watching(system.timeout_minutes, rank))
+        if not dist.is_initialized():
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
+            undo.callback(dist.destroy_process_group)
         host = dist.new_group(backend="gloo", timeout=_TIMEOUT)
         undo.callback(dist.destroy_process_group, host)
-        yield World(device, dist.get_rank(), dist.get_world_size(), host)
+        yield World(device, rank, dist.get_world_size(), host, watchdog)
 
 
 def reseed(device: torch.device, seed: int) -> None:
@@ -200,15 +209,18 @@ def peak_memory(device: torch.device) -> int | None:
     return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def require_memory(spec: ModelSpec, config: TrainConfig, world: World) -> None:
-    """Weights, gradients and AdamW's two moments take 16 bytes a parameter."""
-    room = free_bytes(world.device)
-    needed = 16 * spec.parameter_count() / (world.size if config.system.parallel == "fsdp" else 1)
+def require_memory(network: nn.Module, config: TrainConfig, world: World) -> None:
+    """A weight that learns takes 16 bytes with its gradient and moments, or 12 under Muon."""
+    room, weights = free_bytes(world.device), list(network.parameters())
+    learning = 12 if config.optimizer.kind == "muon" else 16
+    needed = sum(w.numel() * (learning if w.requires_grad else w.itemsize) for w in weights)
+    needed //= world.size if config.system.parallel == "fsdp" else 1
     if needed > room:
+        lora = "" if config.lora.rank else "train adapters with lora.rank, "
         raise LongreachError(
-            f"training {spec.parameter_count():,} parameters takes at least {needed / 1e9:,.0f} "
-            f"GB, and {world.device} has {room / 1e9:,.0f} free; choose a smaller size, or shard "
-            "over more GPUs with system.parallel=fsdp"
+            f"training {sum(w.numel() for w in weights):,} parameters takes at least "
+            f"{needed / 1e9:,.0f} GB, and {world.device} has {room / 1e9:,.0f} free; choose a "
+            f"smaller size, {lora}or shard over more GPUs with system.parallel=fsdp"
         )
 
 

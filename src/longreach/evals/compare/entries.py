@@ -19,7 +19,8 @@ from longreach.spec.model import ModelSpec
 from longreach.text import Tokenizer
 from longreach.train import TrainConfig
 from longreach.train.config import model_spec, resolved
-from longreach.train.trainer import initial_model, run_tokenizer
+from longreach.train.initial import initial_model
+from longreach.train.trainer import run_tokenizer
 
 # Few enough that nine tiny runs finish within a quarter of an hour on two cores.
 _CPU_STEPS = 300
@@ -82,7 +83,7 @@ def _prepared(plan: Plan, arm: str, data_folder: Path) -> Entry:
     """Arms that read the same text with the same tokenizer share one prepared corpus."""
     config = plan.config(arm)
     data, initial = config.data, initial_model(config)
-    initial_spec = initial.network.spec if initial else None
+    initial_spec = initial.spec if initial else None
     if plan.task is not None:
         return Entry(arm, config, run_tokenizer(config, initial), initial_spec, None)
     if not (data.held_out or data.validation):
