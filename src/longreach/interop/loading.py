@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from longreach.checkpoint.adapters import with_adapters
 from longreach.checkpoint.weights import Weights
 from longreach.errors import LongreachError
 from longreach.interop.families import identify
@@ -41,7 +42,8 @@ def open_model(
     spec, table = identify(files, config)
     if ntk_factor is not None:
         spec = spec.with_ntk_factor(ntk_factor)
-    return Weights(files, spec, table), _choose_tokenizer(tokenizer, files, spec)
+    weights = with_adapters(Weights(files, spec, table), identify)
+    return weights, _choose_tokenizer(tokenizer, files, spec)
 
 
 def load_network(
