@@ -1,7 +1,8 @@
-"""Times whole optimiser steps on random tokens: fp32 weights, clipping and fused AdamW."""
+"""Times whole optimiser steps on random tokens: both passes, clipping and the update."""
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from statistics import median
 from typing import Any
 
@@ -10,13 +11,15 @@ from torch import Tensor
 
 from longreach.bench.peers import transformers_model
 from longreach.bench.timing import peak_since_last, release_memory, seconds
-from longreach.network import Network
+from longreach.network.adapters import first_factors
 from longreach.objectives import Batch, DiffusionForm, objective_for
 from longreach.ops.compiled.memory import keep_freed_memory
 from longreach.spec import MLP, Attention, BlockSpec, Mamba, Mamba2, ModelSpec, Rope
-from longreach.train.config import Optimizer, System
+from longreach.train.config import Lora, Optimizer, System
+from longreach.train.initial import first_weights, without_memory
 from longreach.train.learner import Learner
-from longreach.train.world import has_bf16
+from longreach.train.optimizers import adapt
+from longreach.train.world import World, has_bf16
 
 _LEARNING_RATE = 1e-4
 
@@ -49,13 +52,21 @@ Stepper = Callable[[Tensor], object]
 """One optimiser step on token ids (rows, length + 1), which are on the host."""
 
 
-def our_step(spec: ModelSpec, device: torch.device, system: System, form: DiffusionForm) -> Stepper:
+def our_step(
+    spec: ModelSpec, device: torch.device, system: System, form: DiffusionForm,
+    optimizer: Optimizer, lora: Lora,
+) -> Stepper:  # fmt: skip
     if device.type == "cpu":
         keep_freed_memory()  # As `longreach train` does.
     objective = objective_for(spec, form=form)
-    with device:
-        network = Network(spec)
-    learner = Learner(network, objective, Optimizer(learning_rate=_LEARNING_RATE), system)
+    network, bf16 = without_memory(spec), system.precision == "bf16"
+    if lora.rank:
+        adapt(network, lora, torch.bfloat16, autocast=bf16)
+    optimizer = optimizer.replace(learning_rate=_LEARNING_RATE)
+    learner = Learner(network, objective, optimizer, system, World(device))
+    with device:  # A GPU draws billions of weights far sooner than the host.
+        learner.fill(chain(first_weights(spec, None), first_factors(network)))
+    peak_since_last(device)
 
     def step(ids: Tensor) -> object:
         rows = list(ids[:, 1 - objective.overlap :])

@@ -55,7 +55,7 @@ def adaptable(network: nn.Module) -> dict[str, nn.Linear]:
 
 
 def first_factors(network: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """Every adapter's initial values by name, drawn on the CPU."""
+    """Every adapter's initial values by name."""
     for path, module in network.named_modules():
         if isinstance(module, AdaptedLinear):
             bound = module.in_features**-0.5

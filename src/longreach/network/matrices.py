@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from longreach.layers.attention import AttentionLayer
 from longreach.layers.experts import ProductKeyExperts, Routed
+from longreach.layers.gated_deltanet import GatedDeltaNetMixer
 from longreach.layers.mamba import MambaMixer, MambaScan
 from longreach.layers.mamba2 import Mamba2Mixer
 from longreach.layers.mlp import FeedForward
@@ -46,12 +47,15 @@ def _patterns(layer: Any) -> dict[str, Sequence[int]]:
         case Mamba2Mixer():
             gate, _, heads = layer.scans[0].projected_sizes
             return {"in_proj": [gate, *layer.scans[0].conv_sizes, heads]}
+        case GatedDeltaNetMixer():
+            return {"in_proj": layer.scans[0].conv_sizes + layer.scans[0].projected_sizes[1:]}
         case RotarySSDMixer():
             scan, rows = layer.scans[0], layer.in_proj.out_features // len(layer.scans)
             state = (rows - scan.scan_width - scan.heads) // 2
             return {"in_proj": [scan.scan_width, state, state, scan.heads]}
         case Routed():
-            return {"in_proj": [layer.spec.hidden], "out_proj": [layer.in_proj.in_features]}
+            hidden, width = layer.out_proj.in_features, layer.in_proj.in_features
+            return {"in_proj": [hidden], "out_proj": [width]}
         case ProductKeyExperts():
             return {"down": [], "up": []} | ({"keys": []} if layer.keys else {})
     return {}

@@ -57,9 +57,10 @@ def adapt(network: Network, lora: Lora, narrow: torch.dtype, autocast: bool) -> 
     for name, weight in network.named_parameters():
         weight.requires_grad = name in whole or name.endswith(FACTORS)
     for module in network.modules():
-        narrows = isinstance(module, (nn.Linear | nn.Embedding) if autocast else AdaptedLinear)
-        if narrows and not module.weight.requires_grad:
-            module.weight = nn.Parameter(module.weight.to(narrow), requires_grad=False)
+        narrows = autocast or isinstance(module, AdaptedLinear)
+        if narrows and isinstance(module, nn.Linear | nn.Embedding):
+            kept = module.weight
+            module.weight = kept if kept.requires_grad else nn.Parameter(kept.to(narrow), False)
 
 
 class Optimizers:

@@ -44,7 +44,7 @@ class NotebookProgress(Progress):
     """One line of a cell's output that is redrawn, with no need for widgets."""
 
     def __init__(self) -> None:
-        from IPython.display import display
+        from IPython.display import display  # type: ignore[import-not-found,unused-ignore]
 
         super().__init__()
         self._line = display({"text/plain": "starting"}, raw=True, display_id=True)

@@ -30,6 +30,10 @@ def train(
     compiled: Annotated[bool, typer.Option("--compile", help="Compile the blocks.")] = False,
     graphs: Annotated[bool, typer.Option("--graphs", help="Replay CUDA graphs.")] = False,
     recompute: Annotated[bool, typer.Option("--recompute", help="Recompute blocks.")] = False,
+    optimizer: Annotated[str, typer.Option(help="adamw or muon.")] = "adamw",
+    lora: Annotated[
+        int | None, typer.Option(min=1, metavar="RANK", help="Train only adapters of this rank.")
+    ] = None,
     peer: Annotated[
         bool, typer.Option("--peer", help="Also time transformers' model of each shape.")
     ] = False,
@@ -42,7 +46,7 @@ def train(
     from longreach.bench.timing import hardware, matrix_rate
     from longreach.objectives import DiffusionForm, training_flops
     from longreach.ops.placement import resolve_device, resolve_dtype
-    from longreach.train.config import System
+    from longreach.train.config import Lora, Optimizer, System
     from longreach.train.world import has_bf16
 
     forms = cast(list[DiffusionForm], form.split(","))
@@ -54,6 +58,9 @@ def train(
         shapes[name](name) if name in shapes else architecture(name, size, vocab_size=vocab_size)
         for name in arch.split(",")
     ]
+    tuning = Optimizer.parse({"kind": optimizer}, lambda _: "--optimizer"), Lora(rank=lora)
+    if peer and (lora or optimizer != "adamw"):
+        raise LongreachError("--peer trains every weight with AdamW, so it is no match for these")
     for spec in specs if peer else ():  # Refused now, before any timing is lost.
         transformers_config(spec)
     precision = "bf16" if has_bf16(place) else "fp32"
@@ -64,7 +71,7 @@ def train(
     for spec in specs:
         ways = {
             name if spec.objective == "diffusion" else "": partial(
-                training.our_step, spec, place, system, name
+                training.our_step, spec, place, system, name, *tuning
             )
             for name in forms
         }
@@ -74,11 +81,17 @@ def train(
             label = ", ".join(filter(None, [spec.name, way]))
             with stderr.status(f"Training {label}"):
                 found = training.measure(spec, make, place, batch, length, steps)
-            ceiling = matrix / training_flops(spec, length, way)
+            ceiling = matrix / training_flops(spec, length, way) / (2 / 3 if lora else 1)
             row = {"name": label, "parameters": spec.parameter_count(), "fits": found is not None}
             rows.append(row | {"ceiling_tokens_per_second": ceiling} | (found or {}))
     if as_json:
-        settings = {"batch": batch, "length": length, **manner}
+        settings = {
+            "batch": batch,
+            "length": length,
+            "optimizer": optimizer,
+            "lora": lora,
+            **manner,
+        }
         print_json({"hardware": hardware(place), **settings, "models": rows})
     else:
         _show(rows, f"{batch} × {length} tokens a step: {hardware(place)}, {precision}")
