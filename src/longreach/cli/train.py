@@ -77,7 +77,7 @@ def command(
     sample: Annotated[bool, typer.Option(help="End with text from the trained model.")] = True,
     as_json: JsonOption = False,
 ) -> None:
-    """Train a model on text."""
+    """Train a model on text or conversations."""
     from longreach.train import load_config
     from longreach.train.run import RunFolder
 
@@ -170,11 +170,16 @@ def _sample(run: "RunFolder") -> str | None:
         return None
     first = next(iter(text.splits.values()))
     part = first.held_out if first.held_out.tokens else first.training
-    ids = part.corpus.read(*next(part.pieces(0, _PROMPT_TOKENS))).tolist()
+    corpus, (start, end) = part.corpus, next(part.pieces(0, _PROMPT_TOKENS))
+    if corpus.manifest.conversations:  # Up to the first reply.
+        scored = corpus.scored(*next(part.pieces(0, config.budget.length)))
+        end = start + int(scored.argmax()) if scored.argmax() else end
+    ids = corpus.read(start, end).tolist()
     try:
         model = load(run.model, device=config.system.device, dtype="auto")
         prompt = model.tokenizer.decode(ids).strip("\ufffd")
-        rest = model.generate(prompt, max_tokens=_SAMPLE_TOKENS, temperature=0.8, seed=config.seed)
+        sampling = model.sampling(max_tokens=_SAMPLE_TOKENS, temperature=0.8, seed=config.seed)
+        rest = model.complete([ids if corpus.manifest.conversations else prompt], sampling)[0].text
     except torch.OutOfMemoryError:
         stderr.print("no sample: the whole model does not fit on one GPU")
         return None

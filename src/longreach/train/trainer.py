@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 from statistics import median_high
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -79,7 +79,7 @@ def train(
     config = config if model is None else initial.config_for(model, config)
     folder = RunFolder(out)
     earlier = folder if resume and folder.holds_run else RunFolder(origin) if origin else None
-    settings = _reconciled(earlier, config, Observer()) if earlier else config
+    settings = _reconciled(earlier, config) if earlier else config
     require_trackers(settings)
     if earlier and model is not None:
         _require_same_model(earlier, settings, model)
@@ -91,14 +91,18 @@ def train(
         watcher = Observer() if world.rank else observer or default_observer()
 
         def claim() -> TrainConfig:
-            if earlier not in (None, folder):
+            copying = earlier not in (None, folder)
+            if earlier and copying:
+                _allow_changes(earlier, config, watcher)
                 _copy_run(earlier, folder.path, settings)
             stack.enter_context(folder.claimed(resume or earlier is not None))
             if not folder.holds_run:
                 if resume:
                     watcher.note(f"{folder.path} holds no run yet, so this one starts there")
                 _create(folder, config, model, world, batches is None, watcher)
-            return _reconciled(folder, config, watcher)
+            elif not copying:
+                _allow_changes(folder, config, watcher)
+            return _reconciled(folder, config)
 
         with world.watchdog.paused():
             run = open_run(folder, world.first(claim))
@@ -241,8 +245,13 @@ def _create(
     write_record(folder.identity, identity)
 
 
-def _reconciled(folder: RunFolder, config: TrainConfig, observer: Observer) -> TrainConfig:
-    """The saved config with the values that `config` sets, if the run can change them."""
+def _reconciled(folder: RunFolder, config: TrainConfig) -> TrainConfig:
+    """The saved config with the values that `config` sets."""
+    saved, changes = _changes(folder, config)
+    return saved.overridden(changes)
+
+
+def _changes(folder: RunFolder, config: TrainConfig) -> tuple[TrainConfig, dict[str, Any]]:
     if not folder.holds_run:
         raise LongreachError(f"{folder.path} holds no run to continue")
     saved, given = folder.read_config(), config.with_absolute_paths().given()
@@ -251,7 +260,13 @@ def _reconciled(folder: RunFolder, config: TrainConfig, observer: Observer) -> T
         # The warm-up is stored as a share of the steps, and should last as many as before.
         warmup_steps = round((saved.schedule.warmup or 0) * saved.budget.steps)
         given.setdefault("schedule.warmup", float(f"{min(warmup_steps / given['steps'], 1):.6g}"))
-    changes = {key: value for key, value in given.items() if before.get(key) != value}
+    return saved, {key: value for key, value in given.items() if before.get(key) != value}
+
+
+def _allow_changes(folder: RunFolder, config: TrainConfig, observer: Observer) -> None:
+    """Announce what `config` changes, unless the run cannot go on with it."""
+    saved, changes = _changes(folder, config)
+    before = saved.flat()
     for key, value in changes.items():
         changeable = key in _CHANGEABLE or key.partition(".")[0] in _CHANGEABLE_SECTIONS
         # A LoRA run may be told where its base has gone, which the base's checksum then confirms.
@@ -263,7 +278,6 @@ def _reconciled(folder: RunFolder, config: TrainConfig, observer: Observer) -> T
             )
     for key, value in changes.items():
         observer.note(f"{key} changes from {before[key]} to {value}")
-    return saved.overridden(changes)
 
 
 def _copy_run(origin: RunFolder, target: Path, config: TrainConfig) -> None:
