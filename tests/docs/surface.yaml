@@ -26,14 +26,15 @@ python:
   longreach.spec.preset_names: []
   longreach.train: [Diverged, Observer, Result, TrainConfig, load_config, train]
   longreach.train.load_config: [path=None, overrides=None]
-  longreach.train.train: [config, out, '*', resume=False, origin=None, observer=None]
+  longreach.train.train: [config, out, '*', resume=False, origin=None, observer=None, model=None]
   longreach.evals.harness: [HarnessModel]
   longreach.evals.harness.HarnessModel: [pretrained, '*', source=None, batch_size=16, max_length=None,
     truncation='left', samples=32, seed=0, device='auto', dtype='auto', max_batch_size=None,
     revision=None, tokenizer=None, add_bos_token=None, prefix_token_id=None, chat_template_args=None,
     trust_remote_code=False, '**others']
   Model: [tokenizer, spec, device, dtype, new_state, load_state, forward, hidden_states, loss,
-    generate, complete, events, sampling, engine, likelihoods, parameter_groups, save]
+    generate, complete, events, release_engine, sampling, engine, likelihoods, parameter_groups,
+    save]
   Model.new_state: [batch_size=1]
   Model.load_state: [path]
   Model.forward: [ids, state=None, keep=None, '*', mask=None, cu_seqlens=None, last=None]
@@ -42,6 +43,7 @@ python:
   Model.generate: [prompt, '*', stream=False, state=None, draft=None, '**settings']
   Model.complete: [prompts, sampling, '**options']
   Model.events: [prompts, sampling, '*', state=None, draft=None, watch=False, '**options']
+  Model.release_engine: []
   Model.sampling: ['**settings']
   Model.engine: [draft=None, '**options']
   Model.likelihoods: [pairs, '*', batch_size=16, samples=32, seed=0]
@@ -62,9 +64,9 @@ python:
   State.select: [rows]
   State.save: [path]
   Engine: [submit, step, drain, cancel, busy, max_context, warm_up, statistics]
-  Engine.submit: [prompt, sampling=None, '*', state=None, boundaries=(), watch=False]
+  Engine.submit: [prompt, sampling=None, '*', state=None, boundaries=(), watch=False, text=True]
   Engine.step: []
-  Engine.drain: []
+  Engine.drain: [everything=True]
   Engine.cancel: [request]
   Engine.warm_up: []
   Engine.statistics: []
@@ -74,7 +76,7 @@ python:
   Logprob: [token_id, value, top]
   Statistics: [passes, prefilled_tokens, generated_tokens, prefix_hits, cached_tokens, drafted_tokens,
     accepted_tokens, preemptions, waiting, running, slots, slots_used, pages, pages_used, pages_cached,
-    snapshots, graphs]
+    snapshots, snapshots_on_host, graphs]
   Likelihood: [log_probs, likeliest, log_prob, greedy]
   Tokenizer: [encode, encode_batch, encode_prompt, encode_chat, decode, eos_id, stop_ids, chat_stops,
     defaults, fingerprint]
@@ -127,8 +129,10 @@ commands:
   longreach prepare: [DATA, --out, --tokenizer, --field, --encoding, --exclude, --special-tokens,
     --no-special-tokens, --loss-on, --max-tokens, --show, --workers, --json]
   longreach generate: [MODEL, --prompt, -p, --prompt-file, --max-tokens, --temperature, --top-k,
-    --top-p, --min-p, --seed, --stop, --ignore-eos, --logprobs, --steps, --unmasking, --threshold,
-    --draft, --draft-tokens, --chat, --system, --ntk-factor, --device, --dtype, --json]
+    --top-p, --min-p, --presence-penalty, --frequency-penalty, --repetition-penalty, --min-tokens,
+    --json-schema, --grammar, --seed, --stop, --ignore-eos, --logprobs, --steps, --unmasking,
+    --threshold, --draft, --draft-tokens, --chat, --system, --ntk-factor, --device, --dtype,
+    --json]
   longreach serve: [MODEL, --host, --port, --name, --api-key, $LONGREACH_API_KEY, --max-batch,
     --max-context, --cache-gb, --max-queue, --max-choices, --max-body-bytes, --reply-tokens,
     --client-timeout, --drain-timeout, --draft, --device, --dtype]
@@ -147,7 +151,7 @@ commands:
     --json]
   longreach bench kernels: [--only, --peer, --device, --dtype, --json]
   longreach bench train: [--arch, --size, --vocab-size, --form, --batch, --length, --steps,
-    --compile, --graphs, --recompute, --peer, --device, --json]
+    --compile, --graphs, --recompute, --optimizer, --lora, --peer, --device, --json]
   longreach bench cpu: [--threads, --peer, --json]
   longreach bench decode: [MODEL..., --size, --vocab-size, --objective, --block-size, --context,
     --batch, --steps, --steps-per-block, --prefill, --no-prefill, --out, --device, --dtype,
@@ -165,12 +169,13 @@ keys:
   run config: [arch, size, depth, objective, model, init, tokenizer, seed=0, steps, data.field,
     data.encoding, data.exclude, data.special_tokens, data.loss_on, data.path=python-docs, data.weights,
     data.validation, data.held_out=0.05, data.max_tokens, batch.rows, batch.length, batch.micro_rows,
-    optimizer.learning_rate, optimizer.betas, optimizer.eps=1e-08, optimizer.weight_decay=0.1,
-    optimizer.clip=1.0, schedule.warmup, schedule.decay=1.0, schedule.shape=linear, schedule.floor=0.0,
-    diffusion.form=all-blocks, diffusion.mask_rates, validation.every, validation.tokens, validation.final_tokens,
-    checkpoint.every, checkpoint.minutes=15.0, checkpoint.keep=2, system.device=auto, system.precision,
-    system.compile, system.graphs, system.recompute=False, system.parallel=ddp, system.deterministic=False,
-    tensorboard=False]
+    optimizer.kind=adamw, optimizer.learning_rate, optimizer.betas, optimizer.eps=1e-08, optimizer.weight_decay=0.1,
+    optimizer.clip=1.0, optimizer.momentum=0.95, optimizer.rate_scales, schedule.warmup, schedule.decay=1.0,
+    schedule.shape=linear, schedule.floor=0.0, diffusion.form=all-blocks, diffusion.mask_rates,
+    validation.every, validation.tokens, validation.final_tokens, checkpoint.every, checkpoint.minutes=15.0,
+    checkpoint.keep=2, system.device=auto, system.precision, system.compile, system.graphs,
+    system.recompute, system.parallel=ddp, system.deterministic=False, system.timeout_minutes=15.0,
+    tensorboard=False, wandb=False, lora.rank, lora.alpha=32.0, lora.targets, lora.also_train]
   run result: [steps, parameters, tokens, seconds, tokens_per_second, loss, held_out.loss, held_out.loss_error,
     held_out.perplexity, held_out.bits_per_byte, held_out.bits_per_byte_error, held_out.upper_bound,
     held_out.tokens, held_out.bytes, held_out.available_tokens, data_fingerprint, held_out_by_source.loss,
@@ -182,9 +187,10 @@ keys:
     task.settings, task.haystack, task.shortest, task.lengths, task.depths, task.samples=100]
   sampling: [max_tokens=128, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, seed, stop, stop_token_ids,
     ignore_eos=False, logprobs, prompt_logprobs, steps, unmasking=confidence, threshold=0.9,
-    logit_bias]
-  engine options: [max_batch=32, max_context, memory, chunk_tokens, snapshots=64, draft_tokens=4,
-    graphs=True]
+    logit_bias, presence_penalty=0.0, frequency_penalty=0.0, repetition_penalty=1.0, min_tokens=0,
+    json_schema, grammar, cache_salt]
+  engine options: [max_batch=32, max_context, memory, chunk_tokens, snapshots, host_memory,
+    draft_tokens=4, graphs=True]
   completion request: [model, n=1, max_tokens, max_completion_tokens, temperature, top_p, seed,
     stop, stream=False, stream_options, top_k, min_p, ignore_eos, steps, unmasking, threshold,
     prompt, echo=False, logprobs]
@@ -194,7 +200,8 @@ keys:
   presets: [cheems, diffusion-attention, diffusion-hybrid, diffusion-mamba, doge, gated-deltanet,
     gdny, jamba, mamba, mamba2, mambay, mambay-2, phi4-mini-flash, s-gdny, samba, samba-yoco,
     sambay, sambay-2, sambay-a, sambay-aa, sambay-da, sambay-mlp, swa-yoco, transformer, transformer-ls]
-  checkpoint families: [bamba, doge, jamba, llama, mamba, mamba2, phi4flash]
+  checkpoint families: [bamba, doge, jamba, llama, mamba, mamba2, phi4flash, qwen2, qwen3, qwen3_5,
+    qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text, qwen3_next]
   settings of every preset: [vocab_size, objective=ar, block_size, window, rope_base=10000.0,
     ntk_factor=1.0, tie_embeddings, parameterization.kind=sp, parameterization.base_width=256,
     parameterization.base_depth=8, parameterization.base_learning_rate, parameterization.deviation,
@@ -235,7 +242,9 @@ keys:
   ffn cdmoe: [kind=cdmoe, experts, top_k=8, balance=0.0, heads=4, key_dim=64, hidden, bias=False]
   ffn mlp: [kind=mlp, hidden, activation=swiglu, bias=False, export_memory]
   ffn peer: [kind=peer, experts, top_k=8, balance=0.0, heads=4, key_dim=64]
-  ffn routed: [kind=routed, experts, top_k=2, balance=0.0, hidden, shared]
+  ffn routed: [kind=routed, experts, top_k=2, balance=0.0, hidden, activation=swiglu, score=softmax,
+    normalize=False, normalize_eps=1e-20, scale=1.0, selection_bias=False, groups=1, top_groups=1,
+    shared, shared_gate=True, latent, bias=False]
   task mqar: [name=mqar, pairs, vocab_size=256]
   task multi-key: [name=multi-key, keys=4, values=1, asked=1, key_spelling=words, value_spelling=digits,
     distractors=False]
