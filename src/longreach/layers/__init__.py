@@ -4,6 +4,7 @@ from longreach.layers import (  # noqa: F401 (they register themselves)
     attention,
     dynamic_mask,
     experts,
+    gated_conv,
     gated_deltanet,
     gated_memory,
     mamba,

@@ -30,15 +30,23 @@ from longreach.spec.mamba import Mamba
 from longreach.state.step import Step
 
 
+class GainlessNorm(nn.Module):
+    def __init__(self, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], eps=self.eps).to(x.dtype)
+
+
 class MambaScan(nn.Module):
     def __init__(self, spec: Mamba, eps: float) -> None:
         super().__init__()
         self.sizes = [spec.rank, spec.state, spec.state]
         self.conv = ShortConvolution(spec.inner, spec.conv, bias=spec.conv_bias)
         self.x_proj = Linear(spec.inner, sum(self.sizes), bias=False)
-        self.norms = (
-            nn.ModuleList(RMSNorm(n, eps) for n in self.sizes) if spec.inner_norms else None
-        )
+        norms = (RMSNorm(n, eps) if spec.inner_gains else GainlessNorm(eps) for n in self.sizes)
+        self.norms = nn.ModuleList(norms) if spec.inner_norms else None
         self.dt_proj = Linear(spec.rank, spec.inner, bias=False)
         self.dt_bias = nn.Parameter(initial_dt_bias(spec.inner))
         self.A_log = nn.Parameter(torch.arange(1.0, spec.state + 1).log().repeat(spec.inner, 1))
@@ -68,7 +76,8 @@ class MambaScan(nn.Module):
 @implements(Mamba)
 class MambaMixer(RecurrentMixer):
     def __init__(self, spec: Mamba, site: Site) -> None:
-        super().__init__(spec, site, lambda: MambaScan(spec, site.norm_eps), spec.bias)
+        eps = spec.inner_eps or site.norm_eps
+        super().__init__(spec, site, lambda: MambaScan(spec, eps), spec.bias)
 
     def step_in_place(
         self, projected: Tensor, held: Mapping[str, Tensor], step: Step

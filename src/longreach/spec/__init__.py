@@ -3,6 +3,7 @@
 from longreach.spec.architecture_file import architecture
 from longreach.spec.attention import Attention, CrossAttention, DynamicMaskAttention
 from longreach.spec.experts import PEER, CrossDomainExperts, RoutedExperts
+from longreach.spec.gated_conv import GatedConvolution
 from longreach.spec.gated_deltanet import GatedDeltaNet
 from longreach.spec.gated_memory import GatedMemory
 from longreach.spec.layer import FeedForwardSpec, MixerSpec, Page, Site, Slot
@@ -23,6 +24,7 @@ __all__ = [
     "CrossDomainExperts",
     "DynamicMaskAttention",
     "FeedForwardSpec",
+    "GatedConvolution",
     "GatedDeltaNet",
     "GatedMemory",
     "Mamba",

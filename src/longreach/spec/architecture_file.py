@@ -212,6 +212,7 @@ def _standard(
         "rotary-ssd": s.rotary_ssd,
         "gated-deltanet": lambda: s.gated_deltanet(**_deltanet_heads(layer)),
         "mlp": s.mlp,
+        "gated-conv": lambda: {"inner": s.width, "bidirectional": s.block_size > 1},
         "cdmoe": s.cross_domain_experts,
         "peer": s.peer,
         "routed": s.routed_experts,

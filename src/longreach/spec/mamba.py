@@ -18,13 +18,16 @@ class MambaBase(ScanSpec):
 
 
 class Mamba(MambaBase):
-    """Mamba-1. `inner_norms` normalises Δ, B and C, as Jamba does."""
+    """Mamba-1. `inner_norms` normalises Δ, B and C, as Jamba does. Falcon-Mamba's norms have no
+    `inner_gains`, and an `inner_eps` in place of the model's ε."""
 
     kind: Literal["mamba"] = "mamba"
     inner: PositiveInt
     rank: PositiveInt
     state: PositiveInt = 16
     inner_norms: bool = False
+    inner_gains: bool = True
+    inner_eps: PositiveFloat | None = None
 
     @property
     def projected_width(self) -> int:
@@ -37,7 +40,7 @@ class Mamba(MambaBase):
     def parameter_count(self, site: Site) -> int:
         selection = self.rank + 2 * self.state
         per_channel = self.conv + self.conv_bias + selection + self.rank + self.state + 2
-        scan = self.inner * per_channel + self.inner_norms * selection
+        scan = self.inner * per_channel + self.inner_norms * self.inner_gains * selection
         return self.projection_count(site, self.bias) + self.directions * scan
 
     def flops_per_token(self, site: Site, context: int) -> int:
@@ -58,7 +61,9 @@ class Mamba(MambaBase):
 class Mamba2(MambaBase):
     """Mamba-2. The heads of each of `groups` share B and C. Δ is clamped to [dt_min, dt_max].
 
-    The gated norm spans each group's channels, or all of them if `norm_per_group` is off.
+    The gated norm spans each group's channels, or all of them if `norm_per_group` is off. `norm`
+    puts it after the gate, before it, or nowhere. `bias` is for both projections, unless `out_bias`
+    is stated.
     """
 
     kind: Literal["mamba2"] = "mamba2"
@@ -69,6 +74,12 @@ class Mamba2(MambaBase):
     norm_per_group: bool = True
     dt_min: NonNegativeFloat = 0.0
     dt_max: PositiveFloat | None = None
+    norm: Literal["after_gate", "before_gate"] | None = "after_gate"
+    out_bias: bool | None = None
+
+    @property
+    def has_out_bias(self) -> bool:
+        return self.bias if self.out_bias is None else self.out_bias
 
     @property
     def scan_width(self) -> int:
@@ -92,8 +103,9 @@ class Mamba2(MambaBase):
             raise MisplacedError(["dt_max"], f"is below dt_min, {self.dt_min}")
 
     def parameter_count(self, site: Site) -> int:
-        scan = self.conv_width * (self.conv + self.conv_bias) + 3 * self.heads + self.scan_width
-        return self.projection_count(site, self.bias) + self.directions * scan
+        scan = self.conv_width * (self.conv + self.conv_bias) + 3 * self.heads
+        scan += self.bias * self.projected_width + bool(self.norm) * self.scan_width
+        return self.projection_count(site) + self.directions * scan + self.has_out_bias * site.width
 
     def flops_per_token(self, site: Site, context: int) -> int:
         scan = 2 * self.conv * self.conv_width + 2 * self.scan_width * self.state

@@ -99,7 +99,8 @@ def _check_layers(layers: Mapping[Place, LayerSpec], site: Site) -> None:
 class ModelSpec(Record):
     """Everything that fixes a model's function, apart from its weights.
 
-    Under diffusion the last id of the vocabulary is the mask token. Autoregression is block size 1.
+    Under diffusion the last id of the vocabulary is the mask token, unless `mask_id` names a token
+    of the tokenizer's, after which all ids are padding. Autoregression is block size 1.
     The multipliers scale the embeddings, each layer's update and the logits, as µP's factors do.
     """
 
@@ -117,12 +118,15 @@ class ModelSpec(Record):
     logit_multiplier: PositiveFloat = 1.0
     objective: Objective = "ar"
     block_size: PositiveInt = 1
+    mask_id: PositiveInt | None = None
     parameterization: Parameterization = Parameterization()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.objective == "ar" and self.block_size != 1:
             raise MisplacedError(["block_size"], "only the diffusion objective has blocks")
+        if self.mask_id and (self.objective == "ar" or self.mask_id >= self.vocab_size):
+            raise MisplacedError(["mask_id"], "needs diffusion, and an id in the vocabulary")
         for block, site in self.sites():
             layers = block.layers().items()
             _check_layers({("blocks", site.index, role): layer for role, layer in layers}, site)
@@ -165,12 +169,12 @@ class ModelSpec(Record):
 
     @property
     def mask_token_id(self) -> int | None:
-        return self.vocab_size - 1 if self.objective == "diffusion" else None
+        return (self.mask_id or self.vocab_size - 1) if self.objective == "diffusion" else None
 
     @property
     def output_vocab_size(self) -> int:
-        """Ids below this can be predicted: all but diffusion's mask token."""
-        return self.vocab_size - (self.objective == "diffusion")
+        """Ids below this can be predicted: under diffusion, those before the mask token."""
+        return self.mask_token_id or self.vocab_size
 
     @property
     def embedding_count(self) -> int:

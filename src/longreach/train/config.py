@@ -328,7 +328,8 @@ def model_spec(config: TrainConfig, tokens: int, initial: ModelSpec | None = Non
         spec = architecture(name, config.size, **{"vocab_size": tokens} | settings)
         if spec.output_vocab_size < spec.vocab_size:  # Diffusion's mask takes one more id.
             spec = architecture(name, config.size, **{"vocab_size": tokens + 1} | settings)
-    if spec.output_vocab_size < tokens:
+    # A published model's mask is its tokenizer's last token.
+    if spec.output_vocab_size + bool(spec.mask_id) < tokens:
         raise LongreachError(
             f"a vocabulary of {spec.vocab_size:,} is too small for the tokenizer's {tokens:,} ids"
             + (" and the mask" if spec.output_vocab_size < spec.vocab_size else "")
