@@ -89,7 +89,7 @@ def test_a_field_that_a_family_does_not_know_is_refused_by_name(block, fields, c
     spec = ModelSpec.parse({"vocab_size": 61, "width": 16, "blocks": blocks} | fields)
     with pytest.raises(longreach.LongreachError, match=f"not a llama: it cannot express .*{cause}"):
         plan_export(spec, "llama")
-    assert plan_export(spec).format == "wrapper"
+    assert plan_export(spec).format == ("granitemoehybrid" if fields else "wrapper")
 
 
 def test_folded_multipliers_reach_every_layer_and_spare_an_explicit_scale():

@@ -83,11 +83,63 @@ def test_older_spellings_of_a_llama_load(tmp_path):
     assert_same(longreach.load(tmp_path)(IDS), their_logits(theirs))
 
 
-def test_jambas_stacked_experts_load(tmp_path):
-    theirs = reference_model("jamba")
+@pytest.mark.parametrize(
+    "case", ["jamba", "granitemoehybrid experts", "nemotron_h experts", "lfm2_moe"]
+)
+def test_stacked_experts_load_under_transformers_module_names(case, tmp_path):
+    theirs = reference_model(case)
     theirs.save_pretrained(tmp_path)
-    edit_tensors(tmp_path, lambda _: theirs.state_dict())
+    edit_tensors(tmp_path, lambda _: {n: t.clone() for n, t in theirs.state_dict().items()})
     assert_same(longreach.load(tmp_path)(IDS), their_logits(theirs))
+
+
+def test_nemotrons_step_has_no_floor_unless_asked_for(tmp_path, caplog):
+    # transformers floors Δ in one pass, but not when it decodes.
+    theirs = reference_model("nemotron_h experts", time_step_min=0.05)
+    theirs.save_pretrained(tmp_path)
+    edit_config(tmp_path, "layers_block_type", hybrid_override_pattern="ME*")
+    edit_tensors(tmp_path, lambda tensors: tensors | {"mtp.layers.0.norm.weight": torch.ones(24)})
+    floored = longreach.load(tmp_path, config={"time_step_limit": [0.05, None]})
+    assert "left out the multi-token drafter" in caplog.text
+    assert_same(floored(IDS), their_logits(theirs))
+    theirs.model.layers[0].mixer.time_step_limit = (0.0, torch.inf)
+    assert_same(longreach.load(tmp_path)(IDS), their_logits(theirs))
+    assert (floored(IDS) - their_logits(theirs)).abs().max() > 0.01
+    halved = longreach.load(tmp_path, dtype="bfloat16").network.blocks[1].ffn
+    assert torch.equal(
+        halved.selection_bias, theirs.model.layers[1].mixer.gate.e_score_correction_bias
+    )
+
+
+def test_the_keys_of_published_lfm2s_outrank_transformers_own(tmp_path):
+    theirs = reference_model("lfm2")
+    theirs.save_pretrained(tmp_path)
+    edit_config(
+        tmp_path, "layer_types", "rope_parameters", block_ff_dim=40, intermediate_size=32,
+        tie_embedding=True, tie_word_embeddings=False,
+    )  # fmt: skip
+    assert_same(longreach.load(tmp_path)(IDS), their_logits(theirs))
+
+
+def test_sdar_is_qwen3_under_a_block_mask(tmp_path):
+    theirs = reference_model("qwen3")
+    theirs.save_pretrained(tmp_path)
+    edit_config(tmp_path, model_type="sdar", mask_token_id=57)
+    model, ids, blocks = longreach.load(tmp_path), IDS[:, :16] % 58, torch.arange(16) // 4
+    ids[:, 13::2] = model.spec.mask_token_id
+    mask = torch.zeros(16, 16).masked_fill(blocks[:, None] < blocks, -torch.inf)
+    with torch.no_grad():
+        expected = theirs(ids, attention_mask=mask.expand(2, 1, 16, 16)).logits
+        state = model.new_state(2)
+        cached = [model(piece, state=state) for piece in ids.split([8, 4, 4], dim=1)]
+    assert_same(model(ids), expected)
+    assert_same(torch.cat(cached, dim=1), expected)
+
+    assert plan_export(model.spec).format == "wrapper"
+    export(model.network, model.tokenizer, tmp_path / "out", plan_export(model.spec, "sdar"))
+    assert read_spec(tmp_path / "out") == model.spec
+    back = transformers.Qwen3ForCausalLM.from_pretrained(tmp_path / "out")
+    assert_same(their_logits(back), their_logits(theirs))
 
 
 def test_the_authors_doge_has_a_gate_a_query_head_and_no_norms(tmp_path):
@@ -142,7 +194,13 @@ def test_the_stored_type_is_widened_on_a_cpu_unless_asked_for(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", ["llama yarn", "mamba odd", "jamba", "bamba", "doge keeping"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        *("llama yarn", "mamba odd", "jamba", "bamba", "doge keeping", "falcon_mamba"),
+        *("granitemoehybrid experts", "nemotron_h latent", "lfm2_moe", "falcon_h1 odd"),
+    ],
+)
 def test_a_checkpoint_loads_straight_to_the_gpu(case, tmp_path):
     theirs = reference_model(case)
     theirs.save_pretrained(tmp_path, max_shard_size="20KB")

@@ -50,6 +50,15 @@ def folder(original, tmp_path):
         ({"tie_word_embeddings": True}, "ties lm_head.weight to model.embed_tokens.weight"),
         ({"model_type": "doge", "dynamic_mask_ratio": 0.5}, "dynamic_mask_ratio"),
         ({"model_type": "mamba2", "norm_before_gate": True, "rms_norm": False}, "rms_norm"),
+        ({"model_type": "qwen3", "layer_types": ["full_attention"]}, "layer_types has 1 entries"),
+        ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "use_sliding_window"),
+        ({"model_type": "granitemoehybrid", "position_embedding_type": "alibi"}, "position_emb"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "MX"}, "hybrid_override_pattern"),
+        ({"model_type": "nemotron_h", "mlp_hidden_act": "gelu"}, "mlp_hidden_act"),
+        ({"model_type": "nemotron_h", "n_group": 3}, "8 experts do not split into 3 groups"),
+        ({"model_type": "lfm2", "block_use_swiglu": False}, "block_use_swiglu"),
+        ({"model_type": "falcon_h1", "ssm_multipliers": [1, 2]}, "ssm_multipliers"),
+        ({"model_type": "sdar"}, "mask_token_id: 151669"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused_by_name(folder, changes, cause):

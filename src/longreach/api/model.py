@@ -317,12 +317,14 @@ def load(
     tokenizer: str | Path | Tokenizer | None = None,
     config: Mapping[str, Any] | None = None,
     ntk_factor: float | None = None,
+    allow_pickle: bool = False,
 ) -> Model:
     """The model in a run folder, a saved model's folder or a hub repository.
 
     `dtype` defaults to the stored type, and on a CPU to at least float32. `revision` is a branch,
     tag or commit, and may also be written `name@revision`. `tokenizer` replaces the model's own,
     and `config` some keys of its config.json. `ntk_factor` stretches RoPE's context.
+    `allow_pickle` reads a pytorch_model.bin if there are no other weights, and only its tensors.
     """
     network, chosen = load_network(
         source,
@@ -332,5 +334,6 @@ def load(
         tokenizer=tokenizer,
         config=config,
         ntk_factor=ntk_factor,
+        allow_pickle=allow_pickle,
     )
     return Model(network, chosen).eval()

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from longreach.checkpoint.memory import check_fits
+from longreach.checkpoint.pickled import FLOAT_TYPES, Pickled
 from longreach.checkpoint.table import Entry, Table, look_up, skipped
 from longreach.errors import LongreachError
 from longreach.network import Network
@@ -18,7 +19,6 @@ from longreach.network.adapters import FACTORS, merged
 from longreach.source import Source
 from longreach.spec.model import ModelSpec
 
-_FLOAT_TYPES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 # Experts are picked by small differences between these, which half precision would round away.
 _PRECISE = ".ffn.selection_bias"
 # For each of our tensors, its entries in one checkpoint. A tied head may be a second one.
@@ -117,7 +117,7 @@ class Weights:
                     f"{label}: {name} has the shape {stored[name].shape}, but config.json "
                     f"implies {tuple(tensor.shape)}"
                 )
-            if stored[name].dtype not in _FLOAT_TYPES:
+            if stored[name].dtype not in FLOAT_TYPES:
                 raise LongreachError(
                     f"{label}: {name} is {stored[name].dtype}; quantised weights are not supported"
                 )
@@ -156,6 +156,8 @@ class Weights:
 
 def _tensor(source: Source, name: str) -> Tensor:
     """Its file is mapped into memory anew, so that the pages of earlier tensors are given back."""
+    if isinstance(source, Pickled):
+        return source.get_tensor(name)
     shard = source.tensors[name].shard
     try:
         return safe_open(source.path(shard), "pt").get_tensor(name)
@@ -167,8 +169,8 @@ def stored_dtype(source: Source) -> torch.dtype:
     """The type of most of the weights."""
     counts: Counter[str] = Counter()
     for stored in source.tensors.values():
-        if stored.dtype in _FLOAT_TYPES:
-            counts[_FLOAT_TYPES[stored.dtype]] += prod(stored.shape)
+        if stored.dtype in FLOAT_TYPES:
+            counts[FLOAT_TYPES[stored.dtype]] += prod(stored.shape)
     return getattr(torch, max(counts, key=counts.__getitem__, default="float32"))
 
 

@@ -18,25 +18,30 @@ def command(
     dtype: Annotated[
         str | None, typer.Option(help="float32, bfloat16 or float16. [default: as stored]")
     ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="A folder or hub name. [default: the model's own]")
+    ] = None,
+    allow_pickle: Annotated[
+        bool, typer.Option("--allow-pickle", help="Read the tensors of a pytorch_model.bin.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Write a model as a checkpoint for transformers.
 
     It gets the layout of a family that transformers has, or else that of Longreach's wrapper.
     """
-    from longreach.api import load
     from longreach.checkpoint.weights import stored_dtype
     from longreach.data.stored import require_vacant
     from longreach.interop.export import export, plan_export
-    from longreach.interop.families import identify
-    from longreach.source import open_source
+    from longreach.interop.loading import open_model
+    from longreach.ops.placement import resolve_device, resolve_dtype
 
-    out = out.expanduser()
+    out, cpu = out.expanduser(), resolve_device("cpu")
     require_vacant(out)
-    files = open_source(source)
-    plan = plan_export(identify(files)[0], format)
-    model = load(source, dtype=dtype or stored_dtype(files))
-    export(model.network, model.tokenizer, out, plan)
+    weights, chosen = open_model(source, tokenizer=tokenizer, allow_pickle=allow_pickle)
+    plan = plan_export(weights.spec, format)
+    precision = resolve_dtype(dtype or stored_dtype(weights.source), cpu)
+    export(weights.network(cpu, precision), chosen, out, plan)
     if as_json:
         print_json({"out": str(out), "format": plan.format, "note": plan.note})
         return

@@ -125,7 +125,8 @@ def _plain_spec(spec: ModelSpec) -> ModelSpec:
         block.replace(**{role: _plain_layer(layer) for role, layer in block.layers().items()})
         for block in spec.blocks
     ]
-    return spec.replace(blocks=blocks, parameterization=Parameterization())
+    plain = {"parameterization": Parameterization(), "mask_id": spec.mask_token_id}
+    return spec.replace(blocks=blocks, **plain)
 
 
 def _plain_weights(network: Network) -> dict[str, Tensor]:

@@ -12,15 +12,15 @@ from pydantic import (
     model_validator,
 )
 
-from longreach.checkpoint.table import Shares
+from longreach.checkpoint.table import SQUEEZE, Shares, Table
 from longreach.errors import LongreachError
-from longreach.interop.family import Family
+from longreach.interop.family import Family, SizeOrAuto
 from longreach.spec import Attention, DynamicMaskAttention, Mamba2
 from longreach.spec.rope import BandScaling, DynamicScaling, Rope, YarnScaling
 from longreach.spec.schema import Record, dotted
 
 # A spec has no longest context. transformers only warns beyond it; other engines refuse.
-_NOMINAL_CONTEXT = 32_768
+NOMINAL_CONTEXT = 32_768
 RopeType = Literal["default", "linear", "dynamic", "llama3", "yarn"]
 Taps = Annotated[int, Field(ge=2, le=16)]
 MAMBA_KEYS = {
@@ -163,7 +163,7 @@ class RotaryFamily(AttentionFamily):
     def rope_keys(cls, rope: Rope | None) -> dict[str, Any]:
         if rope is None:
             raise LongreachError("the model's attention has no RoPE")
-        scaling, longest = rope.scaling, _NOMINAL_CONTEXT
+        scaling, longest = rope.scaling, NOMINAL_CONTEXT
         keys: dict[str, Any] = {"rope_type": "default", "rope_theta": rope.base}
         if cls.rotary_fraction != 1:
             keys["partial_rotary_factor"] = rope.fraction
@@ -204,33 +204,59 @@ class HybridFamily(AttentionFamily):
     def inner(self) -> int:
         return self.mamba_expand * self.hidden_size
 
+    def mamba_head_dim(self, heads: int, stated: SizeOrAuto) -> int:
+        head_dim, rest = divmod(self.inner, heads)
+        if rest or stated not in ("auto", head_dim):
+            raise LongreachError(
+                f"mamba_n_heads × mamba_d_head must equal Mamba's {self.inner} inner channels"
+            )
+        return head_dim
 
-class Mamba2Keys(Record):
-    """What Mamba-2 and Bamba spell alike. `norm_per_group` is our own key."""
+
+class StepLimits(Record):
+    """The bounds on Mamba-2's Δ."""
 
     time_step_limit: tuple[NonNegativeFloat, Annotated[float, AllowInfNan()] | None] | None = None
+
+    @property
+    def limit_fields(self) -> dict[str, Any]:
+        low, high = self.time_step_limit or (0.0, None)
+        return {"dt_min": low, "dt_max": None if high == inf else high}
+
+    @staticmethod
+    def limit_keys(layer: Mamba2) -> dict[str, Any]:
+        limited = layer.dt_min or layer.dt_max
+        return {"time_step_limit": (layer.dt_min, layer.dt_max or inf)} if limited else {}
+
+
+class Mamba2Keys(StepLimits):
+    """For a family whose gated norm transformers never groups. `norm_per_group` is our own key."""
+
     norm_per_group: bool = True
 
     def scan_fields(self, groups: int) -> dict[str, Any]:
-        low, high = self.time_step_limit or (0.0, None)
-        return {
-            "norm_per_group": self.norm_per_group or groups == 1,
-            "dt_min": low,
-            "dt_max": None if high == inf else high,
-        }
+        return {"norm_per_group": self.norm_per_group or groups == 1} | self.limit_fields
 
-    @staticmethod
-    def scan_keys(layer: Mamba2) -> dict[str, Any]:
-        limited = layer.dt_min or layer.dt_max
-        return {
-            "time_step_limit": (layer.dt_min, layer.dt_max or inf) if limited else None,
-            "norm_per_group": layer.norm_per_group,
-        }
+    @classmethod
+    def scan_keys(cls, layer: Mamba2) -> dict[str, Any]:
+        return {"norm_per_group": layer.norm_per_group} | cls.limit_keys(layer)
 
     def norm_caveat(self, groups: int) -> str | None:
         if self.norm_per_group and groups > 1:
             return "transformers' plain path normalises all channels, and this model each group"
         return None
+
+
+def mamba2_scan_table(theirs: str, ours: str = "mamba2") -> Table:
+    """The tensors between Mamba-2's projections, which all families call alike."""
+    return [
+        (f"{theirs}.conv1d.weight", f"{ours}.scans.0.conv.weight", SQUEEZE),
+        (f"{theirs}.conv1d.bias", f"{ours}.scans.0.conv.bias"),
+        (f"{theirs}.dt_bias", f"{ours}.scans.0.dt_bias"),
+        (f"{theirs}.A_log", f"{ours}.scans.0.A_log"),
+        (f"{theirs}.D", f"{ours}.scans.0.D"),
+        (f"{theirs}.norm.weight", f"{ours}.scans.0.norm.weight"),
+    ]
 
 
 def expansion(inner: int, width: int) -> int:

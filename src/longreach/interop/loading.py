@@ -8,12 +8,15 @@ from typing import Any
 import torch
 
 from longreach.checkpoint.adapters import with_adapters
+from longreach.checkpoint.pickled import Pickled
 from longreach.checkpoint.weights import Weights
 from longreach.errors import LongreachError
 from longreach.interop.families import identify
+from longreach.interop.families.mamba_ssm import MAMBA_TOKENIZER, MambaSsm
 from longreach.network import Network
 from longreach.ops.placement import resolve_device, resolve_dtype
 from longreach.source import Source, open_source
+from longreach.source.folder import PICKLE
 from longreach.spec.model import ModelSpec
 from longreach.text import (
     TOKENIZER,
@@ -36,12 +39,17 @@ def open_model(
     tokenizer: str | Path | Tokenizer | None = None,
     config: Mapping[str, Any] | None = None,
     ntk_factor: float | None = None,
+    allow_pickle: bool = False,
 ) -> tuple[Weights, Tokenizer]:
     """A model with its weights still on disk. `longreach.load` describes the arguments."""
     files = open_source(source, revision)
     spec, table = identify(files, config)
     if ntk_factor is not None:
         spec = spec.with_ntk_factor(ntk_factor)
+    if PICKLE in files.names and not files.has_weights:
+        if not allow_pickle:
+            raise _pickle_refusal(files)
+        files = Pickled(files)
     weights = with_adapters(Weights(files, spec, table), identify)
     return weights, _choose_tokenizer(tokenizer, files, spec)
 
@@ -54,6 +62,19 @@ def load_network(
     dtype = None if dtype is None else resolve_dtype(dtype, device)
     weights, tokenizer = open_model(source, **options)
     return weights.network(device, dtype), tokenizer
+
+
+def _pickle_refusal(files: Source) -> LongreachError:
+    arguments, flags, note = "allow_pickle=True", "--allow-pickle", ""
+    if TOKENIZER not in files.names and MambaSsm.describes(files.json("config.json")):
+        note = ", and there is no tokenizer"
+        arguments += f', tokenizer="{MAMBA_TOKENIZER}"'
+        flags += f" --tokenizer {MAMBA_TOKENIZER}"
+    return LongreachError(
+        f"{files.label}: {PICKLE} is a pickle, which is read only on request{note}. Pass "
+        f"{arguments} to load(), or convert it once: longreach export {files.label} {flags} "
+        "--out DIR"
+    )
 
 
 def _choose_tokenizer(
@@ -70,6 +91,11 @@ def _choose_tokenizer(
     if isinstance(tokenizer, SubwordTokenizer):
         # Some published tokenizers add a padding token that their model never got.
         ordinary = tokenizer.backend.get_vocab_size(with_added_tokens=False)
+        if spec.mask_id and tokenizer.size > spec.mask_id + 1:
+            raise LongreachError(
+                f"{files.label}: mask_token_id is {spec.mask_id:,}, but the mask must be the last "
+                f"of the tokenizer's {tokenizer.size:,} ids"
+            )
         if ordinary > spec.vocab_size:
             raise LongreachError(
                 f"the tokenizer has {ordinary:,} tokens, but {files.label} has a vocabulary of "

@@ -9,13 +9,20 @@ from longreach.checkpoint.table import Table
 from longreach.errors import LongreachError, unknown
 from longreach.interop.families.bamba import Bamba
 from longreach.interop.families.doge import Doge
+from longreach.interop.families.falcon_h1 import FalconH1
+from longreach.interop.families.falcon_mamba import FalconMamba
+from longreach.interop.families.granite import Granite
 from longreach.interop.families.jamba import Jamba
+from longreach.interop.families.lfm2 import Lfm2, Lfm2Moe
 from longreach.interop.families.llama import Llama
 from longreach.interop.families.mamba import Mamba1Family
 from longreach.interop.families.mamba2 import Mamba2Family
+from longreach.interop.families.mamba_ssm import MambaSsm
+from longreach.interop.families.nemotron_h import NemotronH
 from longreach.interop.families.phi4flash import Phi4Flash
 from longreach.interop.families.qwen import Qwen2, Qwen3
 from longreach.interop.families.qwen3_5 import QWEN_HYBRIDS
+from longreach.interop.families.sdar import Sdar
 from longreach.interop.family import Family
 from longreach.source import Source, open_source
 from longreach.spec.model import ModelSpec
@@ -31,6 +38,13 @@ FAMILIES: dict[str, type[Family]] = {
         Doge,
         Phi4Flash,
         *QWEN_HYBRIDS,
+        Granite,
+        NemotronH,
+        FalconH1,
+        FalconMamba,
+        Lfm2,
+        Lfm2Moe,
+        Sdar,
         Qwen2,
         Qwen3,
     )
@@ -46,7 +60,9 @@ def read_spec(source: str | Path, revision: str | None = None) -> ModelSpec:
 
 def stated_context(source: str | Path) -> int | None:
     """The longest context that another library's checkpoint says that it suits, if it says so."""
-    stated = open_source(source).json("config.json").get("max_position_embeddings")
+    config = open_source(source).json("config.json")
+    text = config.get("text_config")
+    stated = (text if isinstance(text, dict) else config).get("max_position_embeddings")
     return stated if isinstance(stated, int) else None
 
 
@@ -57,14 +73,15 @@ def identify(source: Source, changes: Mapping[str, Any] | None = None) -> tuple[
     if model_type == MODEL_TYPE:
         _check_changes(changes, ["spec"])
         return native_spec(config, where), _OWN_NAMES
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+    kind = FAMILIES.get(model_type) if isinstance(model_type, str) else None
+    if kind is None and not MambaSsm.describes(config):
         found = "no model_type" if model_type is None else f"the unknown model_type {model_type!r}"
         raise LongreachError(
             f"{where} has {found}; Longreach reads its own models, and {', '.join(FAMILIES)}"
         )
-    _check_changes(changes, ["model_type", *FAMILIES[model_type].model_fields])
+    _check_changes(changes, ["model_type", *(kind or MambaSsm).model_fields])
     try:
-        family = FAMILIES[model_type].read(config, source)
+        family = kind.read(config, source) if kind else MambaSsm.parse(config).family()
         return family.spec(), family.table()
     except LongreachError as error:
         raise LongreachError(f"{where}: {error}") from None

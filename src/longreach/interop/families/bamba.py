@@ -4,10 +4,16 @@ from typing import Any, ClassVar
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from longreach.checkpoint.table import SQUEEZE, Table
-from longreach.errors import LongreachError
+from longreach.checkpoint.table import Table
 from longreach.interop.family import SizeOrAuto, first_layer, required_layer
-from longreach.interop.keys import MAMBA_KEYS, HybridFamily, Mamba2Keys, RotaryFamily, expansion
+from longreach.interop.keys import (
+    MAMBA_KEYS,
+    HybridFamily,
+    Mamba2Keys,
+    RotaryFamily,
+    expansion,
+    mamba2_scan_table,
+)
 from longreach.spec import MLP, Attention, BlockSpec, Mamba2, ModelSpec
 
 
@@ -42,12 +48,7 @@ class Bamba(HybridFamily, RotaryFamily, Mamba2Keys):
             ("model.layers.{i}.self_attn.o_proj.*", "attention.out_proj.*"),
             ("model.layers.*.self_attn.rotary_emb.inv_freq", None),
             ("model.layers.{i}.mamba.in_proj.*", "mamba2.in_proj.*"),
-            ("model.layers.{i}.mamba.conv1d.weight", "mamba2.scans.0.conv.weight", SQUEEZE),
-            ("model.layers.{i}.mamba.conv1d.bias", "mamba2.scans.0.conv.bias"),
-            ("model.layers.{i}.mamba.dt_bias", "mamba2.scans.0.dt_bias"),
-            ("model.layers.{i}.mamba.A_log", "mamba2.scans.0.A_log"),
-            ("model.layers.{i}.mamba.D", "mamba2.scans.0.D"),
-            ("model.layers.{i}.mamba.norm.weight", "mamba2.scans.0.norm.weight"),
+            *mamba2_scan_table("model.layers.{i}.mamba"),
             ("model.layers.{i}.mamba.out_proj.*", "mamba2.out_proj.*"),
             ("model.layers.{i}.pre_ff_layernorm.weight", "ffn_norm.weight"),
             ("model.layers.{i}.feed_forward.{gate,up}_proj.*", "ffn.in_proj.*"),
@@ -57,11 +58,7 @@ class Bamba(HybridFamily, RotaryFamily, Mamba2Keys):
         ]
 
     def spec(self) -> ModelSpec:
-        head_dim, rest = divmod(self.inner, self.mamba_n_heads)
-        if rest or self.mamba_d_head not in ("auto", head_dim):
-            raise LongreachError(
-                "mamba_n_heads × mamba_d_head must equal mamba_expand × hidden_size"
-            )
+        head_dim = self.mamba_head_dim(self.mamba_n_heads, self.mamba_d_head)
         mixers: list[Mamba2 | Attention] = [
             self.layer(Attention, **self.heads, rope=self.rope)
             if index in (self.attn_layer_indices or ())

@@ -68,10 +68,12 @@ class Mamba1Family(MambaFamily):
     state_size: PositiveInt = 16
     tie_word_embeddings: bool = True
 
-    def spec(self) -> ModelSpec:
+    def mixer(self) -> Mamba:
         inner = self.intermediate_size or self.expand * self.hidden_size
-        mixer = self.layer(Mamba, inner=inner, rank=self.dt_rank(self.time_step_rank))
-        return self.model_spec([BlockSpec(mixer=mixer)] * self.num_hidden_layers)
+        return self.layer(Mamba, inner=inner, rank=self.dt_rank(self.time_step_rank))
+
+    def spec(self) -> ModelSpec:
+        return self.model_spec([BlockSpec(mixer=self.mixer())] * self.num_hidden_layers)
 
     @classmethod
     def keys_for(cls, spec: ModelSpec) -> dict[str, Any]:
