@@ -9,7 +9,8 @@ from longreach.bench import decoding, timing
 from longreach.bench.decoding import DecodingBench, Method, read_bytes
 from longreach.engine import budget
 from longreach.errors import LongreachError
-from longreach.spec import preset
+from longreach.interop.export import plan_export
+from longreach.spec import architecture, preset
 from tests.models import micro_model, micro_spec
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "decode-v1.json"
@@ -37,6 +38,30 @@ def test_a_sweep_of_saved_and_random_models_writes_json_and_plots(cli, tmp_path,
     assert growing[1] / growing[0] == 70 / 16
     for name in ("decode.png", "latency-memory.png"):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_peer_runs_the_same_points_or_is_refused_first(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "copy_bandwidth", lambda device: 1e10)
+    monkeypatch.setattr("longreach.bench.decoding_report.plot", lambda *_: None)
+    options = ["--size", "100k", "--context", "8", "--batch", "2", "--steps", "2", "--peer"]
+    options += ["--out", tmp_path, "--device", "cpu", "--json"]
+    refused = cli("bench", "decode", "transformer", "sambay", *options)
+    assert "sambay, so it has no peer" in refused.err
+    assert not (tmp_path / "decode.json").exists()
+    ours, theirs = json.loads(cli("bench", "decode", "transformer", *options).out)["sweeps"]
+    assert theirs["model"] == "transformer in transformers"
+    [point] = theirs["points"]
+    assert (point["context"], point["batch"]) == (8, 2)
+    assert point["bandwidth_share"] == pytest.approx(
+        ours["points"][0]["read_bytes"] / point["step_ms"] / 1e7
+    )
+
+
+@pytest.mark.parametrize(("size", "count"), [("micro", 3_191_396_096), ("tiny", 6_939_037_248)])
+def test_granites_shapes_have_their_checkpoints_sizes_and_a_peer(size, count):
+    spec = architecture(str(Path(__file__).parents[2] / f"configs/shapes/granite-4-h-{size}.yaml"))
+    assert spec.parameter_count() == count
+    assert plan_export(spec).format == "granitemoehybrid"
 
 
 def test_a_model_is_freed_before_the_next_is_built(cli, tmp_path, monkeypatch):

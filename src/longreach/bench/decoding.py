@@ -21,7 +21,7 @@ from longreach.engine.budget import CacheBudget, Options
 from longreach.engine.runner import EAGER_CHUNKS
 from longreach.errors import LongreachError
 from longreach.network import Network
-from longreach.network.network import Output
+from longreach.network.network import Output, build_parts
 from longreach.spec.attention import CrossAttention
 from longreach.spec.layer import Page
 from longreach.spec.model import ModelSpec
@@ -43,10 +43,14 @@ class Method:
 
 
 def random_network(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Network:
-    """Freshly initialised weights, made on the device."""
+    """Freshly initialised weights, made on the device. Only one block at a time is in float32."""
+    with torch.device("meta"):
+        network = Network(spec)
     torch.manual_seed(0)
     with device:
-        return Network(spec).to(dtype).eval()
+        for path, part in build_parts(spec):
+            network.set_submodule(path, part.to(dtype))
+    return network.eval()
 
 
 def read_bytes(spec: ModelSpec, context: int, batch: int, itemsize: int) -> int:

@@ -33,12 +33,12 @@ def transformers_config(spec: ModelSpec) -> dict[str, Any]:
     return family.config_json()
 
 
-def transformers_model(spec: ModelSpec) -> nn.Module:
+def transformers_model(spec: ModelSpec, dtype: torch.dtype = torch.float32) -> nn.Module:
     """That model, with random weights, on the default device."""
     config = transformers_config(spec)
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    model: nn.Module = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    model: nn.Module = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=dtype)
     return model
 
 

@@ -51,6 +51,9 @@ def decode(
     prefill: Annotated[
         bool, typer.Option(help="Really prefill, or save the time and fill the cache with noise.")
     ] = True,
+    peer: Annotated[
+        bool, typer.Option("--peer", help="Time transformers too; on a GPU, also compiled.")
+    ] = False,
     out: Annotated[Path, typer.Option(help="The folder for JSON and plots.")] = Path("runs/decode"),
     device: DeviceOption = "auto",
     dtype: DtypeOption = "auto",
@@ -71,9 +74,15 @@ def decode(
     if specs:
         from longreach import load
         from longreach.bench.decoding import DecodingBench, Method, random_network
+        from longreach.bench.decoding_peer import peer_sweeps
+        from longreach.bench.peers import transformers_config
         from longreach.bench.timing import copy_bandwidth, release_memory
+        from longreach.interop import read_spec
 
         where, precision = placement(device, dtype)
+        shapes = {name: spec or read_spec(name) for name, spec in specs.items()} if peer else {}
+        for shape in shapes.values():
+            transformers_config(shape)
         lengths = contexts or [1024 * 4**power for power in range(2 if where.type == "cpu" else 5)]
         method, bandwidth = Method(steps, steps_per_block, prefill), copy_bandwidth(where)
 
@@ -93,6 +102,10 @@ def decode(
                 write_record(out / "decode.json", Report(sweeps=(*sweeps, sweep)))
                 stderr.print(f"{name}: {_progress(sweep, len(lengths) * len(batches))}")
             sweeps.append(sweep)
+            for theirs in peer_sweeps(shapes[name], sweep, where, steps) if peer else ():
+                sweeps.append(theirs)
+                write_record(out / "decode.json", Report(sweeps=tuple(sweeps)))
+                stderr.print(f"{theirs.model}: {_progress(theirs, len(sweep.points))}")
 
     report = Report(sweeps=tuple(sweeps))
     write_record(out / "decode.json", report)
