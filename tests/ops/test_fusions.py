@@ -7,7 +7,7 @@ import torch
 
 from longreach.objectives import Batch, NextToken
 from longreach.ops.cross_entropy import LOGITS_PER_CHUNK, cross_entropy
-from longreach.ops.gate import silu_gate, swiglu
+from longreach.ops.gate import sigmoid_gate, silu_gate, swiglu
 from longreach.ops.norm import add_norm, l2_norm, norm_then_gate, rms_norm
 from longreach.ops.recompute import recomputing
 from longreach.spec import MLP, ModelSpec
@@ -45,6 +45,15 @@ def test_gated_norm_by_groups(gated, groups, dtype, kernel_device):
 
 
 @dtypes
+def test_the_norm_of_heads_that_are_columns_of_a_projection(dtype, kernel_device):
+    def normed(projected, weight):
+        return rms_norm(projected[:, 12:48].unflatten(1, (3, 12)), weight, 1e-5)
+
+    inputs = random(dtype, projected=(5, 60), weight=12)
+    assert_matches_float64(normed, inputs, kernel_device, TOLERANCE[dtype])
+
+
+@dtypes
 def test_each_heads_norm_with_a_constant_gain_or_before_a_gate(dtype, kernel_device):
     options = {"heads": 3, "eps": 0.5, "scale": 0.3}
     inputs = random(dtype, x=(5, 36))
@@ -78,6 +87,7 @@ def test_every_tile_of_the_cross_entropy(vocabulary):
 def test_gates(width, dtype, kernel_device):
     inputs = random(dtype, x=(9, width), gate=(9, width))
     assert_matches_float64(silu_gate, inputs, kernel_device, TOLERANCE[dtype])
+    assert_matches_float64(sigmoid_gate, inputs, kernel_device, TOLERANCE[dtype])
     inputs = random(dtype, gate_and_x=(9, 2 * width))
     assert_matches_float64(swiglu, inputs, kernel_device, TOLERANCE[dtype])
 

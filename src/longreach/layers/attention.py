@@ -21,6 +21,7 @@ from longreach.layers.linear import Linear, is_plain
 from longreach.layers.norm import RMSNorm
 from longreach.ops import attention
 from longreach.ops.attention import KeyValues
+from longreach.ops.gate import sigmoid_gate
 from longreach.ops.linear import linear
 from longreach.ops.norm import normed_difference
 from longreach.ops.rope import Rotary
@@ -71,12 +72,11 @@ class AttentionLayer(Layer):
         return self._heads(q, self.q_norm, context.step, context.rows), z
 
     def output(self, heads: Tensor, z: Tensor | None) -> Tensor:
-        return self.out_proj(heads if z is None else heads * z.sigmoid())
+        return self.out_proj(heads if z is None else sigmoid_gate(heads, z))
 
     def _heads(self, x: Tensor, norm: RMSNorm | None, step: Step, rows: Rows | None) -> Tensor:
         x = x.unflatten(-1, (-1, self.head_dim))
-        if norm is not None:
-            x = norm(x.flatten(0, 1)).view(x.shape)
+        x = x if norm is None else norm(x)
         return self.rotary(x, step, rows) if self.rotary else x
 
 

@@ -1,4 +1,4 @@
-"""Gating by SiLU."""
+"""Gating by SiLU, or by a sigmoid."""
 
 from torch import Tensor
 from torch.nn import functional as F
@@ -18,6 +18,15 @@ def silu_gate(x: Tensor, gate: Tensor) -> Tensor:
     from longreach.ops.gate.kernel import triton_gate
 
     return triton_gate(gate, x)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """x ⊙ σ(gate), for (T, C) tensors."""
+    if not fuses_by_hand(x):
+        return x * gate.sigmoid()
+    from longreach.ops.gate.kernel import triton_gate
+
+    return triton_gate(gate, x, silu=False)
 
 
 def swiglu(gate_and_x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The SiLU gate in Triton. Halves of one tensor get one gradient, with no copy to join them."""
+"""Gates in Triton. Halves of one tensor get one gradient, with no copy to join them."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ _TILE = 1024
 def _gate(
     gate, x, y, dgate, dx, tokens,
     GATE_STRIDE: tl.constexpr, X_STRIDE: tl.constexpr, GRADIENT_STRIDE: tl.constexpr,
-    WIDTH: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, TILE: tl.constexpr, SILU: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Writes y; or, given somewhere to put the gradients, reads dy in its place."""
     await_inputs(OVERLAP)
@@ -29,47 +29,49 @@ def _gate(
     inside = row < tokens
     z = tl.load(gate + row * GATE_STRIDE + column, inside).to(tl.float32)
     value = tl.load(x + row * X_STRIDE + column, inside).to(tl.float32)
-    opening = sigmoid(z)
+    opening, factor = sigmoid(z), z if SILU else 1.0
     if dx is None:
-        tl.store(y + row * WIDTH + column, value * z * opening, inside)
+        tl.store(y + row * WIDTH + column, value * factor * opening, inside)
     else:
         dopen = tl.load(y + row * WIDTH + column, inside).to(tl.float32) * opening
         place = row * GRADIENT_STRIDE + column
-        tl.store(dx + place, dopen * z, inside)
-        tl.store(dgate + place, dopen * value * (1.0 + z * (1.0 - opening)), inside)
+        tl.store(dx + place, dopen * factor, inside)
+        tl.store(dgate + place, dopen * value * (SILU + factor * (1.0 - opening)), inside)
 
 
 def _halves(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return tensors if len(tensors) == 2 else tensors[0].chunk(2, dim=1)
 
 
-def _launch(inputs: Sequence[Tensor], y: Tensor, gradients: Sequence[Tensor] = ()) -> None:
+def _launch(
+    silu: bool, inputs: Sequence[Tensor], y: Tensor, gradients: Sequence[Tensor] = ()
+) -> None:
     gate, x = _halves(inputs)
     dgate, dx = _halves(gradients) if gradients else (None, None)
     tokens, width = y.shape
     launch(
         _gate, (tile_count(tokens * width, _TILE),), gate, x, y, dgate, dx, tokens,
         GATE_STRIDE=gate.stride(0), X_STRIDE=x.stride(0),
-        GRADIENT_STRIDE=0 if dx is None else dx.stride(0), WIDTH=width, TILE=_TILE,
+        GRADIENT_STRIDE=0 if dx is None else dx.stride(0), WIDTH=width, TILE=_TILE, SILU=int(silu),
     )  # fmt: skip
 
 
-def _gradients(*arguments: Tensor) -> list[Tensor]:
+def _gradients(silu: bool, *arguments: Tensor) -> list[Tensor | None]:
     *inputs, dy = arguments
     gradients = [tensor.new_empty(tensor.shape) for tensor in inputs]
-    _launch(inputs, dy.contiguous(), gradients)
-    return gradients
+    _launch(silu, inputs, dy.contiguous(), gradients)
+    return [None, *gradients]
 
 
 @differentiable(_gradients)
-def _gated(*inputs: Tensor) -> Tensor:
+def _gated(silu: bool, *inputs: Tensor) -> Tensor:
     gate, x = halves = _halves(inputs)
     y = x.new_empty(x.shape, dtype=torch.promote_types(gate.dtype, x.dtype))
-    _launch(halves, y)
+    _launch(silu, halves, y)
     return y
 
 
-def triton_gate(*inputs: Tensor) -> Tensor:
+def triton_gate(*inputs: Tensor, silu: bool = True) -> Tensor:
     """Takes the gate and x, or one tensor that holds them side by side."""
     inputs = tuple(map(token_rows, inputs))
-    return recomputable(_gated(*inputs), lambda: _gated(*inputs))
+    return recomputable(_gated(silu, *inputs), lambda: _gated(silu, *inputs))

@@ -65,5 +65,14 @@ def load_float(pointer, live):
 
 
 @triton.jit
+def prefetch(pointers):
+    """Ask for the cache lines that hold `pointers` to be brought into L2, and do not wait."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers.to(tl.int64)],
+        dtype=tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
 def silu(x):
     return x * sigmoid(x)

@@ -13,21 +13,13 @@ import triton.language as tl
 from torch import Tensor
 
 from longreach.ops.gpu import await_inputs, card, launch, padded, tile_count
+from longreach.ops.gpu.kernel_parts import prefetch
 from longreach.ops.operators import operator
 
 _OUTPUTS, _INPUTS = 64, 128
 _MOST_SPLITS = _MOST_STAGES = 8
 _PREFETCHED = 6 * 10**6  # Bytes: about what memory delivers during the small kernel before.
 _SUMMED = 512
-
-
-@triton.jit
-def _prefetch(pointers):
-    """Ask for the cache lines that hold `pointers` to be brought into L2, and do not wait."""
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers.to(tl.int64)],
-        dtype=tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["count", "steps", "early_steps"])
@@ -45,7 +37,7 @@ def _multiply(
     if OVERLAP:
         lines = start + tl.arange(0, 2)[None, :] * (INPUTS // 2)
         for early in range(early_steps):
-            _prefetch(weight + tl.minimum(lines + early * INPUTS, width - 1))
+            prefetch(weight + tl.minimum(lines + early * INPUTS, width - 1))
 
     await_inputs(OVERLAP)
     total = tl.zeros((OUTPUTS, ROWS), tl.float32)

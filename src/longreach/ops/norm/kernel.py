@@ -203,7 +203,10 @@ def triton_rms_norm(
     x: Tensor, weight: Tensor | None, eps: float, gate: Tensor | None, groups: int,
     late: bool = False, gain: float = 1.0,
 ) -> Tensor:  # fmt: skip
-    rows = token_rows(x.reshape(-1, x.shape[-1]))
+    if x.ndim == 3 and groups == 1:  # Heads, in columns of a projection: as groups, not a copy.
+        rows, groups = token_rows(x.flatten(1)), x.shape[1]
+    else:
+        rows = token_rows(x.reshape(-1, x.shape[-1]))
     gate = None if gate is None else token_rows(gate.reshape(rows.shape))
     settings = _Settings(eps, x.dtype, groups, late=late, gain=gain)
     arguments = (rows, None, gate, dense(weight), None, settings)

@@ -3,7 +3,8 @@
 A token's picks and its shared expert make one wide MLP, of k × hidden + shared channels. Both
 products find a channel's weights through the picks, and otherwise work as `linear.kernel` does: a
 program holds a few whole rows. The outward one knows the picks from two kernels back, so it streams
-its weights while the inward one still runs.
+its weights while the inward one still runs. The inward one starts with the shared expert, whose
+weights it can ask for while the picks are being made.
 """
 
 import torch
@@ -12,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longreach.ops.gpu import await_inputs, launch, sigmoid, tile_count
-from longreach.ops.gpu.kernel_parts import load_float, silu
+from longreach.ops.gpu.kernel_parts import load_float, prefetch, silu
 from longreach.ops.linear.kernel import row_tile
 from longreach.spec.experts import RoutedExperts
 
@@ -68,20 +69,26 @@ def _inward(
     """A program takes two rows: a channel's gate and value, or without gates two channels."""
     CHANNELS: tl.constexpr = K * HIDDEN + SHARED
     token, pair = tl.program_id(1), tl.arange(0, 2)
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
     if GATED:
-        channels, half = tl.program_id(0) + 0 * pair, pair
+        channels, half = program + 0 * pair, pair
     else:
-        channels, half = tl.minimum(2 * tl.program_id(0) + pair, CHANNELS - 1), 0 * pair
+        channels, half = tl.minimum(2 * program + pair, CHANNELS - 1), 0 * pair
     routed, place = channels < K * HIDDEN, token * K + channels // HIDDEN
     x += token * WIDTH
+    if shared is not None:
+        own = shared + (half * SHARED + channels - K * HIDDEN).to(tl.int64) * WIDTH
+        if OVERLAP and tl.min(channels) >= K * HIDDEN:
+            LINE: tl.constexpr = 1024 // shared.dtype.element_ty.primitive_bitwidth
+            lines = LINE * tl.arange(0, triton.next_power_of_2((WIDTH + LINE - 1) // LINE))
+            prefetch(own[:, None] + tl.minimum(lines, WIDTH - 1)[None, :])
 
     await_inputs(OVERLAP)
     expert = tl.load(picks + place, routed, 0).to(tl.int64)
     weight = tl.load(weights + place, routed, 1.0)
     rows = experts + ((expert * (1 + GATED) + half) * HIDDEN + channels % HIDDEN) * WIDTH
     if shared is not None:
-        own = (half * SHARED + channels - K * HIDDEN).to(tl.int64)
-        rows = tl.where(routed, rows, shared + own * WIDTH)
+        rows = tl.where(routed, rows, own)
     u = _products(x, rows[:, None], WIDTH, COLUMNS)
     if shared_gate is not None and tl.max(channels) >= K * HIDDEN:
         opening = _products(x, shared_gate + tl.zeros((1, 1), tl.int32), WIDTH, COLUMNS)
