@@ -4,7 +4,7 @@ python:
   longreach.Model: [spec, tokenizer=None]
   longreach.architecture: [source, size=None, '**settings']
   longreach.load: [source, device='cpu', dtype=None, '*', revision=None, tokenizer=None, config=None,
-    ntk_factor=None]
+    ntk_factor=None, allow_pickle=False]
   longreach.preset: [name, size=None, '**settings']
   longreach.ops: [gated_delta_rule, selective_scan, ssd]
   longreach.ops.gated_delta_rule: [q, k, v, g, beta, '*', initial_state=None, cu_seqlens=None]
@@ -145,7 +145,7 @@ commands:
   longreach examples: [TASK, --out, --lengths, --samples, --data, --field, --encoding, --tokenizer,
     --set, --seed]
   longreach inspect: [ARCH|MODEL, --size, --depth, --objective, --set, --context, --dtype, --json]
-  longreach export: [MODEL, --out, --format, --dtype, --json]
+  longreach export: [MODEL, --out, --format, --dtype, --tokenizer, --allow-pickle, --json]
   longreach doctor: [--device, --dtype, --json]
   longreach bench experts: [--experts, --active, --width, --tokens, --plot, --device, --dtype,
     --json]
@@ -154,7 +154,7 @@ commands:
     --compile, --graphs, --recompute, --optimizer, --lora, --peer, --device, --json]
   longreach bench cpu: [--threads, --peer, --json]
   longreach bench decode: [MODEL..., --size, --vocab-size, --objective, --block-size, --context,
-    --batch, --steps, --steps-per-block, --prefill, --no-prefill, --out, --device, --dtype,
+    --batch, --steps, --steps-per-block, --prefill, --no-prefill, --peer, --out, --device, --dtype,
     --json]
   longreach bench serve: ['[MODEL]', --url, --api-key, $LONGREACH_API_KEY, --size, --requests,
     --concurrency, --prompt-tokens, --max-tokens, --timeout, --device, --dtype, --json]
@@ -163,7 +163,7 @@ commands:
 keys:
   architecture: [version=1, name=custom, vocab_size, width, blocks.mixer.kind, blocks.ffn.kind,
     norm=rms, norm_eps=1e-05, tie_embeddings=True, learned_residual=False, embedding_multiplier=1.0,
-    residual_multiplier=1.0, logit_multiplier=1.0, objective=ar, block_size=1, parameterization.kind=sp,
+    residual_multiplier=1.0, logit_multiplier=1.0, objective=ar, block_size=1, mask_id, parameterization.kind=sp,
     parameterization.base_width=256, parameterization.base_depth=8, parameterization.base_learning_rate,
     parameterization.deviation, parameterization.untied_deviation]
   run config: [arch, size, depth, objective, model, init, tokenizer, seed=0, steps, data.field,
@@ -200,8 +200,9 @@ keys:
   presets: [cheems, diffusion-attention, diffusion-hybrid, diffusion-mamba, doge, gated-deltanet,
     gdny, jamba, mamba, mamba2, mambay, mambay-2, phi4-mini-flash, s-gdny, samba, samba-yoco,
     sambay, sambay-2, sambay-a, sambay-aa, sambay-da, sambay-mlp, swa-yoco, transformer, transformer-ls]
-  checkpoint families: [bamba, doge, jamba, llama, mamba, mamba2, phi4flash, qwen2, qwen3, qwen3_5,
-    qwen3_5_moe, qwen3_5_moe_text, qwen3_5_text, qwen3_next]
+  checkpoint families: [bamba, doge, falcon_h1, falcon_mamba, granitemoehybrid, jamba, lfm2,
+    lfm2_moe, llama, mamba, mamba2, nemotron_h, phi4flash, qwen2, qwen3, qwen3_5, qwen3_5_moe,
+    qwen3_5_moe_text, qwen3_5_text, qwen3_next, sdar]
   settings of every preset: [vocab_size, objective=ar, block_size, window, rope_base=10000.0,
     ntk_factor=1.0, tie_embeddings, parameterization.kind=sp, parameterization.base_width=256,
     parameterization.base_depth=8, parameterization.base_learning_rate, parameterization.deviation,
@@ -226,13 +227,15 @@ keys:
     rope.scaling.fast_turns=4.0, rope.scaling.kind=llama3, rope.scaling.fast_turns=32.0, rope.scaling.kind=yarn,
     rope.scaling.rounded=True, rope.scaling.amplitude=1.0, rope.scaling.kind=dynamic, gate=multiplicative,
     gate_per=kv, keep_window, keep_own=False, out_bias]
+  mixer gated-conv: [kind=gated-conv, bidirectional=False, export_memory, inner, conv=3, bias=False]
   mixer gated-deltanet: [kind=gated-deltanet, bidirectional=False, export_memory, heads, key_heads,
     key_dim=128, value_dim=128, conv=4, beta_max=1.0, gate_first=False]
   mixer gmu: [kind=gmu, memory, normalized=False, width]
   mixer mamba: [kind=mamba, bidirectional=False, export_memory, conv=4, conv_bias=True, bias=False,
-    inner, rank, state=16, inner_norms=False]
+    inner, rank, state=16, inner_norms=False, inner_gains=True, inner_eps]
   mixer mamba2: [kind=mamba2, bidirectional=False, export_memory, conv=4, conv_bias=True, bias=False,
-    heads, head_dim=64, state=128, groups=1, norm_per_group=True, dt_min=0.0, dt_max]
+    heads, head_dim=64, state=128, groups=1, norm_per_group=True, dt_min=0.0, dt_max, norm=after_gate,
+    out_bias]
   mixer parallel: [kind=parallel, mixers.kind]
   mixer rotary-ssd: [kind=rotary-ssd, bidirectional=False, export_memory, heads, head_dim, state,
     rope.base=10000.0, rope.fraction=1.0, rope.ntk_factor=1.0, rope.scaling.factor, rope.scaling.kind=linear,
