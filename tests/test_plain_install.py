@@ -6,8 +6,8 @@ import subprocess
 import sys
 
 ABSENT = """
-    triton transformers accelerate fastapi uvicorn prometheus_client lm_eval pyarrow datasets
-    tensorboard
+    triton transformers accelerate starlette uvicorn prometheus_client llguidance lm_eval pyarrow
+    datasets tensorboard
 """
 SCRIPT = """
 import json, sys

@@ -104,7 +104,7 @@ def test_a_shared_flag_is_described_in_one_way(flag):
 def test_every_help_is_printed_without_the_heavy_libraries():
     script = (
         "import sys\n"
-        "sys.modules |= dict.fromkeys(['torch', 'numpy', 'matplotlib', 'fastapi', 'tokenizers'])\n"
+        "sys.modules |= dict.fromkeys(['torch', 'numpy', 'matplotlib', 'uvicorn', 'tokenizers'])\n"
         "from longreach.cli import main\n"
         "for name in sys.argv[1:]:\n"
         "    try: main([*name.split(), '--help'])\n"

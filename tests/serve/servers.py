@@ -28,6 +28,9 @@ class Served:
     def wait_for(self, **expected):
         wait_until(lambda: expected.items() <= self.metrics().items())
 
+    def wait_until_ready(self):
+        wait_until(lambda: self.http.get("/health").status_code == 200)
+
     def wait_until_idle(self):
         self.wait_for(queue_depth=0, slots_used=0, pages_used=0)
 
@@ -40,14 +43,14 @@ def wait_until(condition, seconds=120):
 
 
 @contextmanager
-def running(model, max_batch=4, max_context=4096, api_key=None, warm_up=None, **limits):
+def running(model, max_batch=4, max_context=4096, api_key=None, warm_up=None, origins=(), **limits):
     engine = model.engine(max_batch=max_batch, max_context=max_context, memory=2**28)
     if warm_up:
         engine.warm_up = warm_up
     service = Service(model, engine, "m", Limits(**limits))
     with (
         listen("127.0.0.1", 0) as listener,
-        Server(service, listener, api_key).in_thread() as ready,
+        Server(service, listener, api_key, origins).in_thread() as ready,
     ):
         if not warm_up:
             ready.result(300)

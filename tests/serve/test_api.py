@@ -125,9 +125,84 @@ def test_diffusion_settings_are_extra_fields():
 
 
 def test_harmless_fields_are_accepted(server):
-    fields = {"frequency_penalty": 0, "logit_bias": {}, "user": "u", "tools": [], "stop": None}
-    answer = server.client.chat.completions.create(messages=HELLO, **GREEDY, **fields)
-    assert answer.usage.completion_tokens == 12
+    create, tool = (
+        server.client.chat.completions.create,
+        {"type": "function", "function": {"name": "f"}},
+    )
+    talk = [*HELLO, {"role": "assistant", "content": "No."}, *HELLO]
+    expected = create(messages=talk, **GREEDY).choices[0].message.content
+    talk[1] = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
+    fields = {
+        "frequency_penalty": 0, "logit_bias": {}, "user": "u", "stop": "", "prompt": None,
+        "tools": [tool], "tool_choice": "none", "reasoning_effort": "none", "cache_prompt": True,
+        "chat_template_kwargs": {"enable_thinking": False}, "response_format": {"type": "text"},
+    }  # fmt: skip
+    assert create(messages=talk, **GREEDY, extra_body=fields).choices[0].message.content == expected
+    empty, null = (server.client.completions.create(prompt=p, **GREEDY) for p in ("", None))
+    assert null.choices == empty.choices
+
+
+def test_the_clients_stream_helper_counts_each_token_once(server):
+    options = {"n": 3, "logprobs": True, "seed": 0, "extra_body": {"ignore_eos": True}}
+    with server.client.chat.completions.stream(
+        model="m", messages=HELLO, max_tokens=5, **options
+    ) as stream:
+        choices = stream.until_done().current_completion_snapshot.choices
+    assert [(c.index, len(c.logprobs.content)) for c in choices] == [(0, 5), (1, 5), (2, 5)]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"presence_penalty": -2, "frequency_penalty": -0.5},
+        {"repetition_penalty": 0.2},
+        {"logit_bias": {256: 100}, "min_tokens": 7},
+        {"logit_bias": {97: 3}, "stop_token_ids": [97]},
+    ],
+)
+def test_penalties_and_limits_act_as_in_generate(server, hybrid, settings):
+    body = {"prompt": "abc", "seed": 1, "max_tokens": 30}
+    text = server.http.post("/v1/completions", json=body | settings).json()["choices"][0]["text"]
+    assert text == hybrid.generate(**body, **settings) != hybrid.generate(**body)
+
+
+def test_only_requests_with_one_salt_share_a_prefix(server):
+    def cached(**fields):
+        answer = server.client.completions.create(
+            prompt="secret " * 60, **GREEDY, extra_body=fields
+        )
+        return answer.usage.prompt_tokens_details.cached_tokens > 0
+
+    salts = [{"cache_salt": "a"}, {"cache_salt": "b"}, {}, {"cache_prompt": False}]
+    assert [cached(**salt) for salt in salts * 2] == [False] * 4 + [True, True, True, False]
+
+
+def test_tokenize_gives_the_prompts_ids_and_detokenize_undoes_it(server):
+    text, post = "é<|endoftext|>", server.http.post
+    found = post("/tokenize", json={"prompt": text, "return_token_strs": True}).json()
+    assert (found["tokens"], found["count"]) == ([0xC3, 0xA9, 256], 3)
+    assert (found["token_strs"][2], found["max_model_len"]) == ("<|endoftext|>", 100_000)
+    assert post("/detokenize", json={"tokens": found["tokens"]}).json() == {"prompt": text}
+    chat = {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "f"}}]}
+    usage = post("/v1/chat/completions", json=chat | GREEDY).json()["usage"]
+    assert post("/tokenize", json=chat).json()["count"] == usage["prompt_tokens"]
+
+
+def test_only_listed_origins_may_call_from_a_browser(hybrid, server):
+    def allowed(response):
+        return response.headers.get("access-control-allow-origin")
+
+    page, other = {"origin": "http://localhost:3000"}, {"origin": "http://localhost:3001"}
+    asking = {
+        "access-control-request-method": "POST",
+        "access-control-request-headers": "authorization",
+    }
+    with running(hybrid, api_key="k", warm_up=lambda: None, origins=[page["origin"]]) as served:
+        preflight = served.http.options("/v1/completions", headers=page | asking)
+        assert (preflight.status_code, allowed(preflight)) == (200, page["origin"])
+        assert allowed(served.http.get("/v1/models", headers=page)) == page["origin"]
+        assert allowed(served.http.options("/v1/completions", headers=other | asking)) is None
+    assert allowed(server.http.get("/v1/models", headers=page)) is None
 
 
 def test_lm_evals_client_scores_as_the_model_does(server, hybrid, tmp_path):

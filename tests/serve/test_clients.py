@@ -3,9 +3,11 @@
 import json
 import random
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from http.client import HTTPConnection
+from contextlib import ExitStack, closing, contextmanager, suppress
+from http.client import HTTPConnection, HTTPResponse
+from select import select
 from threading import Event
 
 import httpx
@@ -75,14 +77,72 @@ def test_clients_that_stall_are_dropped(hybrid):
             assert served.http.post(TEXT, json=SHORT).status_code == 200
 
 
+def test_slow_senders_hold_no_place_and_meet_a_deadline(hybrid):
+    limits = {"max_batch": 1, "max_queue": 0, "client_timeout": 1.5}
+    with running(hybrid, warm_up=lambda: None, **limits) as served, ExitStack() as stack:
+        served.wait_until_ready()
+        port = httpx.URL(served.url).port
+        head = stack.enter_context(socket.create_connection(("127.0.0.1", port), timeout=60))
+        head.sendall(b"POST /")
+        body = stack.enter_context(sent(served, {"prompt": "a" * 1000}, withheld=900))
+        assert served.http.post(TEXT, json=SHORT).status_code == 200
+        with suppress(ConnectionError):
+            for _ in range(600):
+                head.sendall(b"a")
+                if not select([body], [], [], 0)[0]:
+                    body.sendall(b"a")
+                time.sleep(0.1)
+            pytest.fail("a head that never ends was not dropped")
+        served.wait_for(**{'responses_total{status="408"}': 1})
+
+
+def test_the_work_of_clients_that_left_is_dropped(hybrid, monkeypatch):
+    encoded, released, usual = [], Event(), hybrid.tokenizer.encode_prompt
+
+    def held_up(text, limit):
+        encoded.append(text)
+        released.wait(60)
+        return usual("a")
+
+    monkeypatch.setattr(hybrid.tokenizer, "encode_prompt", held_up)
+    with running(hybrid, warm_up=lambda: None) as served:
+        served.wait_until_ready()
+        with ExitStack() as stack:
+            for _ in range(5):
+                stack.enter_context(sent(served, {"prompt": ["a" * 2**16] * 8}))
+            wait_until(lambda: len(encoded) == 2)
+            assert served.http.post(TEXT, json={"prompt": [1]}).status_code == 200
+        served.wait_for(**{LEFT: 5})
+        released.set()
+        assert served.http.post(TEXT, json={"prompt": [1], "user": "a" * 2**19}).status_code == 200
+    assert len(encoded) == 2
+
+
+def test_requests_that_outlast_the_drain_are_told(hybrid, caplog):
+    with ExitStack() as stack:
+        with running(
+            hybrid, max_context=100_000, warm_up=lambda: None, drain_timeout=0.2
+        ) as served:
+            served.wait_until_ready()
+            whole, streamed, unsent = (
+                stack.enter_context(sent(served, ENDLESS | {"stream": stream}, withheld))
+                for stream, withheld in ((False, 0), (True, 0), (False, 1))
+            )
+            served.wait_for(slots_used=2)
+        for connection, status in ((whole, 503), (streamed, 200), (unsent, 503)):
+            (response := HTTPResponse(connection)).begin()
+            assert (response.status, b"shutting down" in response.read()) == (status, True)
+    assert not caplog.records
+
+
 def test_a_long_prompt_is_tokenised_beside_other_requests(server, hybrid, monkeypatch):
     encode, begun, released = hybrid.tokenizer.encode, Event(), Event()
 
-    def slow_when_long(text):
+    def slow_when_long(text, **options):
         if len(text) > 5000:
             begun.set()
             released.wait(60)
-        return encode(text)
+        return encode(text, **options)
 
     monkeypatch.setattr(hybrid.tokenizer, "encode", slow_when_long)
     with sent(server, {"prompt": "a" * 6000}):

@@ -1,15 +1,21 @@
 import json
+import time
 from threading import Event
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from longreach.serve.protocol import ChatBody, CompletionBody
+from longreach.serve.protocol import ApiError, ChatBody, CompletionBody, Limits
+from longreach.serve.service import Service
+from tests.serve.families import model_of
 from tests.serve.servers import running, wait_until
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
+SET = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+UNIQUE = {"type": "json_schema", "json_schema": {"schema": SET}}
+TOOL = {"type": "function", "function": {"name": "f", "parameters": SET}}
 
 
 @pytest.mark.parametrize(
@@ -27,13 +33,30 @@ HELLO = [{"role": "user", "content": "Hello"}]
         (TEXT, {"prompt": [999]}, 400, "outside the vocabulary"),
         (TEXT, {"prompt": [10**30]}, 400, "token id"),
         (TEXT, {"prompt": [[]]}, 400, "none empty"),
-        (TEXT, {"prompt": "a" * 100_000}, 400, "context limit of 100,000"),
+        (TEXT, {"prompt": "a" * 100_000}, 400, "This model's maximum context length is 100000"),
+        (TEXT, {"prompt": "a" * 150_000}, 400, "This model's maximum context length is 100000"),
+        (TEXT, {"prompt": ["a"] * 20, "n": 10**4299}, 400, "n: "),
+        (TEXT, {"prompt": "a", "max_tokens": 10**4300 - 1}, 400, "max_tokens: "),
         (TEXT, {"prompt": ["a", "b"], "n": 65}, 400, "limit of 128"),
         (TEXT, {"prompt": "a", "max_token": 1}, 400, "did you mean 'max_tokens'"),
         (TEXT, {"prompt": "a", "max_tokens": 1, "max_completion_tokens": 2}, 400, "disagree"),
-        (TEXT, {"prompt": "a", "presence_penalty": 0.5}, 400, "presence_penalty is not supported"),
+        (TEXT, {"prompt": "a", "presence_penalty": 2.5}, 400, "presence_penalty"),
+        (TEXT, {"prompt": "a", "logit_bias": {"a": 1}}, 400, "logit_bias"),
+        (TEXT, {"prompt": "a", "logit_bias": {"999": 1}}, 400, "the id 999"),
+        (TEXT, {"prompt": "a", "suffix": "b"}, 400, "suffix is not supported"),
+        (TEXT, {"prompt": "a", "tools": [TOOL]}, 400, "tools is not supported"),
+        (TEXT, {"prompt": "a", "response_format": {"type": "xml"}}, 400, "must have the type"),
+        (TEXT, {"prompt": "a", "response_format": UNIQUE}, 400, "response_format: "),
         (TEXT, {"prompt": "a", "steps": 2}, 400, "for diffusion models"),
-        (CHAT, {"messages": HELLO, "tools": [{}]}, 400, "tools is not supported"),
+        (CHAT, {"messages": HELLO, "tools": [{}]}, 400, "tools[0] must be"),
+        (CHAT, {"messages": HELLO, "tools": [TOOL] * 2}, 400, "two tools have the name"),
+        (CHAT, {"messages": HELLO, "tool_choice": "required"}, 400, "has no tool"),
+        (CHAT, {"messages": HELLO, "tool_choice": TOOL}, 400, "'f' is not in tools"),
+        (CHAT, {"messages": HELLO, "tools": [TOOL], "tool_choice": TOOL}, 400, "uniqueItems"),
+        (CHAT, {"messages": HELLO, "reasoning_effort": "high"}, 400, "no such setting"),
+        (CHAT, {"messages": HELLO, "chat_template_kwargs": {"a": 1}}, 400, "no use for 'a'"),
+        ("/tokenize", {}, 400, "either prompt or messages"),
+        ("/detokenize", {"tokens": [999]}, 400, "outside the vocabulary"),
         (CHAT, {"messages": HELLO, "top_logprobs": 2}, 400, "needs logprobs"),
         (CHAT, {"messages": [{"role": "king", "content": "a"}]}, 400, "unknown role"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "text"),
@@ -54,10 +77,33 @@ def test_a_body_of_undeclared_length_meets_the_same_limit(server):
     assert server.http.post(TEXT, content=iter([b" " * 150_000] * 2)).status_code == 413
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"prompt": "1," * 2**22},
+        {"prompt": [1] * 2**22},
+        {"prompt": "a", "metadata": [[]] * 2**21},
+        {"messages": [{"role": "user", "content": ""}] * 2**17},
+        {"messages": [{"role": "user", "content": "<|end|>" * 2**18}]},
+    ],
+    ids=["text", "ids", "lists", "messages", "special-tokens"],
+)
+def test_a_huge_body_is_refused_before_the_work(body):
+    model = model_of("described")
+    service = Service(model, model.engine(max_context=8192, memory=2**24), "m", Limits())
+    raw, kind = json.dumps(body).encode(), ChatBody if "messages" in body else CompletionBody
+    began = time.thread_time()
+    with pytest.raises(ApiError, match=r"context limit|strings, lists and objects"):
+        service.prepare(service.read(kind, raw), 0, lambda: None)
+    assert time.thread_time() - began < 0.5
+
+
 _scalars = st.sampled_from(
     [None, True, -1, 0, 1, 3, 2**63, 10**40, 0.5, 1e-300, 1e300, "", "a", "\0", "\udc00", "user"]
 )
-_keys = st.sampled_from(["role", "content", "text", "type", "name", "include_usage"])
+_keys = st.sampled_from(
+    ["role", "content", "text", "type", "name", "include_usage", "function", "tool_calls", "schema"]
+)
 _values = st.recursive(_scalars, lambda v: st.lists(v, max_size=2) | st.dictionaries(_keys, v))
 _fields = st.sampled_from(sorted({*ChatBody.model_fields, *CompletionBody.model_fields}))
 
@@ -85,6 +131,7 @@ def test_routes_wait_for_the_warm_up_and_need_the_key(hybrid):
         for wrong in (b"", b"Bearer secre", b"Basic secret", b"Bearer \xff"):
             assert http.post(TEXT, json=body, headers={"authorization": wrong}).status_code == 401
         assert http.get("/v1/models").status_code == 401
+        assert http.post("/tokenize", json={"prompt": "a"}).status_code == 401
 
 
 def test_a_port_in_use_is_one_clear_error(server, cli):

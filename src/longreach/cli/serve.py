@@ -1,5 +1,6 @@
 """`longreach serve`."""
 
+import re
 from typing import Annotated, Any
 
 import typer
@@ -41,7 +42,7 @@ def command(
         int, typer.Option(min=1, help="A chat reply's limit, if its request sets none.")
     ] = _DEFAULT.reply_tokens,
     client_timeout: Annotated[
-        float, typer.Option(min=0.1, max=1e6, help="Seconds that a client may stall.")
+        float, typer.Option(min=0.1, max=1e6, help="Seconds to send a request, or to stall.")
     ] = _DEFAULT.client_timeout,
     drain_timeout: Annotated[
         float, typer.Option(min=1, max=1e6, help="Seconds that open requests get after SIGTERM.")
@@ -49,12 +50,29 @@ def command(
     draft: Annotated[
         str | None, typer.Option(metavar="ngram|MODEL", help="Decode speculatively.")
     ] = None,
+    prefix_reuse: Annotated[
+        bool, typer.Option(help="Save prefixes of prompts, for later requests to start from.")
+    ] = True,
+    separate_reasoning: Annotated[
+        bool,
+        typer.Option("--separate-reasoning", help="Return thoughts apart, as reasoning_content."),
+    ] = False,
+    cors_origin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ORIGIN", help="Let its web pages call the server. May repeat."),
+    ] = None,
     device: DeviceOption = "auto",
     dtype: DtypeOption = "auto",
 ) -> None:
     """Serve a model through OpenAI's HTTP API."""
     if api_key is not None and not (api_key and api_key.isascii() and api_key == api_key.strip()):
         raise LongreachError("--api-key must be ASCII, not empty, and without spaces at its ends")
+    for origin in (origins := cors_origin or []):
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/?#*\sA-Z]+", origin):
+            raise LongreachError(
+                "--cors-origin must be * or as a browser sends it, such as http://localhost:3000, "
+                f"in lower case and with no path; got {origin!r}"
+            )
     context = None if max_context is None else token_count(max_context, "--max-context")
     limits = Limits(
         max_body_bytes=max_body_bytes,
@@ -77,6 +95,7 @@ def command(
             max_batch=max_batch,
             max_context=context,
             memory=None if cache_gb is None else int(cache_gb * 1e9),
+            **({} if prefix_reuse else {"snapshots": 0}),
         )
         if context is None and (stated := stated_context(source)) and stated < engine.max_context:
             stderr.print(
@@ -84,7 +103,9 @@ def command(
                 f"prompts badly; --max-context {stated} refuses them",
                 soft_wrap=True,
             )
-        service = Service(model, engine, name or source, limits)
+        service = Service(model, engine, name or source, limits, separate_reasoning)
+        for note in service.chats.notes():
+            stderr.print(f"note: {note}", soft_wrap=True)
         stderr.print(
             f"Listening on {url}; warming up {service.name} on {model.device}", soft_wrap=True
         )
@@ -92,4 +113,5 @@ def command(
             f"Ready at {url}/v1: {engine.budget.max_batch} sequences at once, "
             f"each up to {engine.max_context:,} tokens"
         )
-        Server(service, listener, api_key).run(lambda: stderr.print(ready, soft_wrap=True))
+        server = Server(service, listener, api_key, origins)
+        server.run(lambda: stderr.print(ready, soft_wrap=True))

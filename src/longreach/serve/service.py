@@ -2,26 +2,58 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
+from typing import TypeVar
 
 from longreach.api import Model
-from longreach.engine import Engine, Sampling
-from longreach.serve.protocol import ApiError, Body, ChatBody, CompletionBody, Limits
-from longreach.serve.replies import ChatChoice, Choice, Json, Reply, TextChoice
+from longreach.engine import Detokenizer, Engine, Sampling
+from longreach.errors import LongreachError
+from longreach.serve.chats import Chats
+from longreach.serve.parsing import MessageParser
+from longreach.serve.protocol import (
+    ApiError,
+    Body,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    Generation,
+    Json,
+    Limits,
+    TokenizeBody,
+    context_overflow,
+)
+from longreach.serve.replies import ChatChoice, Choice, Reply, TextChoice
 from longreach.serve.worker import Worker
-from longreach.text import MessageText, Spelling, TextStream
+from longreach.text import MessageText, TextStream, TooManyTokens
+
+B = TypeVar("B", bound=Body)
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _SHORTEST_SHARED_TURN = 256
+# A client may count this many tokens even if the context is shorter, to find where to cut.
+_COUNTED_TOKENS = 2**16
 
 
 class Service:
-    def __init__(self, model: Model, engine: Engine, name: str, limits: Limits) -> None:
+    """Reading a body and answering it touch nothing that the engine's thread changes, so they may
+    run in any thread."""
+
+    def __init__(
+        self,
+        model: Model,
+        engine: Engine,
+        name: str,
+        limits: Limits,
+        separate_reasoning: bool = False,
+    ) -> None:
         self.name, self.limits, self.worker = name, limits, Worker(engine)
-        self._model, self._engine = model, engine
-        self._tokenizer, self._spelling = model.tokenizer, Spelling(model.tokenizer)
+        self._model, self._engine, self._context = model, engine, engine.max_context
+        self._tokenizer, self._spelling = model.tokenizer, model.tokenizer.spelling
+        # This fills the table of each token's bytes, which the first streams would wait for.
+        self._tokenizer.decode(range(self._tokenizer.size))
+        self.chats = Chats(model.tokenizer, separate_reasoning)
         self._free_places = engine.budget.max_batch + limits.max_queue
         # More than fit in the batch and the queue together could never be admitted.
         self._max_choices = min(limits.max_choices, self._free_places)
@@ -56,25 +88,67 @@ class Service:
         finally:
             self._free_places += places
 
-    def prepare(self, kind: type[CompletionBody | ChatBody], raw: bytes, arrived: float) -> Reply:
-        """Check and tokenise a body, for `n` choices a prompt.
-
-        This touches nothing that the engine's thread changes, so it may run in any thread.
-        """
-        body = kind.read(raw)
+    def read(self, kind: type[B], raw: bytes) -> B:
+        body = kind.read(raw, self._context, self._max_choices)
         self.require_name(body.model or self.name)
-        count = body.n * (len(body.prompt) if isinstance(body, CompletionBody) else 1)
-        if count > self._max_choices:
+        return body
+
+    def tokenize(self, body: TokenizeBody) -> Json:
+        if bool(body.messages) == (body.prompt is not None):
+            raise ApiError(400, "give either prompt or messages", "prompt")
+        limit = max(self._context, _COUNTED_TOKENS)
+        with self._within_context("messages" if body.messages else "prompt"):
+            if body.prompt is None:
+                ids = self.chats.prompt(body, limit).ids
+            else:
+                ids = self._tokenizer.encode_prompt(body.prompt, limit=limit)
+                if not body.add_special_tokens:
+                    ids = self._tokenizer.encode(body.prompt, special=True)
+        names = list(map(self._spelling.text, ids)) if body.return_token_strs else None
+        counts = {"count": len(ids), "max_model_len": self._context}
+        return counts | {"tokens": ids, "token_strs": names}
+
+    def detokenize(self, body: DetokenizeBody) -> Json:
+        tokenizer = self._tokenizer
+        if len(body.tokens) > max(self._context, _COUNTED_TOKENS):
+            raise context_overflow(self._context, f"{len(body.tokens)} tokens", "tokens")
+        if (last := max(body.tokens, default=0)) >= tokenizer.size:
+            message = f"token id {last} is outside the vocabulary of {tokenizer.size}"
+            raise ApiError(400, message, "tokens")
+        stream = TextStream(tokenizer, spelled=tokenizer.specials.names)
+        return {"prompt": stream.push(body.tokens) + stream.flush()}
+
+    def prepare(
+        self, body: CompletionBody | ChatBody, arrived: float, check_wanted: Callable[[], None]
+    ) -> Reply:
+        """Tokenise a body, for `n` choices a prompt. `check_wanted` raises if the client left."""
+        prompts = len(body.prompt) if isinstance(body, CompletionBody) else 1
+        if (count := body.n * prompts) > self._max_choices:
             message = f"{count} choices exceed the limit of {self._max_choices} a request"
             raise ApiError(400, message, "n")
-        choices = self._chat(body) if isinstance(body, ChatBody) else self._completions(body)
-        return Reply(body, list(choices), self.name, arrived)
+        choices = []
+        with self._within_context("messages" if isinstance(body, ChatBody) else "prompt"):
+            for choice in self._chat(body) if isinstance(body, ChatBody) else self._texts(body):
+                check_wanted()
+                choices.append(choice)
+        return Reply(body, choices, self.name, arrived)
 
-    def _completions(self, body: CompletionBody) -> Iterator[Choice]:
+    @contextmanager
+    def _within_context(self, param: str) -> Iterator[None]:
+        try:
+            yield
+        except TooManyTokens as error:
+            asked = f"{error.tokens} or more prompt tokens"
+            raise context_overflow(self._context, asked, param) from None
+
+    def _texts(self, body: CompletionBody) -> Iterator[Choice]:
         tokenizer, echo, scored = self._tokenizer, body.echo, body.logprobs is not None
+        schema = body.answer_schema
         for prompt in body.prompt:
-            ids = tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
-            samplings = self._samplings(
+            ids = prompt
+            if isinstance(prompt, str):
+                ids = tokenizer.encode_prompt(prompt, limit=self._context)
+            sampling = self._sampling(
                 body,
                 ids,
                 _COMPLETION_TOKENS,
@@ -82,53 +156,84 @@ class Service:
                 logprobs=body.logprobs,
                 prompt_logprobs=body.logprobs if echo else None,
             )
+            if schema is not None:
+                sampling = self._constrained(ids, sampling, "response_format", json_schema=schema)
             text = ""
             if echo or scored:
                 text = prompt if isinstance(prompt, str) else tokenizer.decode(ids)
             # An echo lists the prompt's tokens too. They are found in a text, or else decoded.
             starts = tokenizer.prompt_offsets(text) if echo and scored and text is prompt else []
             before, offset = ([], 0) if echo and not starts else (ids, len(text))
-            for sampling in samplings:
+            for own in _seeded(sampling, body):
                 stream = TextStream(tokenizer, before) if scored else None
+                detokenizer = self._detokenizer(ids, own)
                 yield TextChoice(
-                    ids, sampling, self._spelling, text, echo, stream, offset, deque(starts)
+                    ids, own, detokenizer, self._spelling, text, echo, stream, offset, deque(starts)
                 )
 
     def _chat(self, body: ChatBody) -> Iterator[Choice]:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        tokenizer = self._tokenizer
-        ids = tokenizer.encode_chat(body.messages)
-        samplings = self._samplings(
+        tokenizer, prompt = self._tokenizer, self.chats.prompt(body, self._context)
+        ids = prompt.ids
+        sampling = self._sampling(
             body,
             ids,
             self.limits.reply_tokens,
-            stop=[*body.stop, *tokenizer.chat_stops],
+            # A forced reply has no content for a stop string to end.
+            stop=[] if prompt.offer.required else [*body.stop, *tokenizer.chat_stops],
             logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         )
+        expected, constraint = self.chats.expect(body, prompt)
+        if constraint:
+            field = "tools" if prompt.offer.constrained else "response_format"
+            sampling = self._constrained(ids, sampling, field, **constraint)
         # Other conversations share the first turn, and a new question all but the last.
         ends = [at for at, token in enumerate(ids, 1) if token in tokenizer.stop_ids]
         shared = tuple(at for at in ends[:1] + ends[-2:-1] if at >= _SHORTEST_SHARED_TURN)
-        for sampling in samplings:
-            message = MessageText(tokenizer)
-            yield ChatChoice(ids, sampling, self._spelling, message, boundaries=shared)
-
-    def _samplings(
-        self, body: Body, ids: list[int], default_tokens: int, **settings: object
-    ) -> list[Sampling]:
-        context, tokens = self._engine.max_context, body.token_limit
-        if tokens is None:
-            tokens = max(1, min(default_tokens, context - len(ids)))
-        if len(ids) + tokens > context:
-            raise ApiError(
-                400,
-                f"{len(ids):,} prompt tokens and {tokens:,} to generate exceed the context limit "
-                f"of {context:,} tokens",
-                "messages" if isinstance(body, ChatBody) else "prompt",
-                "context_length_exceeded",
+        for own in _seeded(sampling, body):
+            yield ChatChoice(
+                ids,
+                own,
+                self._detokenizer(ids, own, self.chats.spelled if expected else ()),
+                self._spelling,
+                MessageText(tokenizer),
+                MessageParser(expected) if expected else None,
+                boundaries=shared,
             )
+
+    def _sampling(
+        self, body: Generation, ids: list[int], default_tokens: int, **settings: object
+    ) -> Sampling:
+        if (tokens := body.token_limit) is None:
+            tokens = max(1, min(default_tokens, self._context - len(ids)), body.min_tokens or 0)
+        if len(ids) + tokens > self._context:
+            asked = f"{len(ids)} prompt tokens and {tokens} to generate"
+            param = "messages" if isinstance(body, ChatBody) else "prompt"
+            raise context_overflow(self._context, asked, param)
         sampling = self._model.sampling(**body.sampling(), **settings, max_tokens=tokens)
         self._engine.check(ids, sampling)
-        if body.seed is None:
-            return [sampling] * body.n
-        return [sampling.replace(seed=body.seed + choice) for choice in range(body.n)]
+        return sampling
+
+    def _detokenizer(
+        self, ids: list[int], sampling: Sampling, spelled: Collection[int] = ()
+    ) -> Detokenizer:
+        stream = TextStream(self._tokenizer, ids, sampling.stop, spelled)
+        return Detokenizer(stream, sampling.min_tokens)
+
+    def _constrained(
+        self, ids: list[int], sampling: Sampling, field: str, **constraint: object
+    ) -> Sampling:
+        """Compiles the grammar, and blames a fault on the `field` that asked for it."""
+        try:
+            sampling = sampling.replace(**constraint)
+            self._engine.check(ids, sampling)
+        except LongreachError as error:
+            raise ApiError(400, f"{field}: {error!s:.1000}", field) from None
+        return sampling
+
+
+def _seeded(sampling: Sampling, body: Generation) -> list[Sampling]:
+    if body.seed is None:
+        return [sampling] * body.n
+    return [sampling.replace(seed=body.seed + choice) for choice in range(body.n)]

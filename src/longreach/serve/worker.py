@@ -1,23 +1,32 @@
 """The thread that owns the engine, and what Prometheus reads of it.
 
-The engine never waits for a client. Its events pile up in a reply until the client's task takes
-them, so a slow reader costs the others nothing.
+The engine never waits for a client. Its thread hands all choices' new tokens to the event loop
+together, where they become text and pile up until the client's task takes them.
 """
 
 import asyncio
 import gc
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import accumulate
 from queue import Empty, SimpleQueue
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 
 from longreach.engine import Engine, Event, Statistics
 from longreach.errors import LongreachError
-from longreach.serve.replies import Reply
+from longreach.serve.replies import Choice, Reply
+
+Delivery = tuple[Reply, int, Event]
 
 _SECONDS = [step * 10.0**power for power in range(-4, 3) for step in (1, 2, 5)]
 # The metric's name, then the engine's statistic and what it means.
@@ -37,13 +46,30 @@ _COUNTERS = {
     "generated_tokens": ("generated_tokens", "Tokens generated."),
     "preemptions": ("preemptions", "Times that a sequence was set aside for lack of pages."),
 }
-# Tokens are handed over at most this often, but for a choice's first and last. Writing each one
-# to its socket alone would keep the interpreter's lock from the engine.
-_HANDOVER_SECONDS = 0.05
+# A choice's first and last tokens are handed over at once, and the others at intervals. A write to
+# a socket keeps the interpreter's lock from the engine, so more choices mean longer intervals.
+_HANDOVER_SECONDS, _HANDOVER_SECONDS_A_CHOICE = 0.01, 0.0005
 _STATISTICS_SECONDS = 0.25
 # Requests that arrive in a burst share one chunk of prefill, and so one reading of the weights.
 # They wait until arrivals pause, or until the first of them has waited long enough.
 _PAUSE_SECONDS, _GATHER_SECONDS = 0.002, 0.05
+
+
+class _Latencies:
+    """A histogram that takes many equal values at once, which Prometheus's own cannot."""
+
+    def __init__(self, name: str, meaning: str) -> None:
+        self._name, self._meaning = f"longreach_{name}_seconds", meaning
+        self._counts, self._sum = [0] * (len(_SECONDS) + 1), 0.0
+
+    def observe(self, seconds: float, tokens: int) -> None:
+        """`tokens` took that long together."""
+        self._counts[bisect_left(_SECONDS, seconds / tokens)] += tokens
+        self._sum += seconds
+
+    def metric(self) -> Metric:
+        buckets = zip([*map(str, _SECONDS), "+Inf"], accumulate(self._counts), strict=True)
+        return HistogramMetricFamily(self._name, self._meaning, list(buckets), self._sum)
 
 
 class Metrics:
@@ -56,17 +82,17 @@ class Metrics:
             ["status"],
             registry=registry,
         )
-        self.first_token, self.between_tokens = (
-            Histogram(f"longreach_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
-            for name, meaning in (
-                ("time_to_first_token", "From a request's arrival to a choice's first token."),
-                ("time_between_tokens", "Between a choice's tokens, averaged over each block."),
-            )
+        self.first_token = _Latencies(
+            "time_to_first_token", "From a request's arrival to a choice's first token."
+        )
+        self.between_tokens = _Latencies(
+            "time_between_tokens", "Between a choice's tokens, averaged over each handover."
         )
         ProcessCollector(registry=registry)
         registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
+        yield from (self.first_token.metric(), self.between_tokens.metric())
         statistics = self._statistics()
         for family, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, (field, meaning) in table.items():
@@ -82,7 +108,8 @@ class Worker:
         self.metrics = Metrics(lambda: self.statistics)
         self._commands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._choices: dict[int, tuple[Reply, int]] = {}  # by the engine's request
-        self._outbox: list[tuple[Reply, int, Event]] = []
+        self._requests: dict[Choice, int] = {}
+        self._outbox: list[Delivery] = []
         self._gathered: list[Reply] = []
         self._first_arrival = self._gather_until = 0.0
         self._next_handover = self._next_statistics = 0.0
@@ -95,7 +122,7 @@ class Worker:
             yield
         finally:
             if reply.unfinished:
-                self._commands.put(partial(self._cancel, reply))
+                self._commands.put(partial(self._abandon, reply))
 
     def stop(self) -> None:
         self._commands.put(None)
@@ -111,21 +138,20 @@ class Worker:
             while self._run_commands():
                 if time.monotonic() >= self._gather_until:
                     self._submit_gathered()
-                for event in self.engine.step():
-                    self._record(event)
+                self.engine.advance()
                 self._hand_over(loop)
         finally:
             self.ready = False
             self._submit_gathered()
-            for request in list(self._choices):
-                self._record(Event(request, finish="error", error="the engine has stopped"))
-            loop.call_soon_threadsafe(_deliver, self._outbox)
+            stopped = Event(-1, finish="error", error="the engine has stopped")
+            self._outbox += [(*choice, stopped) for choice in self._choices.values()]
+            loop.call_soon_threadsafe(self._deliver, self._outbox, time.monotonic())
 
     def _run_commands(self) -> bool:
         """Carry out the waiting commands, or if idle wait for one. False means stop."""
         with suppress(Empty):
             while True:
-                idle, now = not (self.engine.busy or self._outbox), time.monotonic()
+                idle, now = not self.engine.busy, time.monotonic()
                 if idle or now >= self._next_statistics:
                     self.statistics = self.engine.statistics()
                     self._next_statistics = now + _STATISTICS_SECONDS
@@ -151,46 +177,51 @@ class Worker:
         for index, choice in enumerate(reply.choices):
             try:
                 request = self.engine.submit(
-                    choice.ids, choice.sampling, boundaries=choice.boundaries
+                    choice.ids, choice.sampling, boundaries=choice.boundaries, text=False
                 )
             except LongreachError as error:
                 failure = Event(-1, finish="error", error=str(error))
                 self._outbox.append((reply, index, failure))
             else:
-                self._choices[request] = reply, index
+                self._choices[request], self._requests[choice] = (reply, index), request
 
-    def _cancel(self, reply: Reply) -> None:
+    def _abandon(self, reply: Reply) -> None:
         if reply in self._gathered:
             self._gathered.remove(reply)
-        for request in [request for request, (own, _) in self._choices.items() if own is reply]:
+        for choice in reply.choices:
+            self._cancel(choice)
+
+    def _cancel(self, choice: Choice) -> None:
+        if (request := self._requests.pop(choice, None)) is not None:
             self.engine.cancel(request)
             del self._choices[request]
 
-    def _record(self, event: Event) -> None:
-        """Put an event in the outbox, and its latency in the metrics."""
-        reply, index = self._choices[event.request]
-        choice, now = reply.choices[index], time.monotonic()
-        self._outbox.append((reply, index, event))
-        if event.finish or choice.last_token_at is None:
-            self._next_handover = now
-        if event.token_ids:
-            if choice.last_token_at is None:
-                self.metrics.first_token.observe(now - reply.arrived)
-            else:
-                self.metrics.between_tokens.observe(
-                    (now - choice.last_token_at) / len(event.token_ids)
-                )
-            choice.last_token_at = now
-        if event.finish:
-            del self._choices[event.request]
-
     def _hand_over(self, loop: asyncio.AbstractEventLoop) -> None:
         now = time.monotonic()
-        if self._outbox and (now >= self._next_handover or not self.engine.busy):
-            loop.call_soon_threadsafe(_deliver, self._outbox)
-            self._outbox, self._next_handover = [], now + _HANDOVER_SECONDS
+        if everything := now >= self._next_handover:
+            interval = _HANDOVER_SECONDS_A_CHOICE * len(self._choices)
+            self._next_handover = now + max(interval, _HANDOVER_SECONDS)
+        for event in self.engine.take(everything):
+            reply, index = self._choices[event.request]
+            self._outbox.append((reply, index, event))
+            if event.finish:
+                del self._choices[event.request], self._requests[reply.choices[index]]
+        if self._outbox:
+            loop.call_soon_threadsafe(self._deliver, self._outbox, now)
+            self._outbox = []
 
-
-def _deliver(outbox: Sequence[tuple[Reply, int, Event]]) -> None:
-    for reply, index, event in outbox:
-        reply.deliver(index, event)
+    def _deliver(self, outbox: Sequence[Delivery], now: float) -> None:
+        """On the event loop. A choice may end here, at a stop string or after its one call."""
+        for reply, index, event in outbox:
+            choice, running = reply.choices[index], event.finish is None
+            if choice.finish:
+                continue
+            if tokens := len(event.token_ids):
+                if choice.last_token_at is None:
+                    self.metrics.first_token.observe(now - reply.arrived, 1)
+                else:
+                    self.metrics.between_tokens.observe(now - choice.last_token_at, tokens)
+                choice.last_token_at = now
+            reply.deliver(index, event, now)
+            if running and choice.finish:
+                self._commands.put(partial(self._cancel, choice))
