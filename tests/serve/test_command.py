@@ -11,6 +11,7 @@ from tests.hub import SMOL, require
 from tests.interop.checkpoints import reference_model
 from tests.models import micro_model
 from tests.serve.servers import process
+from tests.text.folders import tokenizer_folder
 
 # The client calls /v1/completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -83,9 +84,30 @@ def test_it_notes_a_checkpoints_stated_context(options, noted, cli, tmp_path, mo
     assert ("states a context of 48 tokens" in result.err) == noted
 
 
-def test_bench_serve_loads_a_server_or_starts_one(cli, server):
+def test_flags_reach_the_server(cli, tmp_path, monkeypatch):
+    started = []
+    monkeypatch.setattr(Server, "__init__", lambda server, *given: started.append(given))
+    monkeypatch.setattr(Server, "run", lambda server, announce: None)
+    micro_model("mamba2").save(tmp_path)
+    command = ["serve", tmp_path, "--port", 0, "--cache-gb", 0.01, "--device", "cpu"]
+    result = cli(*command, "--no-prefix-reuse", "--cors-origin", "http://a:1", "--cors-origin", "*")
+    [(service, _, _, origins)] = started
+    assert origins == ["http://a:1", "*"]
+    assert "tools are described in the system message" in result.err
+    engine = service.worker.engine
+    for _ in range(2):
+        engine.submit([1] * 300, longreach.Sampling(max_tokens=1))
+        assert [event.cached_tokens for event in engine.drain()] == [0]
+    assert "with no path" in cli(*command, "--cors-origin", "http://a/").err
+
+
+def test_bench_serve_loads_a_server_or_starts_one(cli, server, tmp_path):
     load = ["--requests", 4, "--concurrency", 2, "--prompt-tokens", 8, "--max-tokens", 5, "--json"]
-    for target in (["--url", server.url], ["mamba2", "--size", "100k", "--device", "cpu"]):
+    subwords = ["--tokenizer", tokenizer_folder(tmp_path), "--schema-share", 0.5]
+    for target in (
+        ["--url", server.url],
+        ["mamba2", "--size", "100k", "--device", "cpu", *subwords],
+    ):
         report = json.loads(cli("bench", "serve", *target, *load).out)
         assert (report["requests"], report["failed"]) == (4, 0)
         assert report["tokens_per_second"] * report["seconds"] == pytest.approx(20)

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from math import ceil
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -19,21 +20,43 @@ import numpy as np
 from longreach.errors import LongreachError
 
 _CONNECTIONS = {"http": HTTPConnection, "https": HTTPSConnection}
+_FIELDS = {
+    "name": {"type": "string", "maxLength": 40},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "role": {"enum": ["author", "editor", "reader"]},
+    "active": {"type": "boolean"},
+}
+_RECORD = {
+    "type": "object",
+    "properties": _FIELDS,
+    "required": list(_FIELDS),
+    "additionalProperties": False,
+}
 
 
 @dataclass(frozen=True)
 class Load:
-    """`concurrency` clients send `requests` in all, each as soon as its last one is answered."""
+    """`concurrency` clients send `requests` in all, each as soon as its last one is answered.
+
+    The `schema_share` of them, evenly spread, ask for JSON that fits a schema.
+    """
 
     requests: int
     concurrency: int
     prompt_tokens: int
     max_tokens: int
     timeout: float
+    schema_share: float = 0.0
 
     def prompt(self) -> list[int]:
         """Fresh random ids, so that no prompt finds a saved prefix, even from an earlier run."""
-        return random.choices(range(256), k=self.prompt_tokens)
+        return list(random.randbytes(self.prompt_tokens))
+
+    def schema(self, request: int) -> dict[str, Any] | None:
+        """A list of records, too long to end before `max_tokens`."""
+        if ceil((request + 1) * self.schema_share) == ceil(request * self.schema_share):
+            return None
+        return {"type": "array", "items": _RECORD, "minItems": self.max_tokens // 8 + 1}
 
 
 class _Answer(NamedTuple):
@@ -64,12 +87,12 @@ class _Clients:
 
     def connect(self, connection: HTTPConnection) -> None:
         """One short request, which has both ends load what they need."""
-        self._complete(connection, min(2, self._load.max_tokens))
+        self._complete(connection, 0, min(2, self._load.max_tokens))
 
     def work(self, connection: HTTPConnection) -> None:
         with closing(connection):
-            for _ in self._unsent:
-                outcome = self._complete(connection, self._load.max_tokens)
+            for request in self._unsent:
+                outcome = self._complete(connection, request, self._load.max_tokens)
                 if isinstance(outcome, _Answer):
                     self.answers.append(outcome)
                 else:
@@ -79,12 +102,15 @@ class _Clients:
         """Have every client give up at its next line."""
         self._deadline = 0.0
 
-    def _complete(self, connection: HTTPConnection, max_tokens: int) -> _Answer | str:
+    def _complete(self, connection: HTTPConnection, request: int, max_tokens: int) -> _Answer | str:
         """The answer's timings, or why there was no answer."""
         body = {
             "prompt": self._load.prompt(), "max_tokens": max_tokens, "temperature": 0,
             "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True},
         }  # fmt: skip
+        if schema := self._load.schema(request):
+            named = {"name": "records", "schema": schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": named}
         began, first, last = self._now(), 0.0, b""
         connection.request("POST", self._route, json.dumps(body).encode(), self._headers)
         response = connection.getresponse()
@@ -111,9 +137,9 @@ def send(load: Load, url: str, api_key: str | None) -> dict[str, Any]:
         clients = _Clients(load, url, api_key)
         with ThreadPoolExecutor(load.concurrency) as threads, closing(clients):
             list(threads.map(clients.connect, clients.connections))
-            began = time.perf_counter()
+            began, worked = time.perf_counter(), time.process_time()
             list(threads.map(clients.work, clients.connections))
-            seconds = time.perf_counter() - began
+            seconds, worked = time.perf_counter() - began, time.process_time() - worked
     except TimeoutError:
         raise LongreachError(f"the load was not served within {load.timeout:g} seconds") from None
     except (OSError, HTTPException, ValueError) as error:
@@ -127,6 +153,7 @@ def send(load: Load, url: str, api_key: str | None) -> dict[str, Any]:
         "seconds": seconds,
         "requests_per_second": len(answers) / seconds,
         "tokens_per_second": sum(answer.tokens for answer in answers) / seconds,
+        "clients_core_share": worked / seconds,
         "first_token_ms": _spread([answer.first_token for answer in answers]),
         "per_token_ms": _spread(between),
         "request_ms": _spread([answer.whole for answer in answers]),

@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
 from multiprocessing import get_context
 from typing import Any
 
@@ -31,15 +32,19 @@ def measure(model: Model, load: Load) -> dict[str, Any]:
 
 
 def engine_tokens_per_second(engine: Engine, load: Load) -> float:
-    """Each request that ends is replaced at once, with no client to wait for."""
-    sampling = Sampling(max_tokens=load.max_tokens, temperature=0, ignore_eos=True)
+    """Each request that ends is replaced at once, with no client to wait for and no text."""
+    plain = Sampling(max_tokens=load.max_tokens, temperature=0, ignore_eos=True)
+    schemas = map(load.schema, range(load.requests))
+    unsent = iter([plain.replace(json_schema=schema) if schema else plain for schema in schemas])
+
+    def submit(count: int) -> None:
+        for sampling in islice(unsent, count):
+            engine.submit(load.prompt(), sampling, text=False)
+
     tokens, began = 0, time.perf_counter()
-    for _ in range(min(load.requests, load.concurrency)):
-        engine.submit(load.prompt(), sampling)
-    unsent = load.requests - load.concurrency
-    for event in engine.drain():
+    submit(load.concurrency)
+    for event in engine.drain(everything=False):
         tokens += len(event.token_ids)
-        if event.finish and unsent > 0:
-            engine.submit(load.prompt(), sampling)
-            unsent -= 1
+        if event.finish:
+            submit(1)
     return tokens / (time.perf_counter() - began)

@@ -188,10 +188,16 @@ def serve(
         str | None, typer.Option(envvar="LONGREACH_API_KEY", help="That server's key.")
     ] = None,
     size: Annotated[str | None, typer.Option(help="The size of a preset.")] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="A preset's, and so its vocabulary. [default: bytes]")
+    ] = None,
     requests: Annotated[int, typer.Option(min=1, max=10**6, help="Requests in all.")] = 128,
     concurrency: Annotated[int, typer.Option(min=1, max=1000, help="Streams at once.")] = 32,
     prompt_tokens: Annotated[str, typer.Option(help="A prompt's length, such as 4k.")] = "128",
     max_tokens: Annotated[int, typer.Option(min=1, help="The length of an answer.")] = 256,
+    schema_share: Annotated[
+        float, typer.Option(min=0, max=1, help="The share of requests under a JSON schema.")
+    ] = 0,
     timeout: Annotated[
         float, typer.Option(min=1, max=1e6, help="Give up after these seconds.")
     ] = 600,
@@ -202,24 +208,28 @@ def serve(
     """Load a server with streamed completions. With MODEL, time the bare engine too."""
     if (source is None) == (url is None):
         raise LongreachError("give either MODEL or the --url of a running server")
+    is_preset = source in preset_names()
+    if tokenizer and not is_preset:
+        raise LongreachError("--tokenizer is for a preset; a saved model has its own")
     from longreach.bench.load import Load, send
 
     length = token_count(prompt_tokens, "--prompt-tokens")
-    load = Load(requests, concurrency, length, max_tokens, timeout)
+    load = Load(requests, concurrency, length, max_tokens, timeout, schema_share)
     with stderr.status(f"Sending {requests} requests"):
         if source is None:
             result = send(load, url or "", api_key)
         else:
             from longreach import api
             from longreach.bench import decoding, serving, timing
+            from longreach.text import load_tokenizer
 
             place, precision = placement(device, dtype)
-            is_preset = source in preset_names()
-            model = (
-                api.Model(decoding.random_network(preset(source, size), place, precision))
-                if is_preset
-                else api.load(source, place, precision)
-            )
+            if is_preset:
+                reader = load_tokenizer(tokenizer) if tokenizer else None
+                spec = preset(source, size, **given({"vocab_size": reader and reader.size}))
+                model = api.Model(decoding.random_network(spec, place, precision), reader)
+            else:
+                model = api.load(source, place, precision)
             setting = {"hardware": timing.hardware(place), "random_weights": is_preset}
             result = setting | serving.measure(model, load)
     if as_json:
@@ -232,7 +242,8 @@ def _show_load(result: dict[str, Any]) -> None:
     stdout.print(
         f"{result['requests']} requests in {result['seconds']:.1f} s, {result['failed']} failed: "
         f"{result['tokens_per_second']:,.0f} tokens/s, "
-        f"{result['requests_per_second']:.1f} requests/s"
+        f"{result['requests_per_second']:.1f} requests/s; "
+        f"the clients used {result['clients_core_share']:.0%} of a core"
     )
     if "share_of_engine" in result:
         weights = "random" if result["random_weights"] else "saved"
