@@ -135,7 +135,8 @@ commands:
     --json]
   longreach serve: [MODEL, --host, --port, --name, --api-key, $LONGREACH_API_KEY, --max-batch,
     --max-context, --cache-gb, --max-queue, --max-choices, --max-body-bytes, --reply-tokens,
-    --client-timeout, --drain-timeout, --draft, --device, --dtype]
+    --client-timeout, --drain-timeout, --draft, --prefix-reuse, --no-prefix-reuse, --separate-reasoning,
+    --cors-origin, --device, --dtype]
   longreach eval: [MODEL, --task, --data, --field, --encoding, --context, --max-tokens, --lengths,
     --depths, --samples, --judge, --tasks, --shots, --truncation, --chat, --set, --plot, --ntk-factor,
     --batch-size, --seed, --device, --dtype, --json]
@@ -156,8 +157,9 @@ commands:
   longreach bench decode: [MODEL..., --size, --vocab-size, --objective, --block-size, --context,
     --batch, --steps, --steps-per-block, --prefill, --no-prefill, --peer, --out, --device, --dtype,
     --json]
-  longreach bench serve: ['[MODEL]', --url, --api-key, $LONGREACH_API_KEY, --size, --requests,
-    --concurrency, --prompt-tokens, --max-tokens, --timeout, --device, --dtype, --json]
+  longreach bench serve: ['[MODEL]', --url, --api-key, $LONGREACH_API_KEY, --size, --tokenizer,
+    --requests, --concurrency, --prompt-tokens, --max-tokens, --schema-share, --timeout, --device,
+    --dtype, --json]
   longreach bench coordinates: [--arch, --width, --depth, --doublings, --tied, --untied, --steps,
     --learning-rate, --seeds, --plot, --device, --json]
 keys:
@@ -191,12 +193,16 @@ keys:
     json_schema, grammar, cache_salt]
   engine options: [max_batch=32, max_context, memory, chunk_tokens, snapshots, host_memory,
     draft_tokens=4, graphs=True]
-  completion request: [model, n=1, max_tokens, max_completion_tokens, temperature, top_p, seed,
-    stop, stream=False, stream_options, top_k, min_p, ignore_eos, steps, unmasking, threshold,
-    prompt, echo=False, logprobs]
-  chat request: [model, n=1, max_tokens, max_completion_tokens, temperature, top_p, seed, stop,
-    stream=False, stream_options, top_k, min_p, ignore_eos, steps, unmasking, threshold, messages,
-    logprobs=False, top_logprobs]
+  completion request: [model, n=1, max_tokens, max_completion_tokens, temperature, top_p, presence_penalty,
+    frequency_penalty, logit_bias, seed, stop, response_format, stream=False, stream_options,
+    top_k, min_p, repetition_penalty, min_tokens, stop_token_ids, ignore_eos, cache_salt, cache_prompt=True,
+    steps, unmasking, threshold, prompt, echo=False, logprobs]
+  chat request: [model, messages, tools, tool_choice=auto, reasoning_effort, chat_template_kwargs,
+    add_generation_prompt, continue_final_message, n=1, max_tokens, max_completion_tokens, temperature,
+    top_p, presence_penalty, frequency_penalty, logit_bias, seed, stop, response_format, stream=False,
+    stream_options, top_k, min_p, repetition_penalty, min_tokens, stop_token_ids, ignore_eos,
+    cache_salt, cache_prompt=True, steps, unmasking, threshold, parallel_tool_calls=True, logprobs=False,
+    top_logprobs, separate_reasoning]
   presets: [cheems, diffusion-attention, diffusion-hybrid, diffusion-mamba, doge, gated-deltanet,
     gdny, jamba, mamba, mamba2, mambay, mambay-2, phi4-mini-flash, s-gdny, samba, samba-yoco,
     sambay, sambay-2, sambay-a, sambay-aa, sambay-da, sambay-mlp, swa-yoco, transformer, transformer-ls]
@@ -261,8 +267,8 @@ keys:
   task phonebook: [name=phonebook, digits=10, examples=2]
   task variable-tracking: [name=variable-tracking, chains=1, hops=4]
 server:
-  routes: [GET /health, GET /metrics, POST /v1/chat/completions, POST /v1/completions, GET /v1/models,
-    'GET /v1/models/{name}']
+  routes: [POST /detokenize, GET /health, GET /metrics, POST /tokenize, POST /v1/chat/completions,
+    POST /v1/completions, GET /v1/models, 'GET /v1/models/{name}']
   metrics: [longreach_cached_tokens, longreach_generated_tokens, longreach_pages, longreach_pages_cached,
     longreach_pages_used, longreach_preemptions, longreach_prefilled_tokens, longreach_prefix_hits,
     longreach_prefix_snapshots, longreach_queue_depth, longreach_responses, longreach_slots,
