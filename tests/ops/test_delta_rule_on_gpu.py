@@ -1,6 +1,8 @@
 """Every tile that the delta rule can pick, since a miscompiled one gives wrong gradients and no
 error."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from longreach.ops.backend import forced
 from longreach.ops.scans.delta import DeltaRule
 from longreach.state import Sequences
 from longreach.testing import assert_close
-from tests.ops.cards import on_every_card
+from tests.ops.cards import CARDS
 from tests.ops.delta_cases import (
     check_block_states,
     check_delta_rule,
@@ -17,68 +19,73 @@ from tests.ops.delta_cases import (
     nearly_equal_keys,
     typed,
 )
-from tests.ops.scan_cases import TOLERANCE, results
+from tests.ops.scan_cases import TOLERANCE, assert_matches_float64, results
+
+cards = pytest.importorskip("longreach.ops.gpu.cards", reason="needs Triton")
+tiling = pytest.importorskip("longreach.ops.scans.delta.tiling")
 
 pytestmark = pytest.mark.gpu
 every_type = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
-every_key_tile = pytest.mark.parametrize("key_dim", [16, 128, 256])
-every_value_tile = pytest.mark.parametrize("value_dim", [16, 128])
-LENGTHS = [1, 63, 0, 200]  # The last has more chunks than a walk fetches ahead.
+LONG = 200  # More chunks than a walk fetches ahead.
 # Key heads, value heads and their widths, as in published models.
 PUBLISHED = [(2, 2, 128, 128), (1, 3, 128, 128), (2, 2, 96, 192), (1, 1, 256, 512)]
+
+
+def covering_cases():
+    """Of all that decides a tile, only the cases that give some kernel a new one, since each
+    takes seconds to compile. `work` is a block size, or else the longest sequence."""
+    kinds = [("busy", LONG), ("idle", LONG), *product(["blocks", "idle"], [64, 32, 16])]
+    seen = set()
+    for name, dtype, K, V, (kind, work) in product(
+        CARDS, TOLERANCE, [128, 256, 64], [128, 64], kinds
+    ):
+        card = cards.Card(*CARDS[name])
+        rows = tiling.chunk_rows(dtype, K, work, card)
+        walks = {"busy": card.multiprocessors, "blocks": 2, "idle": 2 * (work > rows)}[kind]
+        chosen = tiling.tiling(dtype, K, V, rows, walks, kind == "blocks", card)
+        tiles = {(n, dtype, rows, *tile.options(K, V).values()) for n, tile in enumerate(chosen)}
+        if tiles - seen:
+            seen |= tiles
+            yield name, dtype, K, V, kind, work
 
 
 def check(lengths, sizes, device, dtype=torch.bfloat16):
     check_delta_rule(delta_inputs(lengths, *sizes), lengths, device, dtype)
 
 
-@on_every_card
-@every_key_tile
-@every_value_tile
-def test_every_tile_in_bf16(kernel_device, key_dim, value_dim):
-    check(LENGTHS, (1, 2, key_dim, value_dim), kernel_device)
+@pytest.mark.parametrize(
+    ("tiles_of_each_card", "dtype", "K", "V", "kind", "work"),
+    list(covering_cases()),
+    indirect=["tiles_of_each_card"],
+    ids=str,
+)
+def test_every_tile(tiles_of_each_card, kernel_device, dtype, K, V, kind, work):
+    card = cards.card(kernel_device)
+    with cards.pretending(card._replace(multiprocessors=1) if kind == "busy" else card):
+        if kind == "blocks":
+            check_block_states([1, 0, 4], work, kernel_device, dtype, key_dim=K, value_dim=V)
+        else:
+            check([1, min(63, work - 1), 0, work], (1, 2, K, V), kernel_device, dtype)
 
 
-@pytest.mark.parametrize("key_heads", [1, 2])
-@pytest.mark.parametrize("key_dim", [64, 128])
-def test_the_tiles_of_a_busy_card(kernel_device, key_heads, key_dim):
-    from longreach.ops.gpu.cards import card, pretending
+@pytest.mark.parametrize("with_state", [True, False], ids=["forward", "reverse"])
+def test_noised_blocks_which_leave_no_state(kernel_device, with_state):
+    def outputs(q, k, v, g, beta, state=None):
+        return DeltaRule().outputs((q, k, v, g, beta), state, Sequences.equal(3, 32, v.device))
 
-    with pretending(card(kernel_device)._replace(multiprocessors=1)):
-        check(LENGTHS, (key_heads, 2, key_dim, 128), kernel_device)
-
-
-@pytest.mark.parametrize("longest", [16, 32, 64])
-def test_sequences_of_one_chunk(kernel_device, longest):
-    check([3, 0, longest], (1, 2, 128, 128), kernel_device)
+    inputs = typed(delta_inputs([32] * 3, 1, 2, 128, 128), torch.bfloat16)
+    if not with_state:
+        del inputs["state"]
+    assert_matches_float64(outputs, inputs, kernel_device, TOLERANCE[torch.bfloat16])
 
 
-@pytest.mark.slow
-@every_key_tile
-@every_value_tile
-@pytest.mark.parametrize("longest", [16, 32, 64])
-def test_every_tile_of_shorter_chunks(kernel_device, key_dim, value_dim, longest):
-    check([3, 0, longest], (1, 2, key_dim, value_dim), kernel_device)
-    sizes = {"key_dim": key_dim, "value_dim": value_dim}
-    check_block_states([1, 3], longest, kernel_device, torch.bfloat16, **sizes)
-
-
-# These types have the same tiles on every card.
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
-@every_key_tile
-@pytest.mark.parametrize("lengths", [[1, 0, 70], [3, 16]], ids=str)
-def test_every_tile_in_the_other_types(kernel_device, key_dim, lengths, dtype):
-    check(lengths, (1, 2, key_dim, 64), kernel_device, dtype)
-
-
-@pytest.mark.parametrize("sizes", [*PUBLISHED, (2, 6, 20, 44)], ids=str)
+@pytest.mark.parametrize("sizes", [*PUBLISHED, (2, 6, 20, 44), (1, 2, 16, 16)], ids=str)
 def test_published_and_odd_heads(kernel_device, sizes):
     check([5, 130], sizes, kernel_device)
 
 
-@on_every_card
-@pytest.mark.parametrize("size", [4, 32, 64, 96])
-def test_block_states(kernel_device, size):
+@pytest.mark.parametrize("size", [4, 96])
+def test_blocks_that_do_not_fill_their_tiles(kernel_device, size):
     check_block_states([1, 0, 3], size, kernel_device, torch.bfloat16, key_dim=128, value_dim=128)
 
 
@@ -105,17 +112,22 @@ def test_nearly_equal_keys_cost_bf16_little_more_than_rounding_its_inputs(kernel
 
 
 def _scan(lengths):
-    def scan(q, k, v, g, beta, state):
-        return DeltaRule().scan((q, k, v, g, beta), state, Sequences.of_lengths(lengths, v.device))
+    def scan(q, k, v, g, beta, state=None):
+        run = DeltaRule().outputs if state is None else DeltaRule().scan
+        return run((q, k, v, g, beta), state, Sequences.of_lengths(lengths, v.device))
 
     return scan
 
 
-@pytest.mark.parametrize("lengths", [[1024] * 8, [4096]], ids=["batch", "one sequence"])
-def test_a_full_card_is_right_and_repeats_bit_for_bit(lengths):
+@pytest.mark.parametrize(
+    ("lengths", "key_heads", "with_state"),
+    [([1024] * 8, 16, True), ([4096], 16, True), ([1024] * 8, 16, False), ([1024] * 8, 8, False)],
+    ids=["batch", "one sequence", "training", "training with shared keys"],
+)
+def test_a_full_card_is_right_and_repeats_bit_for_bit(lengths, key_heads, with_state):
     """Tiles that are fetched ahead can race with products, and only a busy card would show it."""
-    inputs = typed(delta_inputs(lengths, 16, 16, 128, 128), torch.bfloat16)
-    inputs = {name: tensor.cuda() for name, tensor in inputs.items()}
+    inputs = typed(delta_inputs(lengths, key_heads, 16, 128, 128), torch.bfloat16)
+    inputs = {name: t.cuda() for name, t in inputs.items() if with_state or name != "state"}
     expected = results(_scan(lengths), {name: t.double() for name, t in inputs.items()})
     first, second = (results(_scan(lengths), inputs) for _ in range(2))
     for name, tensor in expected.items():
