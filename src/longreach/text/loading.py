@@ -93,7 +93,10 @@ class MissingTokenizer(Tokenizer):
 
 def _generation(source: Source) -> GenerationConfig:
     config = source.json("config.json", required=False)
-    ids = {key: config.get(key) for key in ("bos_token_id", "eos_token_id")}
+    # A multimodal checkpoint has its ids among its text model's settings.
+    text = nested if isinstance(nested := config.get("text_config"), dict) else {}
+    stated = text | {key: value for key, value in config.items() if value is not None}
+    ids = {key: stated.get(key) for key in ("bos_token_id", "eos_token_id")}
     given = source.json("generation_config.json", required=False)
     return GenerationConfig.read(
         ids | {key: value for key, value in given.items() if value is not None},
