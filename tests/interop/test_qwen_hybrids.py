@@ -117,6 +117,37 @@ def test_a_multimodal_checkpoint_loads_as_its_text_model(family, keys, tmp_path,
     assert_same(their_logits(exported(model, tmp_path / "out")), expected)
 
 
+def test_a_multimodal_checkpoint_stops_at_its_text_models_end_token(tmp_path):
+    config = transformers.AutoConfig.for_model(
+        "qwen3_5", text_config=DENSE | {"vocab_size": 288, "eos_token_id": 3}, vision_config=VISION
+    )
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    (tokenizer_folder(tmp_path) / "generation_config.json").unlink()
+    assert longreach.load(tmp_path).tokenizer.stop_ids == {1, 3}
+
+
+@pytest.mark.parametrize(
+    ("changes", "notice"),
+    [
+        ({"rope_theta": 70.0}, "ignoring rope_theta = 70.0"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_parameters.rope_theta = 50.0"),
+    ],
+)
+def test_a_rope_base_that_another_key_overrules_gets_a_warning(changes, notice, tmp_path, caplog):
+    keys = DENSE | {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}} | changes
+    (tmp_path / "config.json").write_text(json.dumps(keys | {"model_type": "qwen3_5_text"}))
+    theirs = transformers.AutoConfig.from_pretrained(tmp_path).rope_parameters
+    assert read_spec(tmp_path).blocks[1].mixer.rope.base == theirs["rope_theta"]
+    assert notice in caplog.text
+
+
+def test_two_rotary_fractions_are_refused(tmp_path):
+    keys = {"partial_rotary_factor": 0.5, "rope_parameters": {"partial_rotary_factor": 0.25}}
+    (tmp_path / "config.json").write_text(json.dumps(keys | {"model_type": "qwen3_next"}))
+    with pytest.raises(longreach.LongreachError, match=r"0\.5, but 0\.25 in rope_parameters"):
+        read_spec(tmp_path)
+
+
 def test_qwen3_nexts_published_spelling_loads(tmp_path):
     rope = {"rope_type": "default", "rope_theta": 70.0, "partial_rotary_factor": 0.5}
     theirs = text_model("qwen3_next", rope_parameters=rope)

@@ -1,5 +1,6 @@
 """The config keys that several families share: attention's heads, RoPE, and Mamba's."""
 
+import logging
 from math import inf, log
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
@@ -155,6 +156,16 @@ class RotaryFamily(AttentionFamily):
                 f"partial_rotary_factor: {self.model_type} models turn {self.rotary_fraction:.0%} "
                 "of each head"
             )
+        stated = {
+            "rope_theta": self.rope_theta if "rope_theta" in self.model_fields_set else None,
+            "rope_parameters.rope_theta": (self.rope_parameters or {}).get("rope_theta"),
+        }
+        for place, base in stated.items():
+            if base not in (None, keys.rope_theta):
+                logging.getLogger("longreach").warning(
+                    "ignoring %s = %s: as in transformers, %s decides RoPE's base, which is %s",
+                    place, base, key, keys.rope_theta,
+                )  # fmt: skip
         scaling = keys.scaling(self.max_position_embeddings)
         rope = {"base": keys.rope_theta, "fraction": fraction, "scaling": scaling}
         return Rope.parse(rope, lambda place: dotted((key, *place)))

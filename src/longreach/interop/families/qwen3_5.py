@@ -86,6 +86,9 @@ class QwenHybrid(RotaryFamily):
             # In text, the three axes of multimodal RoPE all have the same position.
             plain = {name: value for name, value in rope.items() if not name.startswith("mrope_")}
             keys[key] = {"partial_rotary_factor": fraction} | plain
+            # transformers also saves the default out here, whatever the model uses.
+            if fraction not in (cls.rotary_fraction, used := keys[key]["partial_rotary_factor"]):
+                raise LongreachError(f"partial_rotary_factor is {fraction}, but {used} in {key}")
         return super().read(keys, source)
 
     def ffn(self, index: int) -> MLP | RoutedExperts:
