@@ -4,9 +4,10 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 from longreach.objectives import Batch, NextToken
-from longreach.ops.cross_entropy import LOGITS_PER_CHUNK, cross_entropy
+from longreach.ops.cross_entropy import LOGITS_PER_CHUNK, SoftTargets, cross_entropy
 from longreach.ops.gate import sigmoid_gate, silu_gate, swiglu
 from longreach.ops.norm import add_norm, l2_norm, norm_then_gate, rms_norm
 from longreach.ops.recompute import recomputing
@@ -104,6 +105,29 @@ def test_cross_entropy_in_chunks(rows, vocabulary, dtype, backend_device, monkey
 
     inputs = random(dtype, hidden=(rows, 8), head=(vocabulary, 8))
     assert_matches_float64(loss, inputs, backend_device, 2 * TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(("rows", "vocabulary", "known"), [(129, 11, 11), (3, 9001, 8000)])
+@pytest.mark.parametrize("device", ["cpu", "triton", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_teachers_share_of_the_target(rows, vocabulary, known, device, request, monkeypatch):
+    device = request.getfixturevalue("kernel_device") if device == "triton" else device
+    monkeypatch.setitem(LOGITS_PER_CHUNK, torch.device(device).type, 1)
+    hidden, head, taught = (
+        torch.randn(*shape, device=device) for shape in [(rows, 8), (vocabulary, 8), (rows, known)]
+    )
+    weights, shares = torch.rand(2, rows, device=device)
+    targets = torch.randint(vocabulary, (rows,), device=device)
+    leaves = [hidden.requires_grad_(), head.requires_grad_()]
+    soft = SoftTargets(lambda logits: 3 * logits, taught, shares)
+    total, terms = cross_entropy(hidden, head, targets, weights, soft)
+
+    log_probs = (hidden.double() @ head.double().T).log_softmax(1)
+    divergence = F.kl_div(log_probs[:, :known], (3 * taught.double()).softmax(1), reduction="none")
+    hard = F.nll_loss(log_probs, targets, reduction="none")
+    expected = weights * (shares * divergence.sum(1) + (1 - shares) * hard)
+    torch.testing.assert_close(terms, expected.float(), atol=1e-4, rtol=1e-4)
+    gradients = [torch.autograd.grad(loss, leaves) for loss in (total, expected.sum())]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 def test_recomputed_activations_are_freed(kernel_device):

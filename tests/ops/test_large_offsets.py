@@ -193,7 +193,7 @@ def test_the_cross_entropy():
 
     def run(logits):
         logits, ones = logits.clone(), torch.ones(len(logits))
-        return triton_losses(logits, 2**17, ones.long(), ones, True), logits
+        return triton_losses(logits, 2**17, True, ones.long(), ones, None, None), logits
 
     check_last_part(run, [(1, 2**17)], gradients=False)
 

@@ -26,7 +26,7 @@ from longreach.layers.norm import ResidualNorm
 from longreach.network.block import Block, Stream, residual_norm
 from longreach.network.mup import initialize_block, initialize_embedding, initialize_head
 from longreach.ops.backend import upcast
-from longreach.ops.cross_entropy import cross_entropy, cross_entropy_through
+from longreach.ops.cross_entropy import SoftTargets, cross_entropy, cross_entropy_through
 from longreach.spec.model import ModelSpec
 from longreach.state.step import Step
 
@@ -115,14 +115,15 @@ class Network(nn.Module):
         return torch.cat(ids), torch.cat(values)
 
     def cross_entropy(
-        self, hidden: Tensor, targets: Tensor, weights: Tensor
+        self, hidden: Tensor, targets: Tensor, weights: Tensor, soft: SoftTargets | None = None
     ) -> tuple[Tensor, Tensor]:
         """Σ weights · −log p(targets), and its detached terms. It never holds all logits."""
         size = self.spec.output_vocab_size
         if not is_plain(self.head):
-            return cross_entropy_through(self.logits, size, hidden, targets, weights)
+            return cross_entropy_through(self.logits, size, hidden, targets, weights, soft)
         head = cast(Tensor, (self.embedding if self.spec.tie_embeddings else self.head).weight)
-        return cross_entropy(hidden, head if size == len(head) else head[:size], targets, weights)
+        head = head if size == len(head) else head[:size]
+        return cross_entropy(hidden, head, targets, weights, soft)
 
     @contextmanager
     def recording(self) -> Iterator[list[Tensor]]:

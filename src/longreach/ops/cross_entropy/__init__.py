@@ -2,11 +2,13 @@
 
 The loss is one number, so its gradients are known up to a factor as soon as a chunk's logits are.
 They are worked out then, and the backward pass only scales them: no logits are kept or recomputed.
+
+    term = weight · (λ KL(teacher ‖ p) − (1 − λ) log p(target))       λ = 0 without a teacher
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,33 +23,68 @@ _ALIGNMENT = 64  # Matrix units run several times slower on a vocabulary of odd 
 Head = Callable[[Tensor], Tensor]
 
 
+class SoftTargets(NamedTuple):
+    """A teacher's `head`, its `hidden` rows, and each row's share λ. It may know fewer ids."""
+
+    head: Head
+    hidden: Tensor
+    shares: Tensor
+
+
+class Targets(NamedTuple):
+    """Each row's id and weight."""
+
+    ids: Tensor
+    weights: Tensor
+    soft: SoftTargets | None = None
+
+    def __call__(self, rows: slice) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """The ids, weights, teacher's logits and shares of some rows."""
+        if self.soft is None:
+            return self.ids[rows], self.weights[rows], None, None
+        with torch.no_grad():
+            logits = self.soft.head(self.soft.hidden[rows])
+        return self.ids[rows], self.weights[rows], logits, self.soft.shares[rows]
+
+
 def cross_entropy(
-    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor
+    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, soft: SoftTargets | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Σ weights · −log softmax(hidden headᵀ)[targets], and its detached terms."""
+    """The sum of the terms for p = softmax(hidden headᵀ), and the detached terms."""
+    wanted = Targets(targets, weights, soft)
     if pick(hidden) == "reference":
-        terms = _terms(partial(F.linear, weight=head), len(head), hidden, targets, weights)
+        terms = _terms(partial(F.linear, weight=head), len(head), hidden, wanted, slice(None))
         return terms.sum(), terms.detach()
     learning = torch.is_grad_enabled() and (hidden.requires_grad or head.requires_grad)
-    return ChunkedCrossEntropy.apply(hidden, head, targets, weights, learning)
+    return ChunkedCrossEntropy.apply(hidden, head, wanted, learning)
 
 
 def cross_entropy_through(
-    head: Head, vocabulary: int, hidden: Tensor, targets: Tensor, weights: Tensor
-) -> tuple[Tensor, Tensor]:
+    head: Head, vocabulary: int, hidden: Tensor, targets: Tensor, weights: Tensor,
+    soft: SoftTargets | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The same for any function to logits, which the backward pass calls again."""
-    size = _chunk_rows(hidden, vocabulary)
-    chunks = zip(hidden.split(size), targets.split(size), weights.split(size), strict=True)
-    terms = torch.cat(
-        [checkpoint(_terms, head, vocabulary, *chunk, use_reentrant=False) for chunk in chunks]
-    )
+    size, wanted = _chunk_rows(hidden, vocabulary), Targets(targets, weights, soft)
+    scoring = partial(checkpoint, _terms, head, vocabulary, use_reentrant=False)
+    chunks = enumerate(hidden.split(size))
+    terms = torch.cat([scoring(x, wanted, slice(i * size, (i + 1) * size)) for i, x in chunks])
     return terms.sum(), terms.detach()
 
 
-def _terms(head: Head, vocabulary: int, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-    """The reference, with all of these rows' logits at once."""
-    logits = upcast(head(hidden)[:, :vocabulary])
-    return weights * F.cross_entropy(logits, targets, reduction="none")
+def _terms(head: Head, vocabulary: int, hidden: Tensor, targets: Targets, rows: slice) -> Tensor:
+    """The reference, with all the logits of these `rows` at once."""
+    return _weighted(upcast(head(hidden)[:, :vocabulary]).log_softmax(1), *targets(rows))
+
+
+def _weighted(
+    log_probs: Tensor, ids: Tensor, weights: Tensor, teacher: Tensor | None, shares: Tensor | None
+) -> Tensor:
+    hard = F.nll_loss(log_probs, ids, reduction="none")
+    if teacher is None or shares is None:
+        return weights * hard
+    taught = teacher.to(log_probs.dtype).log_softmax(1)
+    divergence = (taught.exp() * (taught - log_probs[:, : taught.shape[1]])).sum(1)
+    return weights * (shares * divergence + (1 - shares) * hard)
 
 
 def _chunk_rows(hidden: Tensor, vocabulary: int) -> int:
@@ -57,7 +94,7 @@ def _chunk_rows(hidden: Tensor, vocabulary: int) -> int:
 class ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, learning: bool
+        ctx: Any, hidden: Tensor, head: Tensor, targets: Targets, learning: bool
     ) -> tuple[Tensor, Tensor]:
         dtype, vocabulary = compute_dtype(head), len(head)
         hidden, matrix, losses = hidden.to(dtype), head.to(dtype), _losses
@@ -73,7 +110,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         for first in range(0, max(len(hidden), 1), size):
             rows = slice(first, first + size)
             logits = hidden[rows] @ matrix.T
-            terms[rows] = losses(logits, vocabulary, targets[rows], weights[rows], learning)
+            terms[rows] = losses(logits, vocabulary, learning, *targets(rows))
             if learning:
                 torch.mm(logits, matrix, out=dhidden[rows])
             if head_learns:
@@ -86,7 +123,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         dhidden, dhead = ctx.saved_tensors
         dhead = dhead * gradients[0] if ctx.needs_input_grad[1] else None
-        return upcast(dhidden) * gradients[0], dhead, None, None, None
+        return upcast(dhidden) * gradients[0], dhead, None, None
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, fresh: bool) -> None:
@@ -98,14 +135,16 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, fresh: bool) -> Non
 
 
 def _losses(
-    logits: Tensor, vocabulary: int, targets: Tensor, weights: Tensor, learning: bool
-) -> Tensor:
+    logits: Tensor, vocabulary: int, learning: bool,
+    ids: Tensor, weights: Tensor, teacher: Tensor | None, shares: Tensor | None,
+) -> Tensor:  # fmt: skip
     """Each row's weighted loss. If `learning`, the logits are replaced by their gradients."""
     log_probs = upcast(logits[:, :vocabulary]).log_softmax(1)
-    chosen = torch.arange(len(targets), device=targets.device), targets
-    losses = -weights * log_probs[chosen]
+    losses = _weighted(log_probs, ids, weights, teacher, shares)
     if learning:
         probs = log_probs.exp_()
-        probs[chosen] -= 1
+        probs[torch.arange(len(ids), device=ids.device), ids] -= 1 if shares is None else 1 - shares
+        if teacher is not None and shares is not None:
+            probs[:, : teacher.shape[1]].addcmul_(upcast(teacher).softmax(1), -shares[:, None])
         torch.mul(probs, weights[:, None], out=logits)
     return losses
