@@ -96,6 +96,7 @@ def test_dynamic_mask_attention_is_its_equation(fields, gate_per):
 
 DIFFUSION = {"objective": "diffusion", "block_size": 4}
 VARIANTS = {
+    "like attention": stack(ssd(conv=4, conv_activation=None, qk_norm=True, output_gate=True), 2),
     "convolution": stack(ssd(rope=None, conv=4, skip=True, bidirectional=True), **DIFFUSION),
     "no positions": stack(ssd(rope=None)),
     "gate per query": stack(dynamic(gate_per="query", window=5)),

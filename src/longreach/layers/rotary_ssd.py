@@ -7,6 +7,9 @@
 
 Token j reaches token i through Cᵢᵀ Rⱼ₋ᵢ Bⱼ, so only distances matter. A is negative by
 construction: with the positive A of the authors' model, the state overflows within 128 tokens.
+
+Options: B and C are normalised before they turn, and the output is gated by SiLU(z + b), with z
+from W_in too. The memory for a gated memory unit is the output before its gate.
 """
 
 import torch
@@ -15,44 +18,62 @@ from torch.nn import functional as F
 
 from longreach.layers.base import implements
 from longreach.layers.context import Context
+from longreach.layers.norm import RMSNorm
 from longreach.layers.recurrent import RecurrentMixer, ShortConvolution, initial_dt_bias
 from longreach.ops.backend import upcast
+from longreach.ops.gate import silu_gate
 from longreach.ops.rope import Rotary
 from longreach.ops.scans.ssd import SSD
 from longreach.spec.layer import Site
 from longreach.spec.mamba import RotarySSD
 from longreach.state.step import Rows, Step
 
+_OPEN = 1.2785  # SiLU(_OPEN) = 1
+
 
 class RotaryScan(nn.Module):
-    def __init__(self, spec: RotarySSD, rotary: Rotary | None) -> None:
+    def __init__(self, spec: RotarySSD, rotary: Rotary | None, eps: float) -> None:
         super().__init__()
         self.heads, self.scan_width, self.rotary = spec.heads, spec.scan_width, rotary
-        self.conv = ShortConvolution(spec.conv_width, spec.conv) if spec.conv else None
+        self.sizes = [spec.conv_width, spec.output_gate * spec.scan_width, spec.heads]
+        self.conv = None
+        if spec.conv:
+            self.conv = ShortConvolution(
+                spec.conv_width, spec.conv, activation=spec.conv_activation
+            )
         self.dt_bias = nn.Parameter(initial_dt_bias(spec.heads))
         self.A_log = nn.Parameter(torch.arange(1.0, spec.heads + 1).log())
         self.D = nn.Parameter(torch.ones(spec.heads)) if spec.skip else None
+        self.norm = (
+            RMSNorm(2 * spec.heads * spec.state, eps, 2 * spec.heads) if spec.qk_norm else None
+        )
+        gate_bias = torch.full((spec.scan_width,), _OPEN)
+        self.gate_bias = nn.Parameter(gate_bias) if spec.output_gate else None
 
     def forward(self, projected: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         heads = self.heads
-        r, delta = projected.split([projected.shape[1] - heads, heads], dim=-1)
+        r, z, delta = projected.split(self.sizes, dim=-1)
         if self.conv:
             r = self.conv(r, context)
         x, BC = r.split([self.scan_width, r.shape[1] - self.scan_width], dim=-1)
+        if self.norm:
+            BC = self.norm(BC)
         x, BC = x.unflatten(-1, (heads, -1)), BC.unflatten(-1, (2 * heads, -1))
         if self.rotary:
             BC = self.rotary(BC, context.step)
         dt = F.softplus(upcast(delta) + self.dt_bias)
         scan = SSD(-upcast(self.A_log).exp(), self.D)
         y = context.recur(scan, "ssm", x, dt, *BC.chunk(2, dim=1)).flatten(1)
-        return y, y
+        if self.gate_bias is None:
+            return y, y
+        return silu_gate(y, z + self.gate_bias.to(z.dtype)), y
 
 
 @implements(RotarySSD)
 class RotarySSDMixer(RecurrentMixer):
     def __init__(self, spec: RotarySSD, site: Site) -> None:
         rotary = Rotary(spec.rope, spec.state) if spec.rope else None
-        super().__init__(spec, site, lambda: RotaryScan(spec, rotary))
+        super().__init__(spec, site, lambda: RotaryScan(spec, rotary, site.norm_eps))
         self.rotary = rotary
 
     def prepare(self, like: Tensor, step: Step, rows: Rows | None) -> None:

@@ -123,10 +123,12 @@ class Mamba2(MambaBase):
 
 
 class RotarySSD(ScanSpec):
-    """SSD with a B and a C for each head, and no gate or inner norm.
+    """SSD with a B and a C for each head.
 
     Position comes from `rope` on B and C, from a convolution over `conv` tokens, or, with neither,
-    from the decay alone. `skip` adds D ⊙ x to the output.
+    from the decay alone. `skip` adds D ⊙ x to the output. Cheems has none of the rest, which lets
+    the layer start from attention's weights: a convolution without its SiLU, an RMSNorm on each
+    head of B and C, and a gate on the output.
     """
 
     kind: Literal["rotary-ssd"] = "rotary-ssd"
@@ -136,6 +138,9 @@ class RotarySSD(ScanSpec):
     rope: Rope | None = Rope()
     conv: int | None = Field(None, ge=2, le=16)
     skip: bool = False
+    conv_activation: Literal["silu"] | None = "silu"
+    qk_norm: bool = False
+    output_gate: bool = False
 
     @property
     def scan_width(self) -> int:
@@ -148,7 +153,7 @@ class RotarySSD(ScanSpec):
 
     @property
     def projected_width(self) -> int:
-        return self.conv_width + self.heads
+        return self.conv_width + self.output_gate * self.scan_width + self.heads
 
     def check(self, site: Site) -> None:
         super().check(site)
@@ -157,7 +162,9 @@ class RotarySSD(ScanSpec):
 
     def parameter_count(self, site: Site) -> int:
         conv = self.conv_width * (self.conv + 1) if self.conv else 0
-        return self.projection_count(site) + self.directions * (conv + (2 + self.skip) * self.heads)
+        vectors = self.heads * (2 * self.qk_norm * self.state + self.output_gate * self.head_dim)
+        scan = conv + vectors + (2 + self.skip) * self.heads
+        return self.projection_count(site) + self.directions * scan
 
     def flops_per_token(self, site: Site, context: int) -> int:
         scan = 2 * (self.conv or 0) * self.conv_width + 4 * self.scan_width * self.state
@@ -174,6 +181,8 @@ class RotarySSD(ScanSpec):
             f"{self.heads} heads of {self.head_dim}, state {self.state}",
             *["RoPE"] * bool(self.rope),
             *["convolution"] * bool(self.conv),
+            *["QK norm"] * self.qk_norm,
+            *["output gate"] * self.output_gate,
             *["bidirectional"] * self.bidirectional,
         ]
         return f"ssd ({', '.join(notes)})"
