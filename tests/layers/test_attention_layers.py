@@ -140,6 +140,7 @@ STACKS = {
     ],
     "doge": [
         KEPT | OPTIONS | {"sinks": 2, "bias": True, "out_bias": False},
+        KEPT | {"keep_window": 7, "keep_recent": 4, "sinks": 1},
         DOGE | SINKS,
         DOGE | SINKS | {"gate": "multiplicative", "output_gate": True},
     ],

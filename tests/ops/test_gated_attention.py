@@ -72,6 +72,8 @@ CASES = {
     "sliding, sinks": (Masking("additive", window=5, sinks=2), documents([3, 37]), 40),
     "kept, sinks": (Masking("additive", keep_window=3, sinks=2), documents([9, 31]), 40),
     "two streams, sinks": (Masking("additive", None, 5, True, 2), two_streams([8, 28], False), 72),
+    "recent": (Masking("additive", None, 7, False, 1, 3), documents([6, 34]), 40),
+    "two streams, recent": (Masking("additive", None, 7, True, 0, 4), two_streams([36], True), 72),
 }
 
 
@@ -121,6 +123,14 @@ def test_equal_gates_make_a_sliding_window(sinks, device):
     assert_close(kept, torch.einsum("hij,jd->ihd", weights, v[:, 0].cpu()), "the last four keys")
 
 
+def test_recent_keys_stay_in_sight_whatever_their_gates():
+    zeros, marks = torch.zeros(12, 1, 12), torch.eye(12)[:, None]
+    gates = torch.tensor([1.0, 5, 1, 4, 3, 1, 1, 1, 1, 0.5, 0.5, 0.5])[:, None]
+    masking, step = Masking("additive", keep_window=5, keep_recent=3), documents([12])("cpu")
+    seen = gated_attention.attend(zeros, zeros, marks, gates, masking, {}, step, None, 1.0)
+    assert seen[11, 0].nonzero()[:, 0].tolist() == [1, 3, 9, 10, 11]
+
+
 def new_state(masking, block_size, batch, device, head_dim=16, dtype=torch.float32):
     mixer = DynamicMaskAttention(heads=4, kv_heads=2, head_dim=head_dim, **vars(masking))
     spec = ModelSpec(
@@ -165,10 +175,13 @@ def check_chunks(tensors, masking, block_size, chunks, device, tolerance=1e-4):
 
 
 @pytest.mark.parametrize(
-    ("window", "block_size", "sinks"), [(1, 1, 0), (5, 2, 0), (70, 1, 0), (3, 2, 3)]
+    ("window", "block_size", "sinks", "recent"),
+    [(1, 1, 0, 0), (5, 2, 0, 0), (70, 1, 0, 0), (3, 2, 3, 0), (9, 1, 1, 5), (7, 2, 0, 4)],
 )
-def test_the_cache_is_exact_and_the_same_however_it_was_filled(window, block_size, sinks, device):
-    masking = Masking("additive", None, window, block_size > 1, sinks)
+def test_the_cache_is_exact_and_the_same_however_it_was_filled(
+    window, block_size, sinks, recent, device
+):
+    masking = Masking("additive", None, window, block_size > 1, sinks, recent)
     chunks = [([2, 0], [2, 0]), ([6, 4], [0, 2]), ([window + 21, 8], [window + 17, 8])]
     chunks.append(([2, 2], [2, 2]))
     check_chunks(inputs(200, 4, 2), masking, block_size, chunks, device)

@@ -10,6 +10,8 @@ The projections, norms, RoPE and output gate are those of `layers.attention`, an
 so is the function.
 """
 
+from dataclasses import fields
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -30,7 +32,7 @@ from longreach.state.step import Rows, Step
 class DynamicMask(AttentionLayer):
     def __init__(self, spec: DynamicMaskAttention, site: Site) -> None:
         super().__init__(spec, site, spec.kv_heads)
-        self.masking = Masking(spec.gate, spec.window, spec.keep_window, spec.keep_own, spec.sinks)
+        self.masking = Masking(**{f.name: getattr(spec, f.name) for f in fields(Masking)})
         self.gates_in_float64 = bool(spec.keep_window) and site.index == 0
         self.dt_proj = Linear(spec.kv_heads * spec.head_dim, spec.gate_heads, spec.bias)
         self.A = nn.Parameter(torch.zeros(spec.gate_heads))

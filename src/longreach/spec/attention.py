@@ -196,7 +196,8 @@ class DynamicMaskAttention(SelfAttentionSpec):
 
     With `keep_window`, a query sees the sinks and that many keys: those with the largest gates so
     far. Its own key competes with the rest, unless `keep_own` gives it its whole block beside the
-    best keys before that block. `bias` is for every projection, unless `out_bias` is stated.
+    best keys before that block. `keep_recent` of the places go to the latest keys, whatever their
+    gates. `bias` is for every projection, unless `out_bias` is stated.
     """
 
     kind: Literal["dynamic-mask"] = "dynamic-mask"
@@ -204,6 +205,7 @@ class DynamicMaskAttention(SelfAttentionSpec):
     gate_per: Literal["kv", "query"] = "kv"
     keep_window: PositiveInt | None = None
     keep_own: bool = False
+    keep_recent: NonNegativeInt = 0
     out_bias: bool | None = None
     rope: Rope | None = Rope()
 
@@ -217,6 +219,10 @@ class DynamicMaskAttention(SelfAttentionSpec):
 
     def check(self, site: Site) -> None:
         super().check(site)
+        if self.keep_recent and self.keep_recent >= (self.keep_window or 0):
+            raise MisplacedError(["keep_recent"], "needs a larger keep_window, of which it is part")
+        if self.keep_recent % site.block_size:
+            raise MisplacedError(["keep_recent"], f"must be whole blocks of {site.block_size}")
         if not self.keep_window:
             return
         if self.gate != "additive":
@@ -244,16 +250,22 @@ class DynamicMaskAttention(SelfAttentionSpec):
     def storage(self, site: Site) -> dict[str, Storage]:
         heads, size = self.gate_heads, self.head_dim
         if self.keep_window:
-            places = (heads, self.sinks + self.keep_window)
+            places = (heads, self.sinks + self.keep_window - self.keep_recent)
+            recent = {
+                "recent_keys": Slot((self.keep_recent, heads, size)),
+                "recent_values": Slot((self.keep_recent, heads, size)),
+                "recent_gates": Slot((self.keep_recent, heads), "precise"),
+            }
             return {
                 "keys": Slot((*places, size)),
                 "values": Slot((*places, size)),
                 "gates": Slot(places, "precise"),
                 "lives": Slot(places, "index"),
-            }
+            } | (recent if self.keep_recent else {})
         carried = GATE_CHANNELS if self.gate == "additive" else 0
         return {"keys": self._held(heads, size + carried), "values": self._held(heads, size)}
 
     def describe(self) -> str:
         kept = [f"keeps {self.keep_window}"] * bool(self.keep_window)
+        kept += [f"{self.keep_recent} of them recent"] * bool(self.keep_recent)
         return f"dynamic mask attention ({', '.join([self.gate, *kept, *self._notes()])})"

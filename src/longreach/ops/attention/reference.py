@@ -20,10 +20,11 @@ def reference_attention(
     return torch.einsum("hij,jhd->ihd", weights, v).to(q.dtype)
 
 
-def dropped_keys(gates: Tensor, seen: Visibility, keep: int) -> Tensor:
-    """Which of the keys before a query's block are not among the best `keep`, as (Hg, R, T)."""
+def dropped_keys(gates: Tensor, seen: Visibility, keep: int, recent: int = 0) -> Tensor:
+    """Which keys before a query's block and its `recent` ones are not among the best `keep` of
+    those, as (Hg, R, T)."""
     keys = torch.arange(gates.shape[1], device=gates.device)
-    competing = (seen.first[:, None] <= keys) & (keys < seen.last[:, None])
+    competing = (seen.first[:, None] <= keys) & (keys < seen.last[:, None] - recent)
     strengths = gates.float().masked_fill(gates.signbit(), torch.inf)[:, None].where(competing, -1)
     # A stable ascending sort puts the later of two equal gates higher.
     return competing & (strengths.argsort(dim=-1, stable=True).argsort(dim=-1) < len(keys) - keep)

@@ -13,6 +13,9 @@ of the one that it pushes out, which makes the cache the same however the tokens
 
 Sinks take further places in a keep-window, and never lose them: a sink's gate is ranked and cached
 with a minus sign, which outranks any size.
+
+If r of the places go to the most recent keys, each key enters the contest for the other W − r that
+many tokens late, and so expires r later. Until then it waits in a queue (`recent`).
 """
 
 from collections.abc import Mapping
@@ -29,6 +32,7 @@ from longreach.ops.attention.reference import dropped_keys, reference_attention
 from longreach.ops.attention.visibility import schedule, visibility
 from longreach.ops.backend import pick
 from longreach.ops.gated_attention import portable
+from longreach.ops.gated_attention.recent import through_queue
 from longreach.spec.attention import GATE_CHANNELS, Gating
 from longreach.state.step import Rows, Step
 
@@ -42,6 +46,7 @@ class Masking:
     keep_window: int | None = None
     keep_own: bool = False
     sinks: int = 0
+    keep_recent: int = 0
 
     def own_block(self, step: Step) -> bool:
         """Whether a query sees its block outright, or the block competes for the keep-window."""
@@ -81,29 +86,34 @@ def attend(
     if masking.sinks:
         ranked = bias * torch.where(step.positions < masking.sinks, -1, 1)
     sequences, history, backend = step.sequences, step.history, pick(q)
-    if history is not None and backend == "triton":
+    recent = masking.keep_recent
+    if history is not None:
+        queries = sequences if rows is None else rows.sequences
+        positions = step.positions if rows is None else step.positions[rows.index]
+        if recent:
+            k, v, ranked, sequences, history = through_queue(k, v, ranked, storage, step)
+        held = [storage[name] for name in ("keys", "values", "gates", "lives")]
+        sight = step.block_size, masking.keep_own, recent
+        if backend != "triton":
+            return portable.continue_window(
+                q, k, v, ranked, held, positions, queries, sequences, history, *sight, scale
+            )
         from longreach.ops.gated_attention.kernel import continue_window
 
-        queries = sequences if rows is None else rows.sequences
         return continue_window(
-            q, k, v, ranked, storage["keys"], storage["values"], storage["gates"], storage["lives"],
-            step.positions if rows is None else step.positions[rows.index],
-            queries.cu_seqlens, sequences.cu_seqlens, history.slots, history.lengths, history.keep,
-            queries.longest, sequences.longest, step.block_size, masking.keep_own,
-            history.keeps != "none", scale,
+            q, k, v, ranked, *held, positions, queries.cu_seqlens, sequences.cu_seqlens,
+            history.slots, history.lengths, history.keep, queries.longest, sequences.longest,
+            *sight, history.keeps != "none", scale,
         )  # fmt: skip
-    if history is not None:
-        return portable.continue_window(
-            q, k, v, ranked, storage, step, rows, masking.keep_own, scale
-        )
     if q.shape[0] == 0:
         return torch.empty_like(q)
-    places = masking.keep_window and masking.sinks + masking.keep_window
-    places = places if places and sequences.longest > places else None
+    places = masking.keep_window and masking.sinks + masking.keep_window - recent
+    places = places if places and sequences.longest > places + recent else None
     reach = step, rows, masking.window, masking.sinks, masking.own_block(step)
     if backend == "reference":
         seen, bias = visibility(*reach), bias[:, None]
-        bias = bias.where(~dropped_keys(ranked, seen, places), -torch.inf) if places else bias
+        if places:
+            bias = bias.where(~dropped_keys(ranked, seen, places, recent), -torch.inf)
         return reference_attention(q, k, v, seen, scale, bias)
     if backend == "triton":
         from longreach.ops.attention.kernel_flash import flash_attention
@@ -112,9 +122,10 @@ def attend(
         expiry = None
         if places:
             expiry = expiries(ranked.detach(), sequences.cu_seqlens, sequences.longest, places)
+            expiry = expiry + recent if recent else expiry
         return flash_attention(q, k, v, schedule(*reach), scale, bias, expiry)
     if places:
-        expiry = portable.expiries(ranked, sequences, places)
+        expiry = portable.expiries(ranked, sequences, places) + recent
         return portable.tiled_attention(q, k, v, bias, expiry, visibility(*reach), scale)
     # Torch's fused kernels need values as wide as the keys.
     wide = ordinary(*_carrying(q, k, gates / scale), F.pad(v, (0, GATE_CHANNELS)))

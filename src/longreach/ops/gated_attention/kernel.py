@@ -184,7 +184,7 @@ def _read(
     q_stride, k_stride, v_stride,
     WINDOW: tl.constexpr, BLOCK: tl.constexpr, KEEP_OWN: tl.constexpr, GROUP: tl.constexpr,
     DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    RECENT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     sequence, tile, first_query, queries = _sequence(query_bounds, tiles)
@@ -198,6 +198,7 @@ def _read(
         offset = (tl.load(positions + query) - length).to(tl.int32)
         rivals = offset - offset % BLOCK if KEEP_OWN else offset + 1
         reach = rivals + BLOCK if KEEP_OWN else rivals
+        rivals = tl.maximum(rivals - RECENT, 0)
 
         peak, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
         state = peak, mass, tl.zeros((ROWS, PADDED), tl.float32)
@@ -253,7 +254,8 @@ def continue_window(
     held_keys: Tensor, held_values: Tensor, held_gates: Tensor, held_lives: Tensor,
     positions: Tensor, query_bounds: Tensor, cu_seqlens: Tensor,
     slots: Tensor, lengths: Tensor, keep: Tensor,
-    most_queries: int, longest: int, block_size: int, keep_own: bool, commits: bool, scale: float,
+    most_queries: int, longest: int, block_size: int, keep_own: bool, recent: int,
+    commits: bool, scale: float,
 ) -> Tensor:  # fmt: skip
     """`positions` and `query_bounds` describe the rows of q, and `cu_seqlens` those of k and v."""
     q, k, v = (t if t[:1].is_contiguous() else t.contiguous() for t in (q, k, v))
@@ -280,7 +282,7 @@ def continue_window(
             held_keys, held_values, held_gates, held_expiry, out,
             positions, query_bounds, cu_seqlens, slots, lengths, scale, tokens, tiles,
             q.stride(0), k.stride(0), v.stride(0), **shapes,
-            BLOCK=block_size, KEEP_OWN=keep_own, GROUP=group, ROWS=rows,
+            BLOCK=block_size, KEEP_OWN=keep_own, RECENT=recent, GROUP=group, ROWS=rows,
             KEYS=64 if head_bytes <= 256 else 16,
         )  # fmt: skip
     if commits:

@@ -1,6 +1,6 @@
 """The keep-window in plain torch, a tile of queries or keys at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from longreach.ops.attention.sdpa import QUERY_TILE, by_tiles
 from longreach.ops.attention.visibility import Visibility
 from longreach.ops.backend import upcast
-from longreach.state.step import Rows, Sequences, Step
+from longreach.state.step import History, Sequences
 
 _TILE = 128
 _MOST_SAVED_KEYS = 512
@@ -97,29 +97,19 @@ def tiled_attention(
 
 
 def continue_window(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    gates: Tensor,
-    storage: Mapping[str, Tensor],
-    step: Step,
-    rows: Rows | None,
-    keep_own: bool,
-    scale: float,
-) -> Tensor:
+    q: Tensor, k: Tensor, v: Tensor, gates: Tensor, held: Sequence[Tensor],
+    positions: Tensor, query_sequences: Sequences, sequences: Sequences, history: History,
+    size: int, keep_own: bool, recent: int, scale: float,
+) -> Tensor:  # fmt: skip
     """Attend over each sequence's window and its new keys, then admit the kept ones."""
-    history, size = step.history, step.block_size
-    assert history is not None
-    positions = step.positions if rows is None else step.positions[rows.index]
-    query_spans = (step.sequences if rows is None else rows.sequences).spans()
     facts = torch.stack([history.slots, history.lengths, history.keep], dim=1).tolist()
     out = torch.empty_like(q)
     for (start, end), (first, last), (slot, length, keep) in zip(
-        step.sequences.spans(), query_spans, facts, strict=True
+        sequences.spans(), query_sequences.spans(), facts, strict=True
     ):
         if start == end:
             continue
-        window = _Window({name: held[slot] for name, held in storage.items()}, length)
+        window = _Window([tensor[slot] for tensor in held], length)
         new = k[start:end].transpose(0, 1), v[start:end].transpose(0, 1), gates[:, start:end]
         expiry, lives = window.contest(new[2], keep)
         for tile in range(first, last, _TILE):
@@ -127,7 +117,8 @@ def continue_window(
             offset = positions[queries, None] - length
             rivals = offset - offset % size if keep_own else offset + 1
             reach = rivals + size * keep_own
-            out[queries] = _attend(q[queries], window.seen(new, expiry, rivals, reach), scale)
+            seen = window.seen(new, expiry, (rivals - recent).clamp(min=0), reach)
+            out[queries] = _attend(q[queries], seen, scale)
         if keep:
             window.admit(new, expiry, lives, keep)
     return out
@@ -136,9 +127,8 @@ def continue_window(
 class _Window:
     """One sequence's cached keys. Its W places and then the new keys are numbered together."""
 
-    def __init__(self, held: Mapping[str, Tensor], length: int) -> None:
-        self.held = held["keys"], held["values"], held["gates"]
-        self.lives = held["lives"]
+    def __init__(self, held: Sequence[Tensor], length: int) -> None:
+        *self.held, self.lives = held
         self.size = self.lives.shape[1]
         self.filled = min(length, self.size)
 
