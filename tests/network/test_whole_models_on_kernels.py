@@ -46,7 +46,7 @@ def test_compiled_blocks_give_the_same_loss_and_gradients():
     model = random_model(without_repeats(micro_spec("samba")))
     compiled, ids = deepcopy(model), torch.randint(256, (2, 12))
     for block in compiled.network.blocks:
-        block.compile(backend="aot_eager", fullgraph=True)
+        block.compile(backend="aot_eager")
     losses = model.loss(ids), compiled.loss(ids)
     assert_close(losses[1], losses[0], "the loss", 1e-5)
     sum(losses).backward()

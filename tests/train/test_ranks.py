@@ -15,6 +15,7 @@ from tests.train.runs import assert_same_run, hybrid, micro_config, processes
 OBJECTIVES, STRATEGIES = ["ar", "diffusion"], ["ddp", "fsdp"]
 # Muon orthogonalises in bf16, which magnifies the rounding of a gradient.
 TUNINGS = {"lora": ({"lora__rank": 3}, 1e-4), "muon": ({"optimizer__kind": "muon"}, 2e-3)}
+MATCHES = ["logits", "mixers"]
 BAD_FILES = {"missing": "does not exist", "empty": "is empty", "short": "is too short"}
 
 
@@ -56,6 +57,14 @@ def runs(text, tmp_path_factory):
         for parallel in STRATEGIES:
             job = tuned.overridden({"system.parallel": parallel}), folder / f"{name}-{parallel}"
             jobs += [(*job, 1), (*job, None)]
+    for match in MATCHES:
+        first, second = hybrid().blocks
+        student = hybrid().replace(blocks=[first, second.replace(mixer=first.mixer)])
+        teacher = {"model": str(folder / "base"), "match": match}
+        train(taught := config(text, arch=student, teacher=teacher, steps=2), folder / match)
+        for parallel in STRATEGIES:
+            job = taught.overridden({"system.parallel": parallel}), folder / f"{match}-{parallel}"
+            jobs.append((*job, None))
     sharded = config(text, system__parallel="fsdp", system__recompute=True)
     (folder / "short.txt").write_text("One sentence.")
     (folder / "empty.txt").touch()
@@ -71,6 +80,12 @@ def runs(text, tmp_path_factory):
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_two_ranks_match_one_process(runs, objective, parallel):
     assert_same_run(runs / f"{objective}-{parallel}", runs / objective, 1e-4)
+
+
+@pytest.mark.parametrize("parallel", STRATEGIES)
+@pytest.mark.parametrize("match", MATCHES)
+def test_two_ranks_learn_from_a_teacher_as_one_process_does(runs, match, parallel):
+    assert_same_run(runs / f"{match}-{parallel}", runs / match, 1e-4)
 
 
 @pytest.mark.parametrize("parallel", STRATEGIES)

@@ -16,7 +16,7 @@ from longreach.cli.common import (
 )
 
 _TASK_HELP = (
-    "ppl; gen-ppl; a generated task: mqar, phonebook, passkey, needle, multi-key, multi-value, "
+    "ppl; gen-ppl; kl; a generated task: mqar, phonebook, passkey, needle, multi-key, multi-value, "
     "multi-query, variable-tracking; a suite: short, longbench; or harness, with --tasks."
 )
 
@@ -47,6 +47,7 @@ def command(
         int | None, typer.Option(min=1, help="Examples a cell, texts to judge, or items a task.")
     ] = None,
     judge: Annotated[str | None, typer.Option(help="The model that scores gen-ppl.")] = None,
+    teacher: Annotated[str | None, typer.Option(help="The model that kl is taken from.")] = None,
     tasks: Annotated[
         str | None, typer.Option(help="lm-eval's task names, or task files, between commas.")
     ] = None,

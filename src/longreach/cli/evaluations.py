@@ -18,8 +18,9 @@ from longreach.cli.values import items, numbers, parse_settings, token_count, to
 from longreach.data import Reading, read_documents
 from longreach.engine import Sampling
 from longreach.errors import LongreachError, unknown
+from longreach.evals.divergence import measure_divergence
 from longreach.evals.figures import plot_accuracy, plot_by_position, plot_task_scores
-from longreach.evals.perplexity import judge_samples, measure_perplexity
+from longreach.evals.perplexity import WindowReader, judge_samples, measure_perplexity
 from longreach.evals.solver import (
     STANDARD_DEPTHS,
     ModelSolver,
@@ -50,6 +51,7 @@ class EvalOptions:
     depths: str | None
     samples: int | None
     judge: str | None
+    teacher: str | None
     tasks: str | None
     shots: int | None
     truncation: str | None
@@ -126,6 +128,7 @@ def evaluate(options: EvalOptions) -> Outcome:
     kinds = {
         "ppl": _perplexity,
         "gen-ppl": _judged,
+        "kl": _divergence,
         **dict.fromkeys(TASKS, _generated),
         **dict.fromkeys(["harness", *SUITES], _harness),
     }
@@ -173,6 +176,41 @@ def _perplexity(options: EvalOptions) -> Outcome:
         [
             [f"{part.first:,}–{part.last:,}", f"{part.tokens:,}", _shown(bits(part.loss))]
             for part in result.by_position
+        ],
+    )
+
+
+def _divergence(options: EvalOptions) -> Outcome:
+    options.allow("teacher", "data", "field", "encoding", "context", "max_tokens")
+    if options.teacher is None:
+        raise LongreachError("kl needs --teacher, the model to measure the divergence from")
+    if options.plot:
+        raise LongreachError("--plot does not apply to kl")
+    context = options.count("context") or options.trained_length() or _DEFAULT_LENGTH
+    documents, model, limit = options.documents(), options.load(), options.count("max_tokens")
+    teacher = load(options.teacher, options.device, options.dtype)
+    pairs = WindowReader(model, context, limit).windows(documents)
+    with _progress("tokens", limit) as advance:
+        result = measure_divergence(
+            model,
+            teacher,
+            ([*given, *ids] for given, ids in pairs),
+            batch_size=options.batch_size,
+            seed=options.seed,
+            progress=advance,
+        )
+    return Outcome(
+        result.as_json() | {"teacher": options.teacher, "context": context},
+        f"KL {_shown(result.kl)} nats a token from {options.teacher}; the likeliest tokens agree "
+        f"at {_percent(result.agreement)}% (± standard error; {result.tokens:,} tokens in windows "
+        f"of {context:,})",
+        ["", "loss, nats a token"],
+        [
+            [name, "at most " * (own.spec.objective == "diffusion") + _shown(loss)]
+            for name, own, loss in [
+                ("teacher", teacher, result.teacher_loss),
+                ("model", model, result.loss),
+            ]
         ],
     )
 

@@ -66,6 +66,9 @@ def command(
     init: Annotated[
         str | None, typer.Option(metavar="MODEL", help="Start a new run from this model's weights.")
     ] = None,
+    teacher: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Distil: learn this model's predictions.")
+    ] = None,
     checkpoint_every: Annotated[
         int | None, typer.Option(metavar="N", help="Save every N steps.")
     ] = None,
@@ -91,6 +94,7 @@ def command(
         "steps": steps,
         "seed": seed,
         "init": init,
+        "teacher.model": teacher,
         "checkpoint.every": checkpoint_every,
         "system.device": device,
     }

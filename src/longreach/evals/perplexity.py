@@ -94,7 +94,7 @@ def measure_perplexity(
             f"{model.spec.block_size}"
         )
     edges = _edges(context, model.spec.block_size)
-    reader = _Reader(model, context, max_tokens)
+    reader = WindowReader(model, context, max_tokens)
     windows = reader.windows(documents)
     totals: list[list[float]] = []
     counts: list[list[int]] = []
@@ -139,7 +139,7 @@ def _edges(context: int, block_size: int) -> list[int]:
 
 
 @dataclass
-class _Reader:
+class WindowReader:
     """Cuts documents into windows, and counts the bytes that those cover."""
 
     model: Model

@@ -251,17 +251,18 @@ class DynamicMaskAttention(SelfAttentionSpec):
         heads, size = self.gate_heads, self.head_dim
         if self.keep_window:
             places = (heads, self.sinks + self.keep_window - self.keep_recent)
-            recent = {
+            recent: dict[str, Storage] = {
                 "recent_keys": Slot((self.keep_recent, heads, size)),
                 "recent_values": Slot((self.keep_recent, heads, size)),
                 "recent_gates": Slot((self.keep_recent, heads), "precise"),
             }
-            return {
+            ranked: dict[str, Storage] = {
                 "keys": Slot((*places, size)),
                 "values": Slot((*places, size)),
                 "gates": Slot(places, "precise"),
                 "lives": Slot(places, "index"),
-            } | (recent if self.keep_recent else {})
+            }
+            return ranked | recent if self.keep_recent else ranked
         carried = GATE_CHANNELS if self.gate == "additive" else 0
         return {"keys": self._held(heads, size + carried), "values": self._held(heads, size)}
 

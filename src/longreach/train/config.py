@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from math import ceil, cos, pi, sqrt
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     Field,
@@ -99,6 +99,23 @@ class Lora(Record):
     @property
     def scale(self) -> float:
         return self.alpha / (self.rank or 1)
+
+
+class Teacher(Record):
+    """A frozen `model` to learn from: its `logits`, or what each of its `mixers` adds.
+
+    `share` weighs the divergence from its logits against the loss on the text's own tokens.
+    """
+
+    model: str | None = None
+    match: Literal["logits", "mixers"] = "logits"
+    share: float = Field(1.0, gt=0, le=1)
+
+    @model_validator(mode="after")
+    def _no_idle_setting(self) -> Self:
+        if self.match == "mixers" and self.share != 1:
+            raise MisplacedError(["share"], "has no effect when mixers are matched")
+        return self
 
 
 class Extension(Record):
@@ -206,6 +223,7 @@ class TrainConfig(Record):
     tensorboard: bool = False
     wandb: bool | str = False
     lora: Lora = Lora()
+    teacher: Teacher = Teacher()
 
     @model_validator(mode="before")
     @classmethod
@@ -232,7 +250,19 @@ class TrainConfig(Record):
         """Dump a spec whole even with `exclude_unset`, which would drop its layers' kinds."""
         return arch.model_dump(mode="json") if isinstance(arch, ModelSpec) else arch
 
-    def overridden(self, overrides: Mapping[str, Any]) -> "TrainConfig":
+    @classmethod
+    def read(cls, path: str | Path | None, overrides: Mapping[str, Any]) -> Self:
+        file = None if path is None else Path(path).expanduser()
+        document = read_document(file) if file else Section()
+
+        def where(place: Place) -> str:
+            key = f"{dotted(place)}."
+            overridden = any(key.startswith(f"{k}.") or k.startswith(key) for k in overrides)
+            return dotted(place) if overridden or file is None else locate(file, document, place)
+
+        return cls.parse(_overlaid(document, overrides), where)
+
+    def overridden(self, overrides: Mapping[str, Any]) -> Self:
         """A copy with the values of some dotted keys replaced."""
         return self.parse(_overlaid(self.model_dump(exclude_unset=True), overrides))
 
@@ -245,15 +275,17 @@ class TrainConfig(Record):
         values = dotted_keys(self.model_dump(mode="json", exclude_unset=True))
         return {key: value for key, value in values.items() if value is not None}
 
-    def with_defaults(self, defaults: Mapping[str, Any]) -> "TrainConfig":
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """A copy in which those of the dotted keys that were open have these values."""
         values = self.flat()
         return self.overridden({k: value for k, value in defaults.items() if values[k] is None})
 
-    def with_absolute_paths(self) -> "TrainConfig":
-        """A copy whose data is found from any working directory."""
+    def with_absolute_paths(self) -> Self:
+        """A copy whose data and teacher are found from any working directory."""
         given = self.given()
         paths = given.keys() & {"data.path", "data.validation"}
+        if self.teacher.model and Path(self.teacher.model).expanduser().is_dir():
+            paths.add("teacher.model")
         return self.overridden({key: absolute(given[key]) for key in paths})
 
     @property
@@ -269,15 +301,7 @@ def load_config(
     path: str | Path | None = None, overrides: Mapping[str, Any] | None = None
 ) -> TrainConfig:
     """A YAML file's config, or the default one, with the values of some dotted keys replaced."""
-    file = None if path is None else Path(path).expanduser()
-    document, overrides = read_document(file) if file else Section(), overrides or {}
-
-    def where(place: Place) -> str:
-        key = f"{dotted(place)}."
-        overridden = any(key.startswith(f"{k}.") or k.startswith(key) for k in overrides)
-        return dotted(place) if overridden or file is None else locate(file, document, place)
-
-    return TrainConfig.parse(_overlaid(document, overrides), where)
+    return TrainConfig.read(path, overrides or {})
 
 
 def dotted_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -358,6 +382,8 @@ def resolved(
         budget = min(budget, _EPOCHS * corpus_tokens)
     if not config.lora.rank and config.lora != Lora():
         raise LongreachError("the settings under lora need a lora.rank")
+    if not config.teacher.model and config.teacher != Teacher():
+        raise LongreachError("the settings under teacher need a teacher.model")
     frugal = on_gpu and bool(config.lora.rank) and parameters > _FRUGAL_PARAMETERS
     micro_tokens = _MICRO_TOKENS[device] // (2 if frugal else 1)
     steps = config.steps or max(_FEWEST_STEPS, budget // (rows * length))

@@ -43,6 +43,7 @@ from longreach.train.sources import (
     sources_tokenizer,
     training_batches,
 )
+from longreach.train.teacher import freeze_untaught, taught, teacher_dtype, teacher_spec
 from longreach.train.trackers import require_trackers
 from longreach.train.world import World, has_bf16, joined, out_of_memory, require_memory, reseed
 
@@ -140,6 +141,11 @@ def _continue(
     signals = stack.enter_context(deferred_signals())
     diffusion, network = config.diffusion, _network(spec, config, base[0])
     objective = objective_for(spec, run.tokenizer.eos_id, diffusion.form, diffusion.mask_rates)
+    freeze_untaught(
+        network, teacher_spec(config.teacher, spec, run.tokenizer, objective), config.teacher
+    )
+    with world.watchdog.paused():
+        objective = taught(objective, config, world.device)
     length = config.budget.length
     learner = Learner(network, objective, config.optimizer, config.system, world, length)
     if fills:
@@ -220,11 +226,14 @@ def _create(
         config = config.with_defaults({"tokenizer": "bytes"})
     tokenizer = run_tokenizer(config, start)
     spec = model_spec(config, tokenizer.size, start.spec if start else None)
-    objective_for(spec, tokenizer.eos_id, config.diffusion.form, config.diffusion.mask_rates)
+    own = objective_for(spec, tokenizer.eos_id, config.diffusion.form, config.diffusion.mask_rates)
+    teacher = teacher_spec(config.teacher, spec, tokenizer, own)
     planned = resolved(config, spec, device)
     network = _network(spec, planned.overridden({"system.precision": "bf16"}), None)  # The least.
     freeze(network, config.optimizer)
-    require_memory(network, config, world)
+    freeze_untaught(network, teacher, config.teacher)
+    beside = teacher.parameter_count() * teacher_dtype(planned).itemsize if teacher else 0
+    require_memory(network, config, world, beside)
     if config.lora.rank and start is None:
         observer.note("there is no --init, so the adapters learn beside frozen random weights")
 
@@ -271,6 +280,7 @@ def _allow_changes(folder: RunFolder, config: TrainConfig, observer: Observer) -
         changeable = key in _CHANGEABLE or key.partition(".")[0] in _CHANGEABLE_SECTIONS
         # A LoRA run may be told where its base has gone, which the base's checksum then confirms.
         changeable = (changeable and key not in _FIXED) or (key == "init" and bool(saved.lora.rank))
+        changeable = changeable or (key == "teacher.model" and bool(saved.teacher.model))
         if not (changeable or has_moved(folder, saved, changes, key)):
             raise LongreachError(
                 f"{folder.path} was started with {key} {before.get(key)!r:.80}, and cannot resume "

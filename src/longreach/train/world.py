@@ -209,16 +209,24 @@ def peak_memory(device: torch.device) -> int | None:
     return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def require_memory(network: nn.Module, config: TrainConfig, world: World) -> None:
+def training_bytes(network: nn.Module, config: TrainConfig, world: World) -> int:
     """A weight that learns takes 16 bytes with its gradient and moments, or 12 under Muon."""
-    room, weights = free_bytes(world.device), list(network.parameters())
+    weights = list(network.parameters())
     learning = 12 if config.optimizer.kind == "muon" else 16
     needed = sum(w.numel() * (learning if w.requires_grad else w.itemsize) for w in weights)
-    needed //= world.size if config.system.parallel == "fsdp" else 1
+    return needed // (world.size if config.system.parallel == "fsdp" else 1)
+
+
+def require_memory(
+    network: nn.Module, config: TrainConfig, world: World, teacher_bytes: int
+) -> None:
+    room, needed = free_bytes(world.device), training_bytes(network, config, world) + teacher_bytes
+    parameters = sum(weight.numel() for weight in network.parameters())
     if needed > room:
+        beside = " beside a teacher" * bool(teacher_bytes)
         lora = "" if config.lora.rank else "train adapters with lora.rank, "
         raise LongreachError(
-            f"training {sum(w.numel() for w in weights):,} parameters takes at least "
+            f"training {parameters:,} parameters{beside} takes at least "
             f"{needed / 1e9:,.0f} GB, and {world.device} has {room / 1e9:,.0f} free; choose a "
             f"smaller size, {lora}or shard over more GPUs with system.parallel=fsdp"
         )

@@ -136,14 +136,15 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, fresh: bool) -> Non
 
 def _losses(
     logits: Tensor, vocabulary: int, learning: bool,
-    ids: Tensor, weights: Tensor, teacher: Tensor | None, shares: Tensor | None,
+    targets: Tensor, weights: Tensor, teacher: Tensor | None, shares: Tensor | None,
 ) -> Tensor:  # fmt: skip
     """Each row's weighted loss. If `learning`, the logits are replaced by their gradients."""
     log_probs = upcast(logits[:, :vocabulary]).log_softmax(1)
-    losses = _weighted(log_probs, ids, weights, teacher, shares)
+    losses = _weighted(log_probs, targets, weights, teacher, shares)
     if learning:
         probs = log_probs.exp_()
-        probs[torch.arange(len(ids), device=ids.device), ids] -= 1 if shares is None else 1 - shares
+        rows = torch.arange(len(targets), device=targets.device)
+        probs[rows, targets] -= 1 if shares is None else 1 - shares
         if teacher is not None and shares is not None:
             probs[:, : teacher.shape[1]].addcmul_(upcast(teacher).softmax(1), -shares[:, None])
         torch.mul(probs, weights[:, None], out=logits)

@@ -101,7 +101,8 @@ def attend(
         from longreach.ops.gated_attention.kernel import continue_window
 
         return continue_window(
-            q, k, v, ranked, *held, positions, queries.cu_seqlens, sequences.cu_seqlens,
+            q, k, v, ranked, held[0], held[1], held[2], held[3],
+            positions, queries.cu_seqlens, sequences.cu_seqlens,
             history.slots, history.lengths, history.keep, queries.longest, sequences.longest,
             *sight, history.keeps != "none", scale,
         )  # fmt: skip
