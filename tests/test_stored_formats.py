@@ -21,6 +21,7 @@ READERS = {
     "run-v2/run.json": RESUME.replace("v1", "v2"),
     "run-v2/model/adapters.json": "generate run-v2",
     "comparison-v1/plan.json": "compare --resume --out comparison-v1",
+    "conversion-v1/conversion.json": "convert conversion-v1/teacher --resume --out conversion-v1",
     "decode-v1.json": "bench decode decode-v1.json --out plots",
 }
 

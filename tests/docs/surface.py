@@ -75,6 +75,10 @@ INTERNAL = {
 RECORDS = {
     "architecture": "longreach:ModelSpec",
     "run config": "longreach.train:TrainConfig",
+    "conversion config": "longreach.convert.config:ConvertConfig",
+    "conversion to hybrid": "longreach.convert.layouts:Hybrid",
+    "conversion to sambay": "longreach.convert.layouts:SambaY",
+    "conversion to doge": "longreach.convert.layouts:Doge",
     "run result": "longreach.train:Result",
     "comparison plan": "longreach.evals.compare.plan:Plan",
     "sampling": "longreach:Sampling",

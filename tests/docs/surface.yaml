@@ -123,9 +123,11 @@ python:
   Page: [shape, dtype]
 commands:
   longreach: [--version, --plugin, $LONGREACH_PLUGIN]
+  longreach convert: [--out, MODEL, --to, --objective, --data, --steps, --config, --seed, --resume,
+    --checkpoint-every, --device, --set, --json]
   longreach train: ['[CONFIG.yaml]', --arch, --size, --depth, --objective, --data, --tokenizer,
-    --steps, --seed, --out, --resume, --from, --init, --checkpoint-every, --device, --set, --sample,
-    --no-sample, --json]
+    --steps, --seed, --out, --resume, --from, --init, --teacher, --checkpoint-every, --device,
+    --set, --sample, --no-sample, --json]
   longreach prepare: [DATA, --out, --tokenizer, --field, --encoding, --exclude, --special-tokens,
     --no-special-tokens, --loss-on, --max-tokens, --show, --workers, --json]
   longreach generate: [MODEL, --prompt, -p, --prompt-file, --max-tokens, --temperature, --top-k,
@@ -138,8 +140,8 @@ commands:
     --client-timeout, --drain-timeout, --draft, --prefix-reuse, --no-prefix-reuse, --separate-reasoning,
     --cors-origin, --device, --dtype]
   longreach eval: [MODEL, --task, --data, --field, --encoding, --context, --max-tokens, --lengths,
-    --depths, --samples, --judge, --tasks, --shots, --truncation, --chat, --set, --plot, --ntk-factor,
-    --batch-size, --seed, --device, --dtype, --json]
+    --depths, --samples, --judge, --teacher, --tasks, --shots, --truncation, --chat, --set,
+    --plot, --ntk-factor, --batch-size, --seed, --device, --dtype, --json]
   longreach compare: [--out, '[PLAN.yaml | RUN...]', --arch, --vary, --size, --match, --seeds,
     --steps, --data, --task, --tokenizer, --objective, --learning-rates, --set, --jobs, --resume,
     --device, --json]
@@ -177,7 +179,25 @@ keys:
     validation.every, validation.tokens, validation.final_tokens, checkpoint.every, checkpoint.minutes=15.0,
     checkpoint.keep=2, system.device=auto, system.precision, system.compile, system.graphs,
     system.recompute, system.parallel=ddp, system.deterministic=False, system.timeout_minutes=15.0,
-    tensorboard=False, wandb=False, lora.rank, lora.alpha=32.0, lora.targets, lora.also_train]
+    tensorboard=False, wandb=False, lora.rank, lora.alpha=32.0, lora.targets, lora.also_train,
+    teacher.model, teacher.match=logits, teacher.share=1.0]
+  conversion config: [arch, size, depth, objective, model, init, tokenizer, seed=0, steps, data.field,
+    data.encoding, data.exclude, data.special_tokens, data.loss_on, data.path=python-docs, data.weights,
+    data.validation, data.held_out=0.05, data.max_tokens, batch.rows, batch.length, batch.micro_rows,
+    optimizer.kind=adamw, optimizer.learning_rate, optimizer.betas, optimizer.eps=1e-08, optimizer.weight_decay=0.1,
+    optimizer.clip=1.0, optimizer.momentum=0.95, optimizer.rate_scales, schedule.warmup, schedule.decay=1.0,
+    schedule.shape=linear, schedule.floor=0.0, diffusion.form=all-blocks, diffusion.mask_rates,
+    validation.every, validation.tokens, validation.final_tokens, checkpoint.every, checkpoint.minutes=15.0,
+    checkpoint.keep=2, system.device=auto, system.precision, system.compile, system.graphs,
+    system.recompute, system.parallel=ddp, system.deterministic=False, system.timeout_minutes=15.0,
+    tensorboard=False, wandb=False, lora.rank, lora.alpha=32.0, lora.targets, lora.also_train,
+    teacher.model, teacher.match=logits, teacher.share=1.0, to, align.share=0.15, align.learning_rate,
+    text.tokens, text.temperature=0.8, text.share, text.recall=0.375, report.tokens, report.passkey_lengths,
+    report.passkeys, report.context]
+  conversion to hybrid: [block_size=4, attention=0.25, recurrence=rotary-ssd, window, sinks=4]
+  conversion to sambay: [block_size=4, attention=0.5, recurrence=rotary-ssd, window=128, sinks=4,
+    caches, readers=0.5]
+  conversion to doge: [block_size=4, keep_window=256, recent=0.75, sinks=4]
   run result: [steps, parameters, tokens, seconds, tokens_per_second, loss, held_out.loss, held_out.loss_error,
     held_out.perplexity, held_out.bits_per_byte, held_out.bits_per_byte_error, held_out.upper_bound,
     held_out.tokens, held_out.bytes, held_out.available_tokens, data_fingerprint, held_out_by_source.loss,
@@ -232,7 +252,7 @@ keys:
     rope.scaling.factor, rope.scaling.kind=linear, rope.scaling.context, rope.scaling.slow_turns=1.0,
     rope.scaling.fast_turns=4.0, rope.scaling.kind=llama3, rope.scaling.fast_turns=32.0, rope.scaling.kind=yarn,
     rope.scaling.rounded=True, rope.scaling.amplitude=1.0, rope.scaling.kind=dynamic, gate=multiplicative,
-    gate_per=kv, keep_window, keep_own=False, out_bias]
+    gate_per=kv, keep_window, keep_own=False, keep_recent=0, out_bias]
   mixer gated-conv: [kind=gated-conv, bidirectional=False, export_memory, inner, conv=3, bias=False]
   mixer gated-deltanet: [kind=gated-deltanet, bidirectional=False, export_memory, heads, key_heads,
     key_dim=128, value_dim=128, conv=4, beta_max=1.0, gate_first=False]
@@ -247,7 +267,7 @@ keys:
     rope.base=10000.0, rope.fraction=1.0, rope.ntk_factor=1.0, rope.scaling.factor, rope.scaling.kind=linear,
     rope.scaling.context, rope.scaling.slow_turns=1.0, rope.scaling.fast_turns=4.0, rope.scaling.kind=llama3,
     rope.scaling.fast_turns=32.0, rope.scaling.kind=yarn, rope.scaling.rounded=True, rope.scaling.amplitude=1.0,
-    rope.scaling.kind=dynamic, conv, skip=False]
+    rope.scaling.kind=dynamic, conv, skip=False, conv_activation=silu, qk_norm=False, output_gate=False]
   ffn cdmoe: [kind=cdmoe, experts, top_k=8, balance=0.0, heads=4, key_dim=64, hidden, bias=False]
   ffn mlp: [kind=mlp, hidden, activation=swiglu, bias=False, export_memory]
   ffn peer: [kind=peer, experts, top_k=8, balance=0.0, heads=4, key_dim=64]

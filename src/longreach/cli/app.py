@@ -17,6 +17,7 @@ from longreach.errors import LongreachError
 
 # Each names a module of this package that has `command`: a function, or a Typer of subcommands.
 COMMANDS = [
+    "convert",
     "train",
     "prepare",
     "generate",

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 from rich import box
+from rich.console import Console
 from rich.table import Table
 
 from longreach.cli.common import JsonOption, print_json, stdout
@@ -48,7 +49,7 @@ def command(
     if as_json:
         print_json(summary)
     else:
-        _show(spec, summary)
+        show_architecture(spec, summary, stdout)
 
 
 def _resolve(source: str, chosen: dict[str, Any]) -> ModelSpec:
@@ -61,15 +62,15 @@ def _resolve(source: str, chosen: dict[str, Any]) -> ModelSpec:
     return read_spec(source)
 
 
-def _show(spec: ModelSpec, summary: dict[str, Any]) -> None:
+def show_architecture(spec: ModelSpec, summary: dict[str, Any], console: Console) -> None:
     blocks = f"diffusion in blocks of {spec.block_size}"
-    stdout.print(
+    console.print(
         f"{spec.name}: width {spec.width:,}, {spec.depth} blocks, "
         f"{blocks if spec.objective == 'diffusion' else 'autoregressive'}, "
         f"{spec.parameterization.kind}"
     )
-    stdout.print(_stack(spec, summary))
-    stdout.print(
+    console.print(_stack(spec, summary))
+    console.print(
         f"Parameters  {summary['parameters']:,} with the norms, "
         f"{summary['parameters'] - spec.embedding_count:,} outside the embeddings\n"
         f"FLOPs       {_count(summary['flops_per_token'])} for one token's forward pass, "
