@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from longreach.convert.layouts import Hybrid
 from longreach.objectives import Batch, Loss, ModelInputs, NextToken, objective_for
+from longreach.objectives.distillation import Alignment, Distillation
 from longreach.testing import assert_close, random_model
 from longreach.train.config import Optimizer, System
 from longreach.train.graphs import padded, tree_leaves, tree_map
@@ -109,6 +111,30 @@ def test_replayed_steps_have_the_gradients_of_launched_ones(name, kind, form, mo
             torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-5, msg=label)
     # A single frontier scores one block a document, so three and four of them differ in shape.
     assert len(replays) == (4 if form == "single-frontier" else 6)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("taught", "kind"), [(Alignment, "ar"), (Distillation, "ar"), (Distillation, "diffusion")]
+)
+def test_a_replayed_step_learns_from_a_teacher_as_a_cpu_does(taught, kind):
+    def gradients(device, steps):
+        teacher = random_model(micro_spec("transformer", vocab_size=257), seed=1).network.to(device)
+        spec = Hybrid().student(teacher.spec)
+        network = random_model(Hybrid().denoiser(spec) if kind == "diffusion" else spec).network
+        objective = taught(objective_for(network.spec), teacher.requires_grad_(False))
+        learner = Learner(
+            network.to(device), objective, Optimizer(), System(graphs=True), length=32
+        )
+        torch.manual_seed(0)
+        batches = [batch(objective, 32, 32)]
+        for _ in range(steps):
+            learner.accumulate(batches)
+        return torch.cat(
+            [w.grad.flatten().cpu() for w in network.parameters() if w.grad is not None]
+        )
+
+    assert_close(gradients("cuda", 4), gradients("cpu", 1), "the gradients", 1e-3)
 
 
 @pytest.mark.gpu
