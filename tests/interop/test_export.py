@@ -92,6 +92,17 @@ def test_a_field_that_a_family_does_not_know_is_refused_by_name(block, fields, c
     assert plan_export(spec).format == ("granitemoehybrid" if fields else "wrapper")
 
 
+def test_what_transformers_hybrids_cannot_do_is_said():
+    mamba = {"kind": "mamba2", "heads": 4, "head_dim": 8}
+    blocks = [{"mixer": mamba}, {"ffn": MLP(hidden=8, activation="relu2")}]
+    tied = ModelSpec.parse({"vocab_size": 61, "width": 16, "blocks": blocks})
+    assert plan_export(tied).format == "wrapper"
+    assert "never ties its head" in plan_export(tied).note
+    plan = plan_export(tied.replace(tie_embeddings=False))
+    assert plan.format == "nemotron_h"
+    assert "use_cache=False" in plan.note
+
+
 def test_folded_multipliers_reach_every_layer_and_spare_an_explicit_scale():
     mixer = Parallel(mixers=[_ATTENTION, Mamba2(heads=2, head_dim=8, state=4, bias=True)])
     ffn = RoutedExperts(experts=3, top_k=2, hidden=8, shared=8)

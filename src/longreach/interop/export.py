@@ -14,7 +14,8 @@ from longreach.checkpoint.table import look_up
 from longreach.data.stored import require_vacant
 from longreach.errors import LongreachError, unknown
 from longreach.interop.families import FAMILIES
-from longreach.interop.family import Family, named_layers
+from longreach.interop.family import Family, first_layer, named_layers
+from longreach.interop.keys import AttentionFamily
 from longreach.network import Network
 from longreach.source.folder import INDEX
 from longreach.spec import Attention, DynamicMaskAttention, Mamba2, ModelSpec
@@ -70,7 +71,17 @@ def _as_family(spec: ModelSpec, kind: type[Family]) -> Plan:
     family = kind.for_spec(padded)
     added = padded.parameter_count() / spec.parameter_count() - 1
     note = f"transformers refuses this shape, so heads of zeros add {added:.0%} to the weights"
-    return Plan(family, family.caveat() or (note if added else None))
+    return Plan(family, family.caveat() or (note if added else _cache_note(family, spec)))
+
+
+def _cache_note(family: Family, spec: ModelSpec) -> str | None:
+    attends = first_layer(spec, Attention) or first_layer(spec, DynamicMaskAttention)
+    if attends or not isinstance(family, AttentionFamily):
+        return None
+    return (
+        f"transformers' {family.model_type} has no cache without attention, so generate with "
+        f"use_cache=False, or export the format {WRAPPER}"
+    )
 
 
 def export(

@@ -173,6 +173,8 @@ class NemotronH(AttentionFamily, StepLimits):
         return keys | (cls.limit_keys(mamba) if mamba else {})
 
     def caveat(self) -> str | None:
+        if self.tie_word_embeddings:
+            return "transformers' Nemotron-H never ties its head to the embedding"
         if self.attention_bias:
             return "transformers' Nemotron-H has no biases in attention"
         if self.limit_fields["dt_max"]:
