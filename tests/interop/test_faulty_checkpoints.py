@@ -53,6 +53,12 @@ def folder(original, tmp_path):
         ({"model_type": "qwen3", "layer_types": ["full_attention"]}, "layer_types has 1 entries"),
         ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "use_sliding_window"),
         ({"model_type": "granitemoehybrid", "position_embedding_type": "alibi"}, "position_emb"),
+        (
+            {"model_type": "granitemoehybrid", "layer_types": ["attention"] * 2}
+            | {"num_attention_heads": 64, "head_dim": None},
+            "head_dim",
+        ),
+        ({"model_type": "lfm2", "block_ffn_dim_multiplier": 1e308}, "block_ffn_dim_multiplier"),
         ({"model_type": "nemotron_h", "hybrid_override_pattern": "MX"}, "hybrid_override_pattern"),
         ({"model_type": "nemotron_h", "mlp_hidden_act": "gelu"}, "mlp_hidden_act"),
         ({"model_type": "nemotron_h", "n_group": 3}, "8 experts do not split into 3 groups"),

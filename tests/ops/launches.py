@@ -35,6 +35,9 @@ CHECKPOINT_BLOCKS = [
         "mixer": {"kind": "mamba2", "heads": 128, "groups": 8},
         "ffn": {"kind": "routed", "experts": 16, "hidden": 14336},
     },
+    {"mixer": {"kind": "mamba2", "heads": 32, "head_dim": 128, "state": 256, "norm": None}},
+    {"mixer": {"kind": "mamba2", "heads": 128, "head_dim": 80, "groups": 8}},
+    {"mixer": {"kind": "gated-conv", "inner": 2048}},
     {"ffn": {"kind": "routed", "experts": 256, "top_k": 8, "hidden": 512, "shared": 512}},
     {
         "mixer": _DOGE | {"head_dim": 128},

@@ -101,9 +101,8 @@ class Granite(HybridFamily, RotaryFamily, Mamba2Keys):
 
     def _attention(self) -> Attention:
         rope = self.rope if self.position_embedding_type == "rope" else None
-        scale = self.attention_multiplier
-        usual = scale == self.heads["head_dim"] ** -0.5
-        return self.layer(Attention, **self.heads, rope=rope, scale=None if usual else scale)
+        layer, scale = self.layer(Attention, **self.heads, rope=rope), self.attention_multiplier
+        return layer if scale == layer.head_dim**-0.5 else layer.replace(scale=scale)
 
     def _mamba(self) -> Mamba2:
         head_dim = self.mamba_head_dim(self.mamba_n_heads, self.mamba_d_head)

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from longreach.checkpoint.table import SQUEEZE, Table, flatten
 from longreach.interop.family import first_layer, required_layer
@@ -98,7 +98,7 @@ class Lfm2(Lfm2Family):
     intermediate_size: PositiveInt = 12_288
     block_ff_dim: PositiveInt | None = None
     block_auto_adjust_ff_dim: bool = True
-    block_ffn_dim_multiplier: PositiveFloat | None = 1.0
+    block_ffn_dim_multiplier: float | None = Field(1.0, gt=0, le=1000)
     block_multiple_of: PositiveInt = 256
 
     def ffn(self, index: int) -> MLP:
