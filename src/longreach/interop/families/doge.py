@@ -75,7 +75,7 @@ class Doge(RotaryFamily):
             )
         if keys.is_moe and "num_experts" not in config and "expert_retrieval_size" in config:
             raise LongreachError("is_moe: experts with expert_retrieval_size are not supported")
-        return keys.replace(**found)
+        return cls.parse(keys.model_dump(exclude_unset=True) | found)
 
     def table(self) -> Table:
         return [
