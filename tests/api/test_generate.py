@@ -1,7 +1,11 @@
+import weakref
+from copy import deepcopy
+
 import pytest
 import torch
 
 from longreach import LongreachError, Sampling
+from longreach.engine import Engine
 from longreach.testing import random_model
 from tests.engine.oracle import greedy
 from tests.models import micro_model
@@ -45,6 +49,44 @@ def test_stop_strings_belong_to_their_own_request(model):
     stopped, other = model.complete(["a", "a"], [sampling.replace(stop=stop), sampling])
     assert (stopped.text, stopped.finish) == (whole.text.partition(stop)[0], "stop")
     assert other == whole
+
+
+def test_a_model_keeps_its_engine_while_that_cannot_change_a_result(monkeypatch):
+    model, built = micro_model("mamba2"), []
+
+    class Counted(Engine):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            built.append(weakref.ref(self))
+
+    def builds(prompts=("Once",), **options):
+        sampling, before = Sampling(max_tokens=10, seed=0, logprobs=0), len(built)
+        got = model.complete(prompts, sampling, **options)
+        count = len(built) - before
+        assert got == deepcopy(model).complete(prompts, sampling, **options)
+        return count
+
+    monkeypatch.setattr("longreach.api.kept_engine.Engine", Counted)
+    assert [builds(), builds(), builds(["Once more"]), builds(chunk_tokens=2)] == [1, 0, 0, 1]
+    assert [builds(["a" * 70] * 2), builds(["a" * 70, "b"]), builds(["a" * 250, "b"])] == [1, 0, 1]
+    builds()
+    model.network.embedding.weight.data.mul_(2)
+    assert [builds(), builds()] == [1, 0]
+    with model.network.blocks[0].register_forward_hook(lambda *_: None):
+        assert [builds(), builds()] == [1, 1]
+    for release in (model.release_engine, model.cpu):
+        model.generate("a", max_tokens=1)
+        assert built[-1]()
+        release()
+        assert not built[-1]()
+
+
+def test_two_streams_of_one_model_do_not_mix():
+    model, settings = micro_model("mamba2"), {"max_tokens": 6, "seed": 0, "ignore_eos": True}
+    expected = [model.generate(text, **settings) for text in "ab"]
+    first, second = (model.generate(text, stream=True, **settings) for text in "ab")
+    opening, whole = next(first), "".join(second)
+    assert [opening + "".join(first), whole] == expected
 
 
 def test_the_checkpoints_settings_fill_in_for_those_not_given():

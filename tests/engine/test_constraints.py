@@ -1,10 +1,10 @@
-import json
 import re
 from collections import Counter
+from typing import Literal
 
-import jsonschema
 import pytest
 import torch
+from pydantic import BaseModel, Field
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from longreach import LongreachError, Sampling
@@ -12,15 +12,11 @@ from tests.engine.oracle import drafting, prompt, run, run_together, running_ahe
 from tests.models import micro_model
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-SCHEMA = {
-    "type": "object",
-    "properties": {
-        "name": {"type": "string", "maxLength": 4},
-        "tags": {"type": "array", "items": {"enum": ["é", 7, None]}, "maxItems": 2},
-    },
-    "required": ["name", "tags"],
-    "additionalProperties": False,
-}
+
+
+class Pet(BaseModel, extra="forbid"):
+    name: str = Field(max_length=4)
+    tags: list[Literal["é", 7, None]] = Field(max_length=2)
 
 
 @torch.no_grad()
@@ -73,7 +69,7 @@ def test_min_tokens_holds_back_every_stop_token_and_no_longer(name, draft):
 def test_replies_fit_their_grammars_beside_free_ones_and_equal_their_solo_runs(draft, device):
     model = micro_model("mamba2").to(device)
     kinds = [
-        {"json_schema": SCHEMA},
+        {"json_schema": Pet.model_json_schema()},
         {"grammar": 'start: "ab"~6 /[0-9]{1,3}/', "ignore_eos": True},
         {"grammar": 'start: run "!"\nrun[stop="b"]: /a{0,9}/'},  # It cannot be rolled back.
         {"max_tokens": 9},
@@ -86,7 +82,7 @@ def test_replies_fit_their_grammars_beside_free_ones_and_equal_their_solo_runs(d
     got = run_together(engine, zip(prompts, samplings, strict=True))
     assert got == model.complete(prompts, samplings, max_batch=1, snapshots=0)
     for fitted, counted, stopped, _ in (got[:4], got[4:]):
-        jsonschema.validate(json.loads(fitted.text), SCHEMA)
+        Pet.model_validate_json(fitted.text, strict=True)
         assert re.fullmatch("(ab){6}[0-9]{1,3}", counted.text)
         assert re.fullmatch("a*b!", stopped.text)
         assert fitted.finish == counted.finish == stopped.finish == "stop"

@@ -1,7 +1,13 @@
 import pytest
 
 from longreach import Sampling
-from tests.engine.oracle import assert_everything_came_back, prompt, run, running_ahead
+from tests.engine.oracle import (
+    assert_everything_came_back,
+    prompt,
+    run,
+    run_together,
+    running_ahead,
+)
 from tests.models import micro_model
 
 GREEDY = Sampling(max_tokens=5, temperature=0, ignore_eos=True)
@@ -86,6 +92,65 @@ def test_the_least_recently_used_snapshot_goes_first():
     once = GREEDY.replace(max_tokens=0)
     cached = [run(engine, prompt(9, seed), once).cached_tokens for seed in (0, 1, 0, 2, 0, 1)]
     assert cached == [0, 0, 8, 0, 8, 0]
+
+
+def reuse_in_turns(engine, chats, length, rounds=3):
+    """The share of each round's prompts that was cached. Replies never return as they were made."""
+    histories, shares = [prompt(length, seed) for seed in range(chats)], []
+    for turn in range(rounds):
+        cached = 0
+        for ids in histories:
+            ids += prompt(2, turn)
+            asked = [*ids, 1, 2], GREEDY.replace(max_tokens=1)
+            cached += run(engine, *asked, boundaries=[len(ids)]).cached_tokens
+        shares.append(cached / sum(map(len, histories)))
+    assert_everything_came_back(engine)
+    return shares
+
+
+def without_arithmetic(engine):
+    """Where only the bookkeeping matters."""
+
+    def prefill(sequences, chunks, wanted):
+        for sequence, chunk in zip(sequences, chunks, strict=True):
+            sequence.length += len(chunk)
+
+    engine._runner.prefill = prefill
+    return engine
+
+
+@pytest.mark.slow
+def test_200_conversations_of_2000_tokens_that_take_turns_reuse_their_prompts():
+    assert reuse_in_turns(micro_model("sambay").engine(), 200, 2000, rounds=2)[1] > 0.99
+
+
+@pytest.mark.parametrize(("name", "chats"), [("mamba2", 18), ("mamba2", 40), ("transformer", 40)])
+def test_reuse_falls_gradually_when_more_conversations_take_turns_than_fit(name, chats):
+    model = micro_model(name)
+    memory = 22 * (model.spec.slot_bytes(4) + 64 * model.spec.token_bytes(4))
+    engine = without_arithmetic(model.engine(memory=memory, max_batch=1))
+    assert reuse_in_turns(engine, chats, 50)[-1] > 0.8 * min(1, 20 / chats)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_idle_states_wait_in_host_memory(device):
+    model = micro_model("samba").to(device)
+    slot, page = model.spec.slot_bytes(4), 64 * model.spec.token_bytes(4)
+    engine = model.engine(memory=4 * slot + 40 * page, host_memory=64 * slot, max_batch=1)
+    chats = [prompt(9, seed) for seed in range(engine.budget.snapshots + 2)]
+    for ids in chats:
+        run(engine, ids, GREEDY.replace(max_tokens=0))
+    assert engine.statistics().snapshots_on_host == 2
+    assert ask(model, engine, chats[0] + prompt(3)) == 3
+    assert_everything_came_back(engine)
+
+
+@pytest.mark.parametrize("name", ["mamba2", "transformer"])
+def test_only_requests_with_one_salt_share_prefixes_or_wait_for_each_other(name):
+    engine, salts = micro_model(name).engine(max_context=64), [None, "a", "b", "None", "a", None]
+    asked = [(prompt(20), GREEDY.replace(max_tokens=1, cache_salt=salt)) for salt in salts]
+    assert [one.cached_tokens for one in run_together(engine, asked)] == [0, 0, 0, 0, 19, 19]
+    assert run(engine, prompt(20), GREEDY.replace(cache_salt="c")).cached_tokens == 0
 
 
 def test_snapshots_give_up_their_pages_to_a_request_of_the_longest_context():

@@ -10,7 +10,7 @@ from longreach.network import Network
 from longreach.ops.backend import forced
 from longreach.ops.cross_entropy import cross_entropy
 from longreach.ops.gpu import await_inputs
-from longreach.ops.sampling import sample
+from longreach.ops.sampling import forbid, sample
 from longreach.ops.scans.delta import DeltaRule
 from longreach.spec import BlockSpec, GatedDeltaNet, ModelSpec
 from longreach.spec.presets.registry import PRESETS
@@ -147,6 +147,7 @@ def _generate(network, spec):
         hidden = network(_ids(count), cache.step([sequence], [count], [keep])).hidden
         sequence.length += keep
     setting = _ids(1).float()
+    forbid(network.logits(hidden), _ids(1), _ids(1).int()[None])
     sample(network.logits(hidden), _ids(1), setting, _ids(1).int(), setting, setting)
 
 

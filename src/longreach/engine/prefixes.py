@@ -43,13 +43,15 @@ def common_tokens(first: bytes, second: bytes) -> int:
 
 @dataclass(eq=False)
 class Snapshot:
-    """`used` is when it was last made or hit, on a clock that counts admitted requests."""
+    """`used` is when it was last made or hit, on a clock that counts admitted requests. A prompt
+    that shares its first `own` tokens is taken for the same conversation."""
 
     key: bytes
     length: int
     pages: list[int]
     state: Tensor | None
     used: int
+    own: int
     hits: int = 0
 
 
@@ -103,22 +105,23 @@ class PrefixStore:
         self._clock += 1
         if not (snapshot := match.snapshot):
             return self._cache.open()
-        if 2 * match.length >= snapshot.length:
+        if match.length >= snapshot.own:
             if not snapshot.hits:
                 self._absences.append(self._clock - snapshot.used)
             snapshot.hits += 1
-            self._touch(snapshot, main=True)
+            # Keys and values that part from the new prompt are superseded by its own snapshot.
+            self._touch(snapshot, main=match.length == snapshot.length)
         if self._copies and snapshot not in self._on_device:
             torch.cuda.current_stream().wait_stream(self._copies)
         return self._cache.resume(match.length, snapshot.pages, snapshot.state)
 
-    def remember(self, key: bytes, sequence: CachedSequence, main: bool) -> None:
+    def remember(self, key: bytes, sequence: CachedSequence, main_cut: int) -> None:
         """Take a snapshot of `sequence`, which has committed the tokens of `key`."""
         if not self.capacity or not sequence.length:
             return
-        match, main = self.match(key), main or self.divisible
+        match, main = self.match(key), self.divisible or sequence.length == main_cut
         if match.snapshot and match.length == sequence.length:
-            self._touch(match.snapshot, main)
+            self._touch(match.snapshot, main or match.snapshot in self._main)
             return
         for earlier in list(self._prefixes_of(key)) if main else ():
             if self.divisible:
@@ -128,7 +131,8 @@ class PrefixStore:
                 self._spare.setdefault(earlier)
         while self and (len(self) >= self.capacity or self._key_bytes > _MOST_KEY_BYTES):
             self._evict(self._victim())
-        snapshot = Snapshot(key, sequence.length, *self._cache.save(sequence), self._clock)
+        own = min(main_cut, sequence.length)
+        snapshot = Snapshot(key, sequence.length, *self._cache.save(sequence), self._clock, own)
         insort(self._keys, key)
         self._snapshots[key], self._on_device[snapshot] = snapshot, None
         self._key_bytes += len(key)
@@ -183,7 +187,7 @@ class PrefixStore:
         return next(islice(main, self._random.randrange(max(1, 3 * len(main) // 4)), None))
 
     def _touch(self, snapshot: Snapshot, main: bool) -> None:
-        main, snapshot.used = main or snapshot in self._main, self._clock
+        snapshot.used = self._clock
         self._main.pop(snapshot, None)
         self._spare.pop(snapshot, None)
         (self._main if main else self._spare)[snapshot] = None

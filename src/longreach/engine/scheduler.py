@@ -92,7 +92,7 @@ class Scheduler:
         length = request.sequence.length
         if length in request.cuts:
             key = shortened(request.key, length)
-            self.prefixes.remember(key, request.sequence, length == request.main_cut)
+            self.prefixes.remember(key, request.sequence, request.main_cut)
             self._changed = True
 
     def start_decoding(self, request: Request) -> None:
@@ -131,7 +131,7 @@ class Scheduler:
         self._decoder.forget(request)
         if reusable and self._shares(request):
             key = key_of(request.tokens[: sequence.length], request.sampling.cache_salt)
-            self.prefixes.remember(key, sequence, main=False)
+            self.prefixes.remember(key, sequence, request.main_cut)
         self._cache.release(sequence)
 
     def _end_prefill(self, request: Request) -> None:
