@@ -10,6 +10,7 @@ from longreach import LongreachError, Sampling
 from longreach.engine import Completion
 from tests.engine.oracle import (
     assert_everything_came_back,
+    cramped,
     drafting,
     poison,
     prompt,
@@ -58,13 +59,37 @@ def test_under_mixed_traffic_every_request_equals_its_solo_run(name, ahead, draf
     memory = 12 * model.spec.slot_bytes(4) + 11 * 64 * model.spec.token_bytes(4)
     engine = model.engine(draft, memory=memory, max_batch=5, snapshots=4, chunk_tokens=48)
     drafting(running_ahead(engine, ahead), lambda: generator.random() < 0.7)
-    arriving = list(traffic(model, generator, 24))
+    assert_equal_to_solo_runs(model, engine, list(traffic(model, generator, 24)), generator, 0.25)
+    assert engine.statistics().prefix_hits
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("name", "draft"),
+    [("transformer", None), pytest.param("jamba", "ngram", marks=pytest.mark.slow)],
+)
+def test_grammars_and_penalties_survive_preemption(name, draft, device):
+    model, generator = micro_model(name).to(device), random.Random(0)
+    engine = drafting(running_ahead(cramped(model, draft)), lambda: generator.random() < 0.7)
+    numbers = {"type": "array", "items": {"type": "integer"}, "minItems": 99}
+    kinds = [
+        {"grammar": 'start: ("a" /[0-9]/ "b"){32}', "presence_penalty": 1, "min_tokens": 9},
+        {"json_schema": numbers, "repetition_penalty": 1.5, "frequency_penalty": 0.5},
+    ]
+    arriving = [
+        (prompt(250, n), Sampling(max_tokens=100, seed=n, **kinds[n % 2])) for n in range(6)
+    ]
+    assert_equal_to_solo_runs(model, engine, arriving, generator, 0.005)
+    assert engine.statistics().preemptions
+
+
+def assert_equal_to_solo_runs(model, engine, arriving, generator, cancelling):
     requests, events, cancelled, queued = {}, defaultdict(list), set(), 0
     while arriving or engine.busy:
         while arriving and generator.random() < 0.45:
             request = arriving.pop()
             requests[engine.submit(*request, boundaries=[64, 70])] = request
-        if requests and generator.random() < 0.25:
+        if requests and generator.random() < cancelling:
             victim = generator.choice(list(requests)[-5:])
             cancelled |= {victim} if engine.cancel(victim) else set()
         for event in engine.step():
@@ -72,9 +97,9 @@ def test_under_mixed_traffic_every_request_equals_its_solo_run(name, ahead, draf
             events[event.request].append(event)
         queued += engine.statistics().waiting
         poison(engine)
-    assert cancelled and queued and engine.statistics().prefix_hits
+    assert cancelled and queued
     assert_everything_came_back(engine)
-    plain = model.engine(max_batch=1, max_context=256, snapshots=0, graphs=False)
+    plain = model.engine(max_batch=1, max_context=384, snapshots=0, graphs=False)
     for index, (ids, sampling) in requests.items():
         solo = run(running_ahead(plain, False), ids, sampling)
         tokens = [token for event in events[index] for token in event.token_ids]

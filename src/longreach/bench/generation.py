@@ -1,6 +1,5 @@
 """What `Model.generate` and its engine do with real text: a repeated call, a crowd, and drafts."""
 
-import inspect
 import textwrap
 from statistics import median
 from time import perf_counter
@@ -10,10 +9,12 @@ from longreach.api.model import Draft, Model
 from longreach.engine import Engine, Sampling
 
 _TOPICS = ["a lighthouse", "the rain", "a chess game", "an old map", "a night train", "a garden"]
+_COPIED = " ".join((textwrap.TextWrapper.__doc__ or "").split())
+# Each is a message and the opening of its reply, without which a small model does not copy.
 _TASKS = {
-    "prose": "Write a long story about a lighthouse keeper.",
-    "code": "Write a Python class for a binary search tree, with insert, search and delete.",
-    "copy": "Repeat this text exactly:\n\n" + inspect.cleandoc(textwrap.TextWrapper.__doc__ or ""),
+    "prose": ("Write a long story about a lighthouse keeper.", ""),
+    "code": ("Write a Python class for a binary search tree, with insert, search and delete.", ""),
+    "copy": (f"Repeat this text exactly:\n\n{_COPIED}", " ".join(_COPIED.split()[:24])),
 }
 _PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "story": {"type": "string"}}
 # Too long to finish, so that constrained requests write as many tokens as the others.
@@ -64,7 +65,7 @@ def drafts(
     model: Model, draft: Draft, max_tokens: int, runs: int = 3
 ) -> dict[str, dict[str, float]]:
     """Greedy decoding of one request for each task, with and without drafts in turn."""
-    prompts = {task: _chat(model, text) for task, text in _TASKS.items()}
+    prompts = {task: _chat(model, *texts) for task, texts in _TASKS.items()}
     context = max(map(len, prompts.values())) + max_tokens
     options = {"max_batch": 1, "max_context": context, "snapshots": 0}
     plain, drafting = model.engine(None, **options), model.engine(draft, **options)
@@ -92,8 +93,9 @@ def drafts(
     return results
 
 
-def _chat(model: Model, text: str) -> list[int]:
-    return model.tokenizer.encode_chat([{"role": "user", "content": text}])
+def _chat(model: Model, text: str, opening: str = "") -> list[int]:
+    ids = model.tokenizer.encode_chat([{"role": "user", "content": text}])
+    return ids + model.tokenizer.encode_after(opening, ids)
 
 
 def _seconds_a_token(

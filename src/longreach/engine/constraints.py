@@ -5,12 +5,13 @@ So such a pass stops before its head. Meanwhile the host lists the changed logit
 threads fill the masks; the head and the sampler follow when both are done.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import copy
 from functools import cached_property, partial
 from threading import Event
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 import torch
@@ -28,47 +29,43 @@ if TYPE_CHECKING:
 # Finite, so that a stop token is still taken if a grammar allows nothing else.
 _HELD_BACK = -1e30
 
+Rows = Mapping[int, Request]
+
 
 class Penalties:
-    """The `entries` (id, scale, shift) of the logits that a request changes, for `penalise`."""
+    """The flat `entries` (id, scale, shift) of the logits that a request changes."""
 
     def __init__(self, sampling: Sampling, prompt: ndarray, limit: int) -> None:
         self._scale = sampling.repetition_penalty
         self._presence, self._frequency = sampling.presence_penalty, sampling.frequency_penalty
         seen = np.unique(prompt[prompt < limit]).tolist() if self._scale != 1 else []
-        self._places = {token: place for place, token in enumerate(seen)}
-        self._table = np.zeros((len(seen) + 64, 3), np.float32)
-        self._table[: len(seen), 0], self._table[: len(seen), 1] = seen, self._scale
+        self._places = {token: 3 * index for index, token in enumerate(seen)}
+        self.entries = array("f", [value for token in seen for value in (token, self._scale, 0)])
         self._written: set[int] = set()
         for token, bias in sampling.logit_bias:
-            self._entry(token)[2] += bias
-
-    @property
-    def entries(self) -> ndarray:
-        return self._table[: len(self._places)]
+            self.entries[self._place(token) + 2] += bias
 
     def add(self, token: int) -> None:
         """Count a token of the output."""
         if self._scale != 1 or self._presence or self._frequency:
-            entry = self._entry(token)
-            entry[1] = self._scale
-            entry[2] -= self._frequency + self._presence * (token not in self._written)
+            place, entries = self._place(token), self.entries
+            entries[place + 1] = self._scale
+            entries[place + 2] -= self._frequency + self._presence * (token not in self._written)
             self._written.add(token)
 
     def after(self, token: int) -> Self:
         """A copy that has counted a draft."""
         new = copy(self)
-        new._table, new._places, new._written = map(copy, (new._table, new._places, new._written))  # type: ignore[assignment]
+        new.entries, new._places = copy(self.entries), copy(self._places)
+        new._written = copy(self._written)
         new.add(token)
         return new
 
-    def _entry(self, token: int) -> ndarray:
+    def _place(self, token: int) -> int:
         if token not in self._places:
-            place = self._places[token] = len(self._places)
-            if place == len(self._table):
-                self._table = np.pad(self._table, ((0, place), (0, 0)))
-            self._table[place] = token, 1, 0
-        return self._table[self._places[token]]
+            self._places[token] = len(self.entries)
+            self.entries.extend((token, 1, 0))
+        return self._places[token]
 
 
 class Constraints:
@@ -86,26 +83,32 @@ class Constraints:
         return LLExecutor()
 
     def prepare(
-        self, requests: Mapping[int, Request], drafts: Mapping[int, list[int]]
+        self, guided: Rows, penalised: Rows, early: Rows, drafts: Mapping[int, list[int]]
     ) -> Callable[[Tensor], Tensor]:
-        """The function that changes a pass's logits. Both are keyed by a request's first row."""
-        guided = {row: request for row, request in requests.items() if request.matcher}
+        """The function that changes a pass's logits, for requests with a grammar, with penalties,
+        and short of `min_tokens`. All are keyed by a request's first row."""
         self._guided = list(guided.values())
         masks = self._start_masks(guided, drafts) if guided else None
-        rows, entries, held_back = [], [], []
-        for first, request in requests.items():
-            if not (request.penalties or request.sampling.min_tokens):
-                continue
-            length, own = len(request.tokens), drafts.get(first, ())
-            early = request.start + request.sampling.min_tokens - length + length % self._block_size
-            for offset, penalties in enumerate(self._penalties(request, own)):
-                if penalties:
-                    rows.append(first + offset)
-                    entries.append(penalties.entries)
-                if offset < early:
-                    held_back += [(first + offset, t) for t in request.stop_ids if t < self._limit]
-        changed = np.repeat(rows, list(map(len, entries))), np.concatenate(entries or [[]])
-        return partial(self._apply, *changed, np.array(held_back), masks)
+        changed: dict[int, array[float]] = {}
+        for first, request in penalised.items():
+            penalties = cast(Penalties, request.penalties)
+            for token in request.tokens[request.counted :]:
+                penalties.add(token)
+            request.counted = len(request.tokens)
+            # The places of a block do not see each other.
+            for row in range(first, first + self._block_size):
+                changed[row] = penalties.entries
+            for row, token in enumerate(drafts.get(first, ()), first + 1):
+                changed[row] = (penalties := penalties.after(token)).entries
+        held_back = []
+        for first, request in early.items():
+            length, places = len(request.tokens), self._block_size + len(drafts.get(first, ()))
+            left = request.start + request.sampling.min_tokens - length + length % self._block_size
+            for row in range(first, first + min(left, places)):
+                held_back += [(row, token) for token in request.stop_ids if token < self._limit]
+        rows = np.repeat(list(changed), np.fromiter(map(len, changed.values()), np.int64) // 3)
+        entries = np.frombuffer(bytearray().join(changed.values()), np.float32).reshape(-1, 3)
+        return partial(self._apply, rows, entries, np.array(held_back), masks)
 
     def advance(self) -> list[Request]:
         """Give grammars their new tokens. Returns the requests that this ended."""
@@ -119,18 +122,8 @@ class Constraints:
                     ended.append(request)
         return ended
 
-    def _penalties(self, request: Request, drafts: Sequence[int]) -> Iterator[Penalties | None]:
-        """For each place that the request samples. The places of a block do not see each other."""
-        if penalties := request.penalties:
-            for token in request.tokens[request.counted :]:
-                penalties.add(token)
-            request.counted = len(request.tokens)
-        yield from [penalties] * self._block_size
-        for token in drafts:
-            yield (penalties := penalties and penalties.after(token))
-
     def _start_masks(
-        self, requests: Mapping[int, Request], drafts: Mapping[int, list[int]]
+        self, requests: Rows, drafts: Mapping[int, list[int]]
     ) -> "Future[tuple[ndarray, Tensor]]":
         rows: list[int] = []
         plain: list[Any] = []

@@ -51,9 +51,11 @@ class Decoder:
     columns = (
         ("id", "i8"), ("slot", "i8"), ("end", "i8"), ("seed", "u8"), ("temperature", "f4"),
         ("top_k", "i4"), ("top_p", "f4"), ("min_p", "f4"), ("logprobs", "i4"),
-        # Its logits are changed up to a length. A `quiet` request needs nothing but its tokens
-        # from a `routine` pass, which is neither its first nor its last, unless it draws a stop.
-        ("changed_until", "i8"), ("quiet", "?"), ("routine", "?"),
+        # What changes its logits: a grammar, penalties, or holding back stops up to a length.
+        ("guided", "?"), ("penalised", "?"), ("early_until", "i8"),
+        # A `quiet` request needs nothing but its tokens from a `routine` pass, which is neither
+        # its first nor its last, unless it draws a stop.
+        ("quiet", "?"), ("routine", "?"),
         # The `step`-th pass at a position feeds `count` ids, commits `keep`, samples from `first`.
         ("step", "i8"), ("count", "i4"), ("keep", "i4"), ("first", "i4"),
     )  # fmt: skip
@@ -94,8 +96,8 @@ class Decoder:
         row["temperature"] = sampling.temperature and max(sampling.temperature, _COLDEST)
         row["top_k"], row["top_p"] = min(sampling.top_k, most), sampling.top_p
         row["min_p"], row["routine"] = sampling.min_p, False
-        early = sampling.min_tokens and request.start + sampling.min_tokens
-        row["changed_until"] = request.end if request.penalties or request.matcher else early
+        row["guided"], row["penalised"] = bool(request.matcher), bool(request.penalties)
+        row["early_until"] = sampling.min_tokens and request.start + sampling.min_tokens
         watched = sampling.stop_token_ids or (sampling.stop and request.detokenizer)
         row["quiet"] = not watched and sampling.logprobs is None
         row["logprobs"] = -1 if sampling.logprobs is None else min(sampling.logprobs, most)

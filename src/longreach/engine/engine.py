@@ -9,7 +9,7 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
-from itertools import count
+from itertools import count, filterfalse
 from math import isfinite
 from typing import Any, Literal
 
@@ -198,15 +198,7 @@ class Engine:
         Without `everything`, only for those that have their first token, have ended, are watched,
         or may have reached a stop string. Call this after every `advance`.
         """
-        requests, self._news = self._news, {}
-        if everything:
-            requests |= {request.id: request for request in self._decoder.requests.values()}
-        events = [event for request in requests.values() if (event := request.event())]
-        self._totals.generated_tokens += sum([len(event.token_ids) for event in events])
-        for event in events:
-            if event.finish:  # A stop string may have ended it only now.
-                self.cancel(event.request)
-        return events
+        return list(self._events(everything))
 
     def prefill_all(self) -> None:
         """Prefill every request that fits, and decode none. Events wait for the next `step`."""
@@ -218,7 +210,7 @@ class Engine:
         """Step until nothing is left; `everything` is as in `take`. A request that fails raises."""
         while self.busy:
             self.advance()
-            for event in self.take(everything):
+            for event in self._events(everything):
                 if event.error:
                     raise LongreachError(event.error)
                 yield event
@@ -268,6 +260,17 @@ class Engine:
             snapshots_on_host=scheduler.prefixes.on_host,
             graphs=self._runner.graph_count,
         )
+
+    def _events(self, everything: bool) -> Iterator[Event]:
+        """Each is made when it is asked for: a thousand at once would keep the collector busy."""
+        news, running, totals = self._news, self._scheduler.running, self._totals
+        for id_ in [*news, *filterfalse(news.__contains__, running if everything else ())]:
+            request = news.pop(id_, None) or running.get(id_)
+            if request and (event := request.event()):
+                totals.generated_tokens += len(event.token_ids)
+                if event.finish:  # A stop string may have ended it only now.
+                    self.cancel(id_)
+                yield event
 
     def _grammar(self, sampling: Sampling) -> Compiled | None:
         if not (sampling.json_schema or sampling.grammar):
@@ -345,22 +348,28 @@ class Engine:
         if last:
             last.sample()
         if decoder.requests and len(batch := decoder.plan()):
-            changed = (self.cache.lengths[batch["slot"]] < batch["changed_until"]).nonzero()[0]
-            launched = self._runner.launch(batch, with_head=not len(changed))
+            early = self.cache.lengths[batch["slot"]] < batch["early_until"]
+            kinds = batch["guided"], batch["penalised"], early
+            changed = bool((kinds[0] | kinds[1] | early).any())
+            launched = self._runner.launch(batch, with_head=not changed)
             self._totals.passes += 1
         if last:
             self._process(last)
-        if launched and len(changed):
-            rows = zip(
-                (changed * launched.rows).tolist(), batch["slot"][changed].tolist(), strict=True
-            )
-            requests = {row: r for row, slot in rows if (r := decoder.requests.get(slot))}
+        if launched and changed:
+            guided, penalised, short = (self._by_row(launched, kind) for kind in kinds)
             drafts = {row * launched.rows: own for row, own in decoder.drafts(batch).items()}
-            launched.adjust = self._constraints.prepare(requests, drafts)
+            launched.adjust = self._constraints.prepare(guided, penalised, short, drafts)
         if self._runs_ahead and decoder.plans_ahead:
             self._pending = launched
         elif launched:
             self._process(launched)
+
+    def _by_row(self, output: PendingOutput, chosen: np.ndarray) -> dict[int, Request]:
+        """Those of a pass's `chosen` requests that still run, by their first row of logits."""
+        decoder, slots = self._decoder, output.batch["slot"]
+        rows = (chosen & (decoder.table["id"][slots] == output.batch["id"])).nonzero()[0]
+        requests = map(decoder.requests.__getitem__, slots[rows].tolist())
+        return dict(zip((rows * output.rows).tolist(), requests, strict=True))
 
     def _process(self, output: PendingOutput) -> None:
         (tokens, finite, scores), batch = output.wait(), output.batch

@@ -177,12 +177,9 @@ class Detokenizer:
     events of one request, in order. Stop strings count only after `min_tokens`."""
 
     def __init__(self, stream: TextStream, min_tokens: int = 0) -> None:
-        self._stream, self._stops, self._unchecked, self._held = (
-            stream,
-            stream.stops,
-            min_tokens,
-            "",
-        )
+        self._stream, self._stops = stream, stream.stops
+        self._unchecked, self._held = min_tokens, ""
+        self._initials = frozenset(stop[0] for stop in stream.stops)
 
     def add_text(self, event: Event) -> None:
         """A stop string makes the event the last, and drops the tokens that follow it."""
@@ -212,13 +209,13 @@ class Detokenizer:
     def _undecided(self) -> int:
         """Where the held text could still grow into a stop string."""
         held = self._held
-        for start in range(len(held)):
+        for start in () if self._initials.isdisjoint(held) else range(len(held)):
             if any(stop.startswith(held[start:]) for stop in self._stops):
                 return start
         return len(held)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Request:
     """`tokens` is the prompt and every token known since, of which `sequence` holds a prefix.
 
@@ -255,9 +252,16 @@ class Request:
     key: bytes = field(init=False)  # of the tokens to prefill, among snapshots
     main_cut: int = field(init=False)
     sequence: CachedSequence = field(init=False)
+    tokens: list[int] = field(init=False)
+    start: int = field(init=False)
+    end: int = field(init=False)
+    reported: int = field(init=False)
+    parsed: int = field(init=False)
+    counted: int = field(init=False)
+    scores_prompt: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        self.tokens: list[int] = self.prompt.tolist()
+        self.tokens = self.prompt.tolist()
         self.start = self.reported = self.parsed = self.counted = len(self.prompt)
         self.end = self.start + self.sampling.max_tokens
         self.scores_prompt = self.sampling.prompt_logprobs is not None
@@ -278,14 +282,16 @@ class Request:
     def event(self) -> Event | None:
         """What has happened since the last event, if anything has."""
         tokens = self.tokens[self.reported : self.end]
-        if not (tokens or self.finish or self.block or self.prompt_logprobs):
+        scored = self.prompt_logprobs and not self.scores_prompt
+        if not (tokens or self.finish or self.block or scored):
             return None
         event = Event(
-            self.id, tokens, "", self.logprobs[: len(tokens)], self.prompt_logprobs, self.finish,
-            self.error, self.cached_tokens, self.block,
-        )  # fmt: skip
-        self.reported += len(tokens)
-        self.logprobs, self.prompt_logprobs, self.block = [], [], None
+            self.id, tokens, "", [], [], self.finish, self.error, self.cached_tokens, self.block
+        )
+        self.reported, self.block = self.reported + len(tokens), None
+        if self.logprobs or self.prompt_logprobs:
+            event.logprobs, self.logprobs = self.logprobs[: len(tokens)], []
+            event.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
         if self.detokenizer:
             self.detokenizer.add_text(event)
         return event

@@ -7,8 +7,9 @@ the space that the tokenizer itself puts where a text opens. So decoding inverts
 import re
 from codecs import utf_8_decode
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import tokenizers
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from longreach.text.tokenizer import Tokenizer
 
 _FIRST_SURROGATE = 0xD800
+T = TypeVar("T")
 
 
 class Spelling:
@@ -23,6 +25,7 @@ class Spelling:
 
     `pieces` has each token's share of a text. `marks_start` says that the tokenizer opens a text
     with a space, as SentencePiece does, and some do so again after each of `reopening`.
+    `whole` has the text of a token that is whole characters and not reopening, or else "".
     """
 
     def __init__(self, tokenizer: "Tokenizer") -> None:
@@ -30,7 +33,8 @@ class Spelling:
         self._special, self._added = tokenizer.specials.names, backend.get_added_tokens_decoder()
         self._byte_level = self._decoded(["Ġ"]) == " "
         self._byte_fallback = self._decoded(["<0x41>"]) == "A"
-        self.pieces = _Pieces(self._piece, tokenizer.size)
+        self.pieces = _Table(self._piece, tokenizer.size, b"")
+        self.whole = _Table(self._whole, tokenizer.size, "")
         self.marks_start = self._within_text("a") != b"a" or self._spaced(self._ids("a"))
         self.reopening = frozenset(filter(self._reopens, self._added if self.marks_start else ()))
 
@@ -71,6 +75,11 @@ class Spelling:
             return bytes.fromhex(match[1])
         return self._within_text(name)
 
+    def _whole(self, token: int) -> str:
+        with suppress(UnicodeDecodeError):
+            return "" if token in self.reopening else self.pieces[token].decode()
+        return ""
+
     def _within_text(self, name: str) -> bytes:
         """What the decoder makes of a token that is neither first nor last."""
         whole, last = self._decoded(["a", name, "a"]), self._decoded(["a", "a"])[1:]
@@ -97,14 +106,15 @@ class Spelling:
         return self._special[token].encode() if token in self._special else self.pieces[token]
 
 
-class _Pieces(dict[int, bytes]):
-    """A table that fills as it is read. An id that the tokenizer lacks has no bytes."""
+class _Table(dict[int, T]):
+    """A table that fills as it is read. An id that the tokenizer lacks has the `empty` entry."""
 
-    def __init__(self, piece: Callable[[int], bytes], size: int) -> None:
-        self._piece, self._size = piece, size
+    def __init__(self, entry: Callable[[int], T], size: int, empty: T) -> None:
+        self._entry, self._size, self._empty = entry, size, empty
 
-    def __missing__(self, token: int) -> bytes:
-        return self.setdefault(token, self._piece(token)) if 0 <= token < self._size else b""
+    def __missing__(self, token: int) -> T:
+        known = 0 <= token < self._size
+        return self.setdefault(token, self._entry(token)) if known else self._empty
 
 
 class TextStream:
@@ -123,7 +133,7 @@ class TextStream:
         spelled: Collection[int] = (),
     ) -> None:
         self._join, self._opening = tokenizer.spelling.join, tokenizer.spelling.opens_after(prompt)
-        self._held, specials = b"", tokenizer.specials
+        self._held, self._whole, specials = b"", tokenizer.spelling.whole, tokenizer.specials
         self._marks = {token: specials.names[token] for token in spelled if token in specials.names}
 
         def mark(match: re.Match[str]) -> str:
@@ -134,11 +144,11 @@ class TextStream:
         self.stops = tuple(dict.fromkeys([*stops, *marked]))
         self._hidden = {ord(mark): None for t, mark in self._marks.items() if t not in spelled}
 
-    def push(self, ids: Iterable[int]) -> str:
+    def push(self, ids: Sequence[int]) -> str:
         """The text that `ids` complete, which may be none yet."""
-        if not self._marks:
-            return self._read(ids)
-        return "".join(self._read([token]) + self._marks.get(token, "") for token in ids)
+        if len(ids) == 1 and not (self._held or self._opening) and (text := self._whole[ids[0]]):
+            return text
+        return "".join(map(self._marked, ids)) if self._marks else self._read(ids)
 
     def flush(self) -> str:
         """Whatever is held back, once no more ids will come."""
@@ -147,6 +157,9 @@ class TextStream:
 
     def unmarked(self, text: str) -> str:
         return text.translate(self._hidden) if self._hidden else text
+
+    def _marked(self, token: int) -> str:
+        return self._read([token]) + self._marks.get(token, "")
 
     def _read(self, ids: Iterable[int]) -> str:
         new, self._opening = self._join(ids, self._opening)
