@@ -161,6 +161,12 @@ def test_fields_that_are_passed_over_get_a_notice(tmp_path, caplog):
     assert "--field instruction,output reads conversations" in caplog.text
 
 
+def test_an_empty_column_of_prompts_gets_one_notice(tmp_path, caplog):
+    (table := tmp_path / "a.csv").write_text("prompt,completion\na,b\n,c\n,d\n")
+    assert prepare(table, tmp_path / "a", ByteTokenizer()).manifest.documents == 3
+    assert caplog.messages == [f"{table}, line 3: 'prompt' gives an empty prompt, first here"]
+
+
 def test_rows_hold_each_conversation_once_and_whole_unless_it_is_longer_than_a_row(tmp_path):
     draw = random.Random(0)
     sizes = [(draw.randint(1, 20), draw.randint(1, 60)) for _ in range(200)] + [(1, 300), (300, 1)]

@@ -79,6 +79,20 @@ def test_diffusion_trains_on_conversations_beside_text_and_reports_long_ones(
     assert "training conversations are longer than a row's 48 tokens" in caplog.text
 
 
+def test_loss_on_the_assistant_needs_conversations_in_some_source(text, tmp_path):
+    mixed = {"steps": 1, "data__loss_on": "assistant", "batch__length": 48}
+    with pytest.raises(LongreachError, match="'assistant' would have no effect"):
+        train(micro_config(text, data__path=[str(text)] * 2, **mixed), tmp_path / "run")
+    config = micro_config(text, data__path=[str(text), chats(tmp_path)], **mixed)
+    assert train(config, tmp_path / "run").steps == 1
+
+
+def test_the_command_samples_a_reply_and_points_to_a_chat(cli, tmp_path):
+    shape = "--arch=transformer", "--size=200k", "--set=batch.rows=1", "--steps=1"
+    found = cli("train", "--data", chats(tmp_path), "--out", tmp_path / "run", *shape)
+    assert " --chat\n" in found.out and "\nAssistant:" in found.out
+
+
 def test_graphs_get_rows_of_one_size_with_the_same_targets(tmp_path):
     train(micro_config(chats(tmp_path), steps=1, batch__length=80), tmp_path / "run")
     run, found = open_run(RunFolder(tmp_path / "run")), []

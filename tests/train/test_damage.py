@@ -1,5 +1,6 @@
 """Stored files that are damaged or hostile stop a resume, and nothing is lost."""
 
+import json
 import os
 import pickle
 import shutil
@@ -53,6 +54,15 @@ def test_one_flipped_bit_is_found_and_named(run, name):
     assert_refused(run, f"step-00000002 is damaged: {name} does not match its checksum")
 
 
+def test_a_tokenizer_that_gives_other_ids_is_found(run):
+    file = run / "tokenizer" / "tokenizer.json"
+    saved = json.loads(file.read_bytes())
+    ids = saved["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    file.write_text(json.dumps(saved))
+    assert_refused(run, "tokenizer is damaged or was edited")
+
+
 class MakesFolder:
     def __init__(self, path):
         self.path = str(path)
@@ -73,10 +83,11 @@ def test_an_old_checkpoints_index_runs_no_code(tmp_path, kind):
 
 
 def test_a_resume_that_fails_in_its_first_step_leaves_the_run_finished(run, monkeypatch):
+    train(TrainConfig(steps=3), run, resume=True)  # So that today's code has written model/.
     before = contents(run)
     monkeypatch.setattr("longreach.train.learner.Learner.step", lambda *arguments: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        train(TrainConfig(steps=3), run, resume=True)
+        train(TrainConfig(steps=4), run, resume=True)
     assert contents(run) == before
 
 

@@ -154,6 +154,8 @@ def test_adapters_stack_on_those_of_a_random_base_that_moves_with_its_run(text, 
     ("settings", "cause"),
     [
         ({"lora__alpha": 8}, "need a lora.rank"),
+        ({"optimizer__momentum": 0.5}, "momentum is Muon's"),
+        ({"data__loss_on": "assistant"}, "'assistant' would have no effect: .* is text"),
         ({"lora__rank": 2, "lora__targets": "*.q_proj"}, r"matches no name, such as blocks\.0"),
         ({"optimizer__rate_scales": {"*": 0}}, "nothing to train"),
         ({"optimizer__rate_scales": {"embeddings.*": 0}}, "rate_scales: .* matches no name"),

@@ -5,12 +5,13 @@ import pytest
 import torch
 import yaml
 
+import longreach
 from longreach.testing import random_model
 from longreach.train import train
 from longreach.train.world import World
 from tests.models import micro_spec
 from tests.train import children
-from tests.train.runs import assert_same_run, hybrid, micro_config, processes
+from tests.train.runs import assert_same_run, column, hybrid, micro_config, processes
 
 OBJECTIVES, STRATEGIES = ["ar", "diffusion"], ["ddp", "fsdp"]
 # Muon orthogonalises in bf16, which magnifies the rounding of a gradient.
@@ -124,12 +125,31 @@ def test_the_first_ranks_error_stops_every_rank(runs, name, cause):
         assert f"{name}.txt {cause}" in (runs / f"{name}.error{rank}").read_text()
 
 
-def test_the_command_joins_torchruns_group_and_one_rank_reports(runs, text, tmp_path):
-    (tmp_path / "run.yaml").write_text(yaml.safe_dump(config(text).model_dump(mode="json")))
+def launch_the_command(settings, size, out):
+    (file := out.with_suffix(".yaml")).write_text(yaml.safe_dump(settings.model_dump(mode="json")))
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-    arguments = ["train", tmp_path / "run.yaml", "--out", tmp_path / "run", "--json", "--no-sample"]
-    launch(children.as_launched, 2, port, arguments, tmp_path / "out")
+    arguments = ["train", file, "--out", out, "--json", "--no-sample"]
+    launch(children.as_launched, size, port, arguments, out.with_name("out"))
+
+
+@pytest.mark.slow
+def test_a_sharded_chat_run_matches_one_process_in_less_memory(tmp_path):
+    model = longreach.Model(longreach.preset("transformer", width=512, depth=12, vocab_size=257))
+    model.save(tmp_path / "base")
+    (chats := tmp_path / "chats.csv").write_text("prompt,completion\n" + "to be?,or not\n" * 20)
+    settings = config(chats, arch=None, init=str(tmp_path / "base"), steps=2, batch__rows=2)
+    settings = settings.overridden({"batch.length": 32, "optimizer.learning_rate": 1e-4})
+    launch_the_command(settings, 1, tmp_path / "one")
+    launch_the_command(settings.overridden({"system.parallel": "fsdp"}), 2, tmp_path / "two")
+    assert_same_run(tmp_path / "two", tmp_path / "one", 1e-4)
+    one, two = (max(column(tmp_path / name, "memory_bytes")) for name in ("one", "two"))
+    # Halving the weights, gradients and moments saves 8 bytes a parameter, less a gathered block.
+    assert one - two > 6 * model.spec.parameter_count()
+
+
+def test_the_command_joins_torchruns_group_and_one_rank_reports(runs, text, tmp_path):
+    launch_the_command(config(text), 2, tmp_path / "run")
     assert json.loads((tmp_path / "out0").read_text())["steps"] == 6
     assert (tmp_path / "out1").read_text() == ""
     assert_same_run(tmp_path / "run", runs / "ar", 1e-4)

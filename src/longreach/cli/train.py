@@ -107,13 +107,14 @@ def command(
         raise LongreachError(f"{run.path} holds no run to resume")
 
     from longreach.cli.progress import TrainingProgress
-    from longreach.ops.compiled.memory import keep_freed_memory
+    from longreach.ops.compiled.memory import keep_freed_memory, return_freed_memory
     from longreach.ops.placement import resolve_device
     from longreach.train import train
     from longreach.train.run import plot_loss
 
     if resolve_device(settings.system.device).type == "cpu":
-        keep_freed_memory()  # This cannot be undone, so `train` leaves it to the command.
+        # Neither can be undone, so `train` leaves them to the command.
+        (return_freed_memory if "WORLD_SIZE" in os.environ else keep_freed_memory)()
     with TrainingProgress() as progress:
         result = train(settings, run.path, resume=resume, origin=origin, observer=progress)
     if int(os.environ.get("RANK", 0)):
@@ -137,6 +138,8 @@ def _new_folder() -> Path:
 
 
 def _print_result(context: typer.Context, result: "Result", run: "RunFolder") -> None:
+    from longreach.train.run import open_run
+
     lines = [
         f"Trained {result.steps:,} steps, {result.tokens:,} tokens, in {result.seconds:,.0f} s "
         f"(median {result.tokens_per_second:,.0f} tokens/s)"
@@ -155,7 +158,10 @@ def _print_result(context: typer.Context, result: "Result", run: "RunFolder") ->
             f"  {name}: {own.bits_per_byte:.3f} bits per byte, perplexity {own.perplexity:,.2f}, "
             f"on {own.tokens:,} tokens"
         )
-    generate = command_line(context, "generate", run.path, "--prompt", "The ")
+    text = open_run(run).text
+    chats = text and any(s.training.corpus.manifest.conversations for s in text.splits.values())
+    start = ["--chat"] if chats else ["--prompt", "The "]
+    generate = command_line(context, "generate", run.path, *start)
     lines += [f"Loss plot: {run.plot}", f"Next: {generate}"]
     stdout.print("\n".join(lines), soft_wrap=True)
 

@@ -77,6 +77,8 @@ class _Reader:
             lists = {key: _decoded(key, record[key]) for key in keys if MESSAGES.match(record[key])}
             record = record | lists
         if len(keys) > 1:
+            if all(isinstance(record[key], str) and not record[key].strip() for key in keys[:-1]):
+                self._say(place, f"{_listed(keys[:-1])} gives an empty prompt, first here")
             return _dialogue(place, _exchange(keys, record), record)
         [key] = keys
         if _normal(key) in _MESSAGES or (self._field and _is_messages(record[key])):

@@ -55,6 +55,7 @@ def prepare(
     with new_folder(folder) as partial:
         writer = CorpusWriter(partial, tokenizer)
         items = _first(read_items(source, reading), max_documents)
+        items = _only_conversations(source, items) if reading.loss_on == "assistant" else items
         _write(source, items, writer, tokenizer, reading, max_tokens, progress)
         writer.finish(str(source), reading.model_dump(mode="json", exclude_none=True))
     return Corpus(folder)
@@ -67,6 +68,22 @@ def fingerprint_of(
     writer = CorpusWriter(None, tokenizer)
     _write(source, read_items(source, reading), writer, tokenizer, reading, max_tokens)
     return writer.fingerprint
+
+
+def _only_conversations(
+    source: str | Path, items: Iterable[Passage | Dialogue]
+) -> Iterator[Dialogue]:
+    for item in items:
+        if not isinstance(item, Dialogue):
+            raise no_replies(source)
+        yield item
+
+
+def no_replies(source: str | Path) -> LongreachError:
+    return LongreachError(
+        f"data.loss_on (--loss-on) 'assistant' would have no effect: {source} is text, all of "
+        "which is scored even if it is templated; give conversations as messages"
+    )
 
 
 def _first(

@@ -384,6 +384,8 @@ def resolved(
         raise LongreachError("the settings under lora need a lora.rank")
     if not config.teacher.model and config.teacher != Teacher():
         raise LongreachError("the settings under teacher need a teacher.model")
+    if config.optimizer.kind != "muon" and config.optimizer.momentum != Optimizer().momentum:
+        raise LongreachError("optimizer.momentum is Muon's; AdamW's is the first of its betas")
     frugal = on_gpu and bool(config.lora.rank) and parameters > _FRUGAL_PARAMETERS
     micro_tokens = _MICRO_TOKENS[device] // (2 if frugal else 1)
     steps = config.steps or max(_FEWEST_STEPS, budget // (rows * length))

@@ -182,7 +182,8 @@ class TrainingRun(NamedTuple):
 
     def reopen(self) -> None:
         """Mark the run as unfinished, and delete any model that a killed process was writing."""
-        write_record(self.folder.identity, self.identity.replace(version=2))
+        identity = self.identity.replace(tokenizer_fingerprint=self.tokenizer.fingerprint)
+        write_record(self.folder.identity, identity.replace(version=2))
         self.folder.write_config(self.config)
         self.folder.result.unlink(missing_ok=True)
         for abandoned in list(self.folder.path.glob("**/.saving-*")):
@@ -194,7 +195,13 @@ def open_run(folder: RunFolder, config: TrainConfig | None = None) -> TrainingRu
     identity, config = folder.read_identity(), config or folder.read_config()
     fingerprints = identity.data_fingerprint, identity.validation_fingerprint
     text = open_sources(config.data, folder, *fingerprints)
-    return TrainingRun(folder, config, identity, load_tokenizer(folder.tokenizer), text)
+    tokenizer = load_tokenizer(folder.tokenizer)
+    if identity.version > 1 and tokenizer.fingerprint != identity.tokenizer_fingerprint:
+        raise LongreachError(
+            f"{folder.tokenizer} is damaged or was edited: it does not match the fingerprint in "
+            f"{folder.identity.name}; restore its files, of which {folder.model} has copies"
+        )
+    return TrainingRun(folder, config, identity, tokenizer, text)
 
 
 class MetricsLog:

@@ -15,7 +15,7 @@ from longreach.data.corpus import Span
 from longreach.data.documents import Reading, has_records, is_named_source
 from longreach.data.mixture import MixedRows, Mixture
 from longreach.data.packing import Part, Split, mix, split, whole
-from longreach.data.preparation import fingerprint_of
+from longreach.data.preparation import fingerprint_of, no_replies
 from longreach.data.settings import Data, Source
 from longreach.errors import LongreachError
 from longreach.objectives import Batch, Objective
@@ -68,12 +68,14 @@ def prepare_sources(
     def corpus(source: Source, path: str, own: Path, limit: int | None = None) -> Corpus:
         if is_corpus(path):
             return _suitable(Corpus(Path(path)), tokenizer, limit)
-        return prepare(
-            path, own, tokenizer, _applied(source, path), max_tokens=limit, progress=progress
-        )
+        reading = _applied(source, path)
+        if reading.loss_on == "assistant" and len(data.sources) > 1:  # It may be another's.
+            reading = reading.replace(loss_on=None)
+        return prepare(path, own, tokenizer, reading, max_tokens=limit, progress=progress)
 
     _refuse_idle_settings(data)
     tokens, trained, tested = 0, [], []
+    has_replies = {}
     for source, own, own_validation in _places(data, folder):
         training = corpus(source, source.path, own, source.max_tokens)
         held = corpus(source, source.validation, own_validation) if source.validation else None
@@ -87,6 +89,10 @@ def prepare_sources(
         tokens += parts.training.tokens
         trained.append(training.manifest.fingerprint)
         tested.append(test)
+        if source.loss_on == "assistant":
+            has_replies[source.path] = training.manifest.conversations
+    if has_replies and not any(has_replies.values()):
+        raise no_replies(next(iter(has_replies)))
     return tokens, ",".join(trained), ",".join(tested) if any(tested) else None
 
 

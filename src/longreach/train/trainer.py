@@ -279,6 +279,7 @@ def _allow_changes(folder: RunFolder, config: TrainConfig, observer: Observer) -
     for key, value in changes.items():
         changeable = key in _CHANGEABLE or key.partition(".")[0] in _CHANGEABLE_SECTIONS
         # A LoRA run may be told where its base has gone, which the base's checksum then confirms.
+        changeable &= key != "optimizer.momentum" or saved.optimizer.kind == "muon"
         changeable = (changeable and key not in _FIXED) or (key == "init" and bool(saved.lora.rank))
         changeable = changeable or (key == "teacher.model" and bool(saved.teacher.model))
         if not (changeable or has_moved(folder, saved, changes, key)):
