@@ -59,13 +59,14 @@ class Record(BaseModel):
         if not isinstance(data, dict):
             return data
         cls.refuse_newer(data)
+        fields = cls.model_fields
         for key, value in data.items():
-            if key not in cls.model_fields:
-                raise MisplacedError([str(key)], unknown("key", key, cls.model_fields))
+            if key not in fields:
+                raise MisplacedError([str(key)], unknown("key", key, fields))
             # Left to pydantic, `window: yes` would be a window of one token.
-            if isinstance(value, bool) and _is_number(cls.model_fields[key].annotation):
+            if isinstance(value, bool) and _is_number(fields[key].annotation):
                 raise MisplacedError([key], f"needs a number, got {str(value).lower()}")
-        return {key: _with_numbers(v, cls.model_fields[key].annotation) for key, v in data.items()}
+        return {key: _with_numbers(v, fields[key].annotation) for key, v in data.items()}
 
     @classmethod
     def refuse_newer(cls, data: dict[Any, Any]) -> None:

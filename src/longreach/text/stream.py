@@ -41,6 +41,8 @@ class Spelling:
     def join(self, ids: Iterable[int], opening: bool) -> tuple[bytes, bool]:
         """The bytes of `ids`, which may be `opening` a text, and whether the next token would."""
         parts, pieces, reopening = [], self.pieces, self.reopening
+        if not (opening or reopening):
+            return b"".join(map(pieces.__getitem__, ids)), False
         for token in ids:
             piece = pieces[token]
             if opening and piece:
