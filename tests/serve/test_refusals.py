@@ -73,6 +73,14 @@ def test_a_bad_request_is_told_why(server, route, body, status, message):
     assert message in error["message"]
 
 
+def test_langchain_knows_an_overlong_prompt(server):
+    from langchain_core.exceptions import ContextOverflowError
+    from langchain_openai import ChatOpenAI
+
+    with pytest.raises(ContextOverflowError):
+        ChatOpenAI(base_url=f"{server.url}/v1", api_key="key", model="m").invoke("a" * 100_000)
+
+
 def test_a_body_of_undeclared_length_meets_the_same_limit(server):
     assert server.http.post(TEXT, content=iter([b" " * 150_000] * 2)).status_code == 413
 

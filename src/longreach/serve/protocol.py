@@ -88,11 +88,10 @@ class ApiError(Exception):
 
 
 def context_overflow(context: int, asked: str, param: str | None) -> ApiError:
-    """Clients know this error by its code or by its first words, and then shorten the prompt."""
+    """LiteLLM knows this error by its first words, and LangChain by the code in its message."""
     limit = f"This model's maximum context length is {context} tokens"
-    return ApiError(
-        400, f"{limit}; {asked} exceed the context limit", param, "context_length_exceeded"
-    )
+    code = "context_length_exceeded"
+    return ApiError(400, f"{limit}; {asked} exceed the context limit ({code})", param, code)
 
 
 class Body(Record):
