@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -44,7 +45,7 @@ def read_both_ways(text, expected=EXPECTED):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_familys_calls_are_read_whole_or_letter_by_letter(name):
-    chats, reply = Chats(tokenizer_of(name), False), FAMILIES[name].reply
+    chats, reply = Chats(tokenizer_of(name), False, False), FAMILIES[name].reply
     body = ChatBody(messages=[{"role": "user", "content": "Hi"}], tools=TOOLS)
     expected, constraint = chats.expect(body, chats.prompt(body, 4096))
     assert not constraint
@@ -102,6 +103,11 @@ def test_content_may_surround_calls_and_thoughts_hold_none():
     text = f"<think> {call} </think>\nFirst.\n\n{call}\nThen."
     assert read_both_ways(text) == (call, "First.\nThen.", [("f", {})])
     assert read_both_ways("unfinished </thi", Expected("open")) == ("unfinished </thi", "", [])
+
+
+def test_a_forced_reply_that_is_cut_short_has_no_content():
+    forced = replace(EXPECTED, content=False)
+    assert read_both_ways(f'<tool_call>[{F}, {{"na', forced) == ("", "", [("f", {})])
 
 
 def test_arguments_are_handed_out_before_they_end():

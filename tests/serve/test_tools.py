@@ -85,7 +85,7 @@ def hurry(served, *texts):
     return {str(token): 6 for token in ids}
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "llama3", "jamba", "lfm2", "no-template"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "llama3", "jamba", "lfm2"])
 def test_a_models_own_calls_reach_the_client(name, serving, monkeypatch):
     served, reply = serving(name), FAMILIES[name].reply
     dictate(served, reply, monkeypatch)
@@ -143,12 +143,12 @@ def test_the_grammars_take_what_each_format_writes_and_no_broken_call(name, serv
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_prompt_holds_the_tools_the_calls_and_their_results(name):
     tokenizer = tokenizer_of(name)
-    chats = Chats(tokenizer, False)
+    chats = Chats(tokenizer, False, True)
     ids = chats.prompt(ChatBody(messages=HISTORY, tools=TOOLS), 4096).ids
     text = b"".join(map(tokenizer.spelling.bytes, ids)).decode()
     assert all(part in text for part in ("maxLength", "Now.", '"a \\"}é"', "noon<|end|>", "rain"))
-    assert any("system message" in note for note in chats.notes()) == ("<tool_response>" in text)
-    assert ("<tool_response>" in text) == (name in ("described", "no-template"))
+    assert any("system message" in note for note in chats.notes()) == ("Never guess" in text)
+    assert ("weather returned: rain" in text) == (name in ("described", "no-template"))
     if name in ("lfm2", "granite3", "phi4"):  # Their templates write no calls.
         written = FAMILIES[name].reply.replace("'a \"}é'", '"a \\"}é"')
         turn = f"<|start|>assistant:{written}<|end|>"
@@ -159,6 +159,23 @@ def test_the_prompt_holds_the_tools_the_calls_and_their_results(name):
         assert ids.count(tokenizer.eos_id) == text.count("<|end|>") - 1
     plain = chats.prompt(ChatBody(messages=ASK, tools=TOOLS, tool_choice="none"), 4096).ids
     assert plain == tokenizer.encode_chat(ASK)
+
+
+def test_a_model_that_opens_a_described_call_is_held_to_real_tools(serving):
+    served = serving("described")
+    chats, tokenizer = served.service.chats, served.model.tokenizer
+
+    def takes(messages, text):
+        body = ChatBody(messages=messages, tools=TOOLS)
+        grammar = chats.expect(body, chats.prompt(body, 4096))[1]["grammar"]
+        matcher = served.engine._grammars.compile(None, grammar).matcher.deep_copy()
+        return matcher.consume_tokens(tokenizer.encode_after(text, []))
+
+    call = '<tool_call>[{"name": "weather", "arguments": {"any": 1}}]</tool_call>'
+    assert takes(ASK, "It rains.") and takes(ASK, call)
+    assert not takes(ASK, call.replace("weather", "Weather"))
+    assert not takes(ASK, call.replace("1", "..."))
+    assert takes(HISTORY, f"It rains. {call}") and not takes(HISTORY, "<")
 
 
 def test_thoughts_come_apart_on_request_and_precede_a_schema(serving, monkeypatch):

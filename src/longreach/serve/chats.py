@@ -7,18 +7,20 @@ from itertools import groupby
 from typing import NamedTuple
 
 from longreach.serve import formats
-from longreach.serve.formats import DESCRIBED, END_THINK, LLAMA, PHI, THINK
+from longreach.serve.formats import DESCRIBED, END_THINK, LLAMA, PHI, THINK, as_json
 from longreach.serve.parsing import Expected
 from longreach.serve.protocol import ApiError, ChatBody, Conversation, Json
 from longreach.serve.tools import Grammars, Offer
 from longreach.text import Chat, Tokenizer, TooManyTokens
 
-_DESCRIPTION = """You can call these tools:
+# A small model copies its example, so that names a real tool. After a result it repeats its call,
+# unless it has to begin with words. A larger one can go on from those to its next call.
+_DESCRIPTION = """You can call these functions:
 {tools}
 
-To call one, reply with only this, once for each call:
-<tool_call>{{"name": "NAME", "arguments": {{"ARGUMENT": VALUE}}}}</tool_call>
-Its result comes back in <tool_response> tags. If you need no tool, answer in plain text."""
+Never guess what a function can tell you. Call it, by starting your reply with <tool_call>:
+<tool_call>[{{"name": {name}, "arguments": {{{arguments}}}}}]</tool_call>"""
+_AFTER_RESULTS = "Begin by telling me what this means for my request, in a sentence."
 
 
 class Prompt(NamedTuple):
@@ -32,9 +34,13 @@ class Prompt(NamedTuple):
 class Chats:
     """`spelled` has the special tokens that the parser of a reply must see."""
 
-    def __init__(self, tokenizer: Tokenizer, separate_reasoning: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, separate_reasoning: bool, takes_grammars: bool
+    ) -> None:
         self._tokenizer, self._separate = tokenizer, separate_reasoning
         self.format, self.thinks = formats.call_format(tokenizer), formats.thinks(tokenizer)
+        # A model that never learnt the format is held to it, once it has opened a call.
+        self._guides_calls = takes_grammars and self.format is DESCRIBED
         self._grammars = Grammars(tokenizer, self.format)
         markers, names = {THINK, END_THINK, *self.format.markers}, tokenizer.specials.names
         self.spelled = [token for token, name in names.items() if name in markers]
@@ -98,13 +104,16 @@ class Chats:
                 closing=form.closing,
                 bare=bare,
                 anywhere=schema is None,
+                content=not offer.required,
                 parallel=body.parallel_tool_calls and not offer.single,
             )
-        if not constrained:
+        if not (constrained or (offer.schemas and self._guides_calls)):
             return expected, {}
         if expected == Expected():
             return None, {"json_schema": schema}
-        return expected, {"grammar": self._grammars.write(expected, offer, schema)}
+        words_first = self._guides_calls and body.messages[-1].get("role") == "tool"
+        written = expected if self.thinks else replace(expected, thoughts="none")
+        return expected, {"grammar": self._grammars.write(written, offer, schema, words_first)}
 
     def _options(self, body: Conversation) -> Json:
         """What the template gets. Asking a model that cannot think not to do so is harmless."""
@@ -133,18 +142,18 @@ class Chats:
         called = any("tool_calls" in message for message in messages)
         if called and self.format is LLAMA:
             messages = list(_one_call_a_turn(messages))
-        if called and not self._native_calls:
-            messages = [self._with_written_calls(message) for message in messages]
         if (called or tools) and self.format is DESCRIBED:
             messages = list(_results_from_the_user(messages))
+        if called and not self._native_calls:
+            messages = [self._with_written_calls(message) for message in messages]
         if tools and self.format in (DESCRIBED, PHI):
             absent = messages[0]["role"] != "system"
             system, *rest = [{"role": "system", "content": ""}] * absent + messages
-            listed = [formats.as_json(_shown(tool["function"])) for tool in tools]
+            functions = [_shown(tool["function"]) for tool in tools]
             if self.format is PHI:
-                system = system | {"tools": f"[{', '.join(listed)}]"}
+                system = system | {"tools": as_json(functions)}
             else:
-                description = _DESCRIPTION.format(tools="\n".join(listed))
+                description = _description(functions)
                 system = system | {"content": f"{system['content']}\n\n{description}".lstrip()}
             messages = [system, *rest]
         elif tools:
@@ -169,13 +178,30 @@ def _shown(function: Json) -> Json:
     return {key: value for key, value in function.items() if key != "strict"}
 
 
+def _description(functions: Sequence[Json]) -> str:
+    required = (functions[0].get("parameters") or {}).get("required")
+    keys = required if isinstance(required, list) else []
+    return _DESCRIPTION.format(
+        tools="\n".join(map(as_json, functions)),
+        name=as_json(functions[0]["name"]),
+        arguments=", ".join(f"{as_json(key)}: ..." for key in keys),
+    )
+
+
 def _results_from_the_user(messages: Sequence[Json]) -> Iterator[Json]:
+    names: dict[str, str] = {}
     for role, run in groupby(messages, lambda message: message["role"]):
         if role == "tool":
-            results = (f"<tool_response>{message['content']}</tool_response>" for message in run)
-            yield {"role": "user", "content": "\n".join(results)}
-        else:
-            yield from run
+            results = [
+                f"{names.get(m.get('tool_call_id', ''), 'The call')} returned: {m['content']}"
+                for m in run
+            ]
+            yield {"role": "user", "content": "\n\n".join([*results, _AFTER_RESULTS])}
+            continue
+        for message in run:
+            for call in message.get("tool_calls", ()):
+                names[str(call.get("id"))] = call.get("function", call)["name"]
+            yield message
 
 
 def _one_call_a_turn(messages: Sequence[Json]) -> Iterator[Json]:

@@ -80,7 +80,7 @@ _FORMATS = (
     LLAMA,
 )
 # What the system message teaches a model whose template teaches none of those.
-DESCRIBED = CallFormat("described", (), "<tool_call>", "</tool_call>", listed=False, bare=True)
+DESCRIBED = CallFormat("described", (), "<tool_call>", "</tool_call>", bare=True)
 
 
 def call_format(tokenizer: Tokenizer) -> CallFormat:

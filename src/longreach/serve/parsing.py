@@ -43,7 +43,8 @@ class Expected:
     """What a reply may hold. `tools` maps the names that may be called to their schemas.
 
     Calls follow one of `openings`, or begin the answer with one of `bare`. Unless they may come
-    `anywhere`, an answer that begins otherwise has none.
+    `anywhere`, an answer that begins otherwise has none. Without `content`, other text is the start
+    of a call that was cut short.
     """
 
     thoughts: Literal["none", "optional", "open"] = "none"
@@ -53,6 +54,7 @@ class Expected:
     bare: tuple[str, ...] = ()
     anywhere: bool = True
     parallel: bool = True
+    content: bool = True
 
 
 class MessageParser:
@@ -242,7 +244,8 @@ class MessageParser:
         self._delta["reasoning_content"] = self._delta.get("reasoning_content", "") + text
 
     def _add_content(self, text: str) -> None:
-        self._delta["content"] = self._delta.get("content", "") + text
+        if self._expected.content:
+            self._delta["content"] = self._delta.get("content", "") + text
 
     def _open_call(self, name: str) -> None:
         call = {"index": self.calls, "id": f"call_{secrets.token_hex(12)}", "type": "function"}

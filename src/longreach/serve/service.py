@@ -53,7 +53,7 @@ class Service:
         self._tokenizer, self._spelling = model.tokenizer, model.tokenizer.spelling
         # This fills the table of each token's bytes, which the first streams would wait for.
         self._tokenizer.decode(range(self._tokenizer.size))
-        self.chats = Chats(model.tokenizer, separate_reasoning)
+        self.chats = Chats(model.tokenizer, separate_reasoning, model.spec.objective == "ar")
         self._free_places = engine.budget.max_batch + limits.max_queue
         # More than fit in the batch and the queue together could never be admitted.
         self._max_choices = min(limits.max_choices, self._free_places)
@@ -186,7 +186,7 @@ class Service:
         )
         expected, constraint = self.chats.expect(body, prompt)
         if constraint:
-            field = "tools" if prompt.offer.constrained else "response_format"
+            field = "response_format" if body.answer_schema is not None else "tools"
             sampling = self._constrained(ids, sampling, field, **constraint)
         # Other conversations share the first turn, and a new question all but the last.
         ends = [at for at, token in enumerate(ids, 1) if token in tokenizer.stop_ids]

@@ -81,8 +81,13 @@ class Grammars:
         added = tokenizer.backend.get_added_tokens_decoder()
         self._added, self._format = {t.content: token for token, t in added.items()}, calls
 
-    def write(self, expected: Expected, offer: Offer, schema: Json | None) -> str:
-        """Any thoughts, and then calls or an answer, which is JSON if there is a `schema`."""
+    def write(
+        self, expected: Expected, offer: Offer, schema: Json | None, words_first: bool
+    ) -> str:
+        """Any thoughts, and then calls or an answer, which is JSON if there is a `schema`.
+
+        With `words_first`, a reply that may be text cannot open with a call.
+        """
         opening = self._format.opening
         calls = f"{self._marker(opening)} calls"
         rules = {"SPACE": r"/[ \n]{1,6}/", "TEXT": "/(?s:.*)/", "SOME": "/(?s:.+)/"}
@@ -95,7 +100,7 @@ class Grammars:
             answer = f"SPACE? (value | {calls})" if offer.schemas else "SPACE? value"
         elif opening:
             rules |= self._text_before("prose", opening)
-            answer = "prose calls | PROSE?"
+            answer = r"SPACE? /[^\s<\[{]/ " * words_first + "(prose calls | PROSE?)"
         else:
             answer = r"SPACE? calls | /\s*[^\s{](?s:.*)/"
         if expected.thoughts != "none":
