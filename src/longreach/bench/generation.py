@@ -33,7 +33,7 @@ _REPEATED_TOKENS = 44
 
 def repeated_call(model: Model) -> dict[str, float]:
     """Seconds for a short `generate`: with a new engine, and then on another prompt."""
-    seconds = []
+    seconds: list[float] = []
     for topic in _TOPICS[:3]:  # The first call compiles the kernels.
         if len(seconds) < 2:
             model.release_engine()

@@ -42,7 +42,7 @@ def generate(
     if as_json:
         print_json({"hardware": timing.hardware(model.device), **result})
         return
-    rows = {name: own if draft else {"value": own} for name, own in result.items()}
+    rows: dict[str, Any] = {name: own if draft else {"value": own} for name, own in result.items()}
     table = Table("", *next(iter(rows.values())), box=None, title=timing.hardware(model.device))
     for name, row in rows.items():
         cells = (f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in row.values())
