@@ -96,10 +96,17 @@ def test_a_grammar_ends_a_reply_with_no_end_token_and_at_the_limit():
     assert got == [("yes", "stop"), ("yes", "stop"), ("ye", "length")]
 
 
+def test_generate_warns_of_a_reply_that_is_cut_short_of_its_grammar(caplog):
+    for most, warned in ((3, False), (2, True)):
+        micro_model("mamba2").generate("a", grammar='start: "yes"', max_tokens=most)
+        assert ("cut off by max_tokens, 2" in caplog.text) == warned
+
+
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
         ("mamba2", {"json_schema": {"type": "text"}}, "^json_schema: .*Invalid type: text$"),
+        ("mamba2", {"json_schema": {"$ref": "#"}}, "^json_schema: no text fits it$"),
         ("mamba2", {"json_schema": "{"}, "json_schema: it is not JSON"),
         ("mamba2", {"json_schema": "[]"}, "a schema is a JSON object"),
         ("mamba2", {"grammar": "start: nothing"}, "^grammar: .*nothing"),

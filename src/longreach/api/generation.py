@@ -1,6 +1,7 @@
 """Turns a caller's prompts and settings into an engine's requests, and its events into results."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 from longreach.engine import Completion, Event, Sampling
@@ -50,6 +51,17 @@ def collect(events: Iterable[Event], count: int) -> list[Completion]:
     for event in events:
         by_request[event.request].append(event)
     return [Completion.of(own) for own in by_request]
+
+
+def warning_if_cut(events: Iterable[Event], sampling: Sampling) -> Iterator[Event]:
+    """For a caller who gets only text, and would take it to fit its grammar."""
+    for event in events:
+        if event.finish == "length" and (sampling.json_schema or sampling.grammar):
+            logging.getLogger("longreach").warning(
+                "reply %d was cut off by max_tokens, %d, and may not fit its %s",
+                event.request, sampling.max_tokens, "grammar" if sampling.grammar else "schema",
+            )  # fmt: skip
+        yield event
 
 
 def _ids(prompt: Prompt, encode: Callable[[str], list[int]]) -> Sequence[int]:

@@ -171,9 +171,9 @@ class Model(nn.Module):
         if not isinstance(prompts, Sequence) or not all(isinstance(p, str) for p in prompts):
             raise LongreachError("generate takes a text or a list of texts; for ids use complete")
         options = {name: settings.pop(name) for name in Options.model_fields if name in settings}
-        events = self._events(
-            prompts, self.sampling(**settings), stream, state=state, draft=draft, **options
-        )
+        sampling = self.sampling(**settings)
+        events = self._events(prompts, sampling, stream, state=state, draft=draft, **options)
+        events = generation.warning_if_cut(events, sampling)
         if stream:
             return (e.text if single else (e.request, e.text) for e in events if e.text)
         texts = [completion.text for completion in generation.collect(events, len(prompts))]

@@ -100,7 +100,7 @@ def command(
     from longreach.api import load
     from longreach.engine import Sampling
 
-    settings = {
+    settings: dict[str, Any] = {
         "max_tokens": max_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p,
         "min_p": min_p, "seed": seed, "stop": stop, "ignore_eos": ignore_eos, "logprobs": logprobs,
         "presence_penalty": presence_penalty, "frequency_penalty": frequency_penalty,
@@ -128,8 +128,8 @@ def command(
 
         show(model.events([prompt or ""], sampling, watch=True, **options), model.tokenizer)
     else:
-        for event in model.events([prompt or ""], sampling, **options):
-            _write(event.text)
+        for piece in model.generate(prompt or "", stream=True, **settings, **options):
+            _write(piece)
         print()
 
 

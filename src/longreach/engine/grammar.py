@@ -70,7 +70,7 @@ def _compile(vocabulary: "LLTokenizer", json_schema: str | None, lark: str | Non
     trial = matcher.deep_copy()
     first = np.flatnonzero(np.frombuffer(trial.compute_logit_bias(), np.uint8))
     if trial.is_error():
-        message = trial.get_error().strip()
+        message = trial.get_error().strip().replace("NoExtensionBias", "no text fits it")
         # A schema's author never saw the line of Lark that holds it.
         raise LongreachError(message.split("\n")[0].split("): ", 1)[-1] if json_schema else message)
     return Compiled(matcher, trial.consume_token(int(first[0])) and trial.rollback(1))
