@@ -21,6 +21,6 @@ def test_a_repeated_call_and_both_crowds_are_timed(cli, saved):
 
 
 def test_a_model_accepts_all_of_its_own_drafts(cli, saved):
-    result = cli("bench", "generate", saved, "--draft", saved, "--max-tokens", "9", "--json")
+    result = cli("bench", "generate", saved, "--draft", saved, "--max-tokens", "14", "--json")
     row = json.loads(result.out)["prose"]
-    assert row["tokens"] == 9 and row["accepted"] == row["drafted"] > 0
+    assert row["tokens"] == 14 and row["acceptance"] == 1 and row["accepted"] == row["drafted"] > 0

@@ -87,6 +87,11 @@ def test_drafts_that_do_not_pay_cost_little(kind, monkeypatch):
     assert 400 < taken <= 1.04 * 400
 
 
+def test_right_drafts_that_cost_more_than_they_save_stop_once_they_are_timed(monkeypatch):
+    model, sampling = micro_model("mamba2"), GREEDY.replace(max_tokens=60)
+    assert 60 < plain_passes_taken(model, model, 8, sampling, monkeypatch) <= 60 + 3 * 3 + 8
+
+
 def test_unsuitable_drafts_are_refused():
     model, diffusion = micro_model("mamba2"), micro_model("diffusion-mamba")
     for target, draft, message in [

@@ -5,8 +5,10 @@ from statistics import median
 from time import perf_counter
 from typing import Any
 
+import torch
+
 from longreach.api.model import Draft, Model
-from longreach.engine import Engine, Sampling
+from longreach.engine import Completion, Engine, Sampling
 
 _TOPICS = ["a lighthouse", "the rain", "a chess game", "an old map", "a night train", "a garden"]
 _COPIED = " ".join((textwrap.TextWrapper.__doc__ or "").split())
@@ -90,7 +92,20 @@ def drafts(
             "drafting_ms": 1e3 * with_drafts,
             "speedup": without / with_drafts,
         }
+        if isinstance(draft, Model):
+            plain.submit(ids, sampling)
+            reply = Completion.of(list(plain.drain())).token_ids
+            results[task]["acceptance"] = _acceptance(draft, ids, reply)
     return results
+
+
+@torch.no_grad()
+def _acceptance(draft: Model, prompt: list[int], reply: list[int]) -> float:
+    """The share of a reply's tokens that the draft model would guess, had it drafted them all."""
+    if not reply:
+        return 0.0
+    guesses = draft(torch.tensor([prompt + reply[:-1]]), last=len(reply))[0].argmax(1)
+    return float((guesses.cpu() == torch.tensor(reply)).float().mean())
 
 
 def _chat(model: Model, text: str, opening: str = "") -> list[int]:

@@ -60,7 +60,7 @@ class Ledger:
         )
         self._timing: deque[float] | None = None  # where the running pass's time goes
         self._began = 0.0
-        self._streak = 0  # passes in a row with drafts, or if negative without
+        self._plain = 0  # passes in a row
 
     def lap(self) -> None:
         """A pass lasts until the next is planned."""
@@ -71,25 +71,30 @@ class Ledger:
 
     def begin(self, drafting: bool, size: int) -> None:
         self._timing = self._seconds[drafting, size.bit_length()]
-        self._streak = max(self._streak, 0) + 1 if drafting else min(self._streak, 0) - 1
+        self._plain = 0 if drafting else self._plain + 1
         if not drafting:
             self.add(self._ALLOWANCE)
-            if self._streak % 1024 == 0:  # A time that was unluckily long must not last for ever.
+            if self._plain % 1024 == 0:  # A time that was unluckily long must not last for ever.
                 self._seconds[True, size.bit_length()].clear()
 
     def add(self, passes: float) -> None:
         self.credit = min(self.credit + passes, self._MOST)
 
+    def settle(self, tokens: float, size: int) -> None:
+        """Count a pass that gave each request that many tokens. A guessed cost earns nothing."""
+        gain = tokens - self.cost(size)
+        self.add(gain if self._measured(size) else min(gain, 0))
+
     def cost(self, size: int) -> float:
         """Of a pass with drafts, for a batch of about this size."""
         plain, drafting = (self._seconds[kind, size.bit_length()] for kind in (False, True))
-        if len(plain) < self._TIMED or len(drafting) < 3:
-            return self._USUAL_COST
-        return median(drafting) / median(plain)
+        return median(drafting) / median(plain) if self._measured(size) else self._USUAL_COST
 
     def must_time_plain(self, size: int) -> bool:
-        untimed = len(self._seconds[False, size.bit_length()]) < self._TIMED
-        return untimed and not 0 <= self._streak < 12
+        return len(self._seconds[False, size.bit_length()]) < self._TIMED
+
+    def _measured(self, size: int) -> bool:
+        return not self.must_time_plain(size) and len(self._seconds[True, size.bit_length()]) >= 3
 
 
 class SpeculativeDecoder(Decoder):
@@ -166,7 +171,7 @@ class SpeculativeDecoder(Decoder):
             outcomes.append((samples[: right + 1], scores.get(id_, ()), None))
         if batch["count"].max(initial=0) > 1:
             gained = sum(len(own) for own, _, _ in outcomes) / len(batch)
-            self._ledger.add(gained - self._ledger.cost(len(batch)))
+            self._ledger.settle(gained, len(batch))
         return outcomes
 
     def _pays(self, margin: float) -> bool:
@@ -238,7 +243,7 @@ class DraftModelDecoder(SpeculativeDecoder):
         self._runner.capture_all()
 
     def _promises(self, margin: float) -> bool:
-        return self._ledger.credit > 0
+        return self._ledger.credit > 0 and self._ledger.cost(len(self.requests)) < self.rows
 
     def _missing(self, request: Request) -> list[int]:
         return request.tokens[self._sequences[request].length :]
