@@ -3,13 +3,14 @@
 #       --out findings/learning-rate --jobs 14
 title: The best learning rate across depths
 learning_rates: [0.0005, 0.0015, 0.005, 0.015, 0.05]
+widen: 0
 search_seeds: 3
 seeds: 1
 train:
   arch: transformer
   steps: 150
   batch: {rows: 32, length: 128}
-  data: {max_tokens: 4000000}
+  data: {max_tokens: 4000000, encoding: cp1252}
   validation: {every: 150, final_tokens: 65536}
   checkpoint: {keep: 1}
 arms:

@@ -3,6 +3,7 @@
 title: Associative recall in two layers
 task: {name: mqar, settings: {pairs: 8, vocab_size: 64}, samples: 512}
 learning_rates: [0.0007, 0.002, 0.006]
+widen: 0
 train:
   steps: 2000
   batch: {rows: 64, length: 32}

@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from longreach.api import Model, load
     from longreach.engine import Sampling
     from longreach.errors import LongreachError
+    from longreach.evals.compare import compare
+    from longreach.evals.perplexity import perplexity
     from longreach.spec import ModelSpec, architecture, preset
     from longreach.state import State
 
@@ -19,8 +21,10 @@ __all__ = [
     "Sampling",
     "State",
     "architecture",
+    "compare",
     "load",
     "ops",
+    "perplexity",
     "preset",
 ]
 
@@ -32,7 +36,9 @@ _HOMES = {
     "ModelSpec": "spec",
     "State": "state",
     "architecture": "spec",
+    "compare": "evals.compare",
     "load": "api",
+    "perplexity": "evals.perplexity",
     "preset": "spec",
 }
 

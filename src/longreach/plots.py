@@ -12,6 +12,8 @@ from matplotlib.rcsetup import cycler
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 COLORS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
+_DASHES = ["-", "--", ":", "-.", (0, (7, 2)), (0, (4, 1, 1, 1, 1, 1)), (0, (1, 3))]
+_MARKERS = "os^Dv*P<h>X"
 
 _STYLE: Any = {
     "axes.prop_cycle": cycler(color=COLORS),
@@ -22,16 +24,27 @@ _STYLE: Any = {
     "grid.color": "#E6E6E6",
     "legend.frameon": False,
     "font.size": 10,
+    "pdf.fonttype": 42,  # Many journals refuse the default, Type 3.
     "text.parse_math": False,  # Names from users stay text.
     "axes.formatter.use_mathtext": False,
 }
 
 
+def series_style(index: int) -> dict[str, Any]:
+    """Each series has its own dashes and marker, which tell it apart in grey."""
+    choices: dict[str, Any] = {"color": COLORS, "linestyle": _DASHES, "marker": _MARKERS}
+    return {name: values[index % len(values)] for name, values in choices.items()}
+
+
 @contextmanager
 def panels(
-    target: Path | IO[bytes], columns: int = 1, rows: int = 1, format: str = "png"
+    target: Path | IO[bytes],
+    columns: int = 1,
+    rows: int = 1,
+    format: str = "png",
+    pdf: Path | None = None,
 ) -> Iterator[list[Any]]:
-    """Yield a grid's axes, row by row, and write the figure to `target` afterwards."""
+    """Yield a grid's axes, row by row, and then write the figure to `target` and any `pdf`."""
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(1.6 + 4.2 * columns, 0.4 + 3.2 * rows), layout="constrained")
         axes = list(figure.subplots(rows, columns, squeeze=False).flat)
@@ -42,6 +55,8 @@ def panels(
             # A letter that the font lacks is drawn as a box, with a warning for each time.
             warnings.filterwarnings("ignore", "Glyph .* missing from")
             figure.savefig(target, dpi=120, format=format)
+            if pdf:
+                figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
 
 
 def _plain_log_labels(axis: Any) -> None:

@@ -48,6 +48,9 @@ MEMBERS = {
     "longreach.engine:Event": None,
     "longreach.engine:Logprob": None,
     "longreach.engine:Statistics": None,
+    "longreach.evals.compare:Comparison": "table conclusions warnings as_json",
+    "longreach.evals.perplexity:Perplexity": "bits_per_byte perplexity loss tokens as_json",
+    "longreach.evals.statistics:Estimate": "mean stderr interval",
     "longreach.objectives:Likelihood": None,
     "longreach.text:Tokenizer": "encode encode_batch encode_prompt encode_chat decode eos_id "
     "stop_ids chat_stops defaults fingerprint",

@@ -1,10 +1,13 @@
 # Written by `python -m tests.docs.surface`. Nothing here may be removed or renamed.
 python:
-  longreach: [LongreachError, Model, ModelSpec, Sampling, State, architecture, load, ops, preset]
+  longreach: [LongreachError, Model, ModelSpec, Sampling, State, architecture, compare, load,
+    ops, perplexity, preset]
   longreach.Model: [spec, tokenizer=None]
   longreach.architecture: [source, size=None, '**settings']
+  longreach.compare: [plan, out, '*', jobs=1, note=None]
   longreach.load: [source, device='cpu', dtype=None, '*', revision=None, tokenizer=None, config=None,
     ntk_factor=None, allow_pickle=False]
+  longreach.perplexity: [model, texts, context=1024, '*', max_tokens=None, batch_size=8, seed=0]
   longreach.preset: [name, size=None, '**settings']
   longreach.ops: [gated_delta_rule, selective_scan, ssd]
   longreach.ops.gated_delta_rule: [q, k, v, g, beta, '*', initial_state=None, cu_seqlens=None]
@@ -77,6 +80,11 @@ python:
   Statistics: [passes, prefilled_tokens, generated_tokens, prefix_hits, cached_tokens, drafted_tokens,
     accepted_tokens, preemptions, waiting, running, slots, slots_used, pages, pages_used, pages_cached,
     snapshots, snapshots_on_host, graphs]
+  Comparison: [table, conclusions, warnings, as_json]
+  Comparison.as_json: []
+  Perplexity: [bits_per_byte, perplexity, loss, tokens, as_json]
+  Perplexity.as_json: []
+  Estimate: [mean, stderr, interval]
   Likelihood: [log_probs, likeliest, log_prob, greedy]
   Tokenizer: [encode, encode_batch, encode_prompt, encode_chat, decode, eos_id, stop_ids, chat_stops,
     defaults, fingerprint]
@@ -143,8 +151,8 @@ commands:
     --depths, --samples, --judge, --teacher, --tasks, --shots, --truncation, --chat, --set,
     --plot, --ntk-factor, --batch-size, --seed, --device, --dtype, --json]
   longreach compare: [--out, '[PLAN.yaml | RUN...]', --arch, --vary, --size, --match, --seeds,
-    --steps, --data, --task, --tokenizer, --objective, --learning-rates, --set, --jobs, --resume,
-    --device, --json]
+    --steps, --data, --task, --tokenizer, --objective, --learning-rates, --widen, --set, --jobs,
+    --resume, --device, --json]
   longreach examples: [TASK, --out, --lengths, --samples, --data, --field, --encoding, --tokenizer,
     --set, --seed]
   longreach inspect: [ARCH|MODEL, --size, --depth, --objective, --set, --context, --dtype, --json]
@@ -205,9 +213,10 @@ keys:
     held_out_by_source.loss_error, held_out_by_source.perplexity, held_out_by_source.bits_per_byte,
     held_out_by_source.bits_per_byte_error, held_out_by_source.upper_bound, held_out_by_source.tokens,
     held_out_by_source.bytes, held_out_by_source.available_tokens]
-  comparison plan: [format=longreach-plan, version=1, title=Comparison, train, arms, sizes,
-    tokens_per_parameter, match=parameters, seeds=3, learning_rates, search_seeds=1, task.name,
-    task.settings, task.haystack, task.shortest, task.lengths, task.depths, task.samples=100]
+  comparison plan: [format=longreach-plan, version=2, title=Comparison, train, arms, sizes,
+    tokens_per_parameter, match=parameters, seeds=3, learning_rates, widen=4, search_seeds=1,
+    task.name, task.settings, task.haystack, task.shortest, task.curriculum, task.lengths, task.depths,
+    task.samples=100]
   sampling: [max_tokens=128, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, seed, stop, stop_token_ids,
     ignore_eos=False, logprobs, prompt_logprobs, steps, unmasking=confidence, threshold=0.9,
     logit_bias, presence_penalty=0.0, frequency_penalty=0.0, repetition_penalty=1.0, min_tokens=0,
@@ -275,7 +284,7 @@ keys:
   ffn routed: [kind=routed, experts, top_k=2, balance=0.0, hidden, activation=swiglu, score=softmax,
     normalize=False, normalize_eps=1e-20, scale=1.0, selection_bias=False, groups=1, top_groups=1,
     shared, shared_gate=True, latent, bias=False]
-  task mqar: [name=mqar, pairs, vocab_size=256]
+  task mqar: [name=mqar, pairs, tokens_per_pair=16, vocab_size=256]
   task multi-key: [name=multi-key, keys=4, values=1, asked=1, key_spelling=words, value_spelling=digits,
     distractors=False]
   task multi-query: [name=multi-query, keys=4, values=1, asked=4, key_spelling=words, value_spelling=digits,

@@ -1,3 +1,4 @@
+import csv
 import json
 import os
 import shlex
@@ -8,16 +9,20 @@ import sys
 import time
 from dataclasses import replace
 from html.parser import HTMLParser
+from math import log
 from pathlib import Path
 
 import pytest
 
+import longreach
 from longreach import LongreachError
-from longreach.evals.compare import Plan, campaign, load_plan, report, run_plan, saved_plan
+from longreach.evals.compare import Plan, campaign, caveats, load_plan, report, run_plan, saved_plan
 from longreach.evals.compare.entries import settle
 from longreach.evals.compare.report import write_report
-from longreach.evals.compare.results import BITS_PER_BYTE, Comparison, Group
+from longreach.evals.compare.results import ACCURACY, BITS_PER_BYTE, Comparison, Group, Search
 from longreach.evals.compare.runs import read_run
+from longreach.evals.solver import Cell
+from longreach.plots import series_style
 from longreach.train import Diverged, TrainConfig, train
 
 ROOT = Path(__file__).parents[2]
@@ -54,7 +59,7 @@ def done(plan, tmp_path_factory):
 
 @pytest.fixture
 def no_charts(monkeypatch):
-    monkeypatch.setattr(report, "charts", lambda comparison: [])
+    monkeypatch.setattr(report, "charts", lambda comparison, folder: [])
 
 
 def parsed(page):
@@ -73,7 +78,8 @@ def test_equal_arms_tie_and_a_stalled_one_loses(done):
     tie, win, _ = results["differences"]
     assert (tie["verdict"], tie["mean"], tie["paired"]) == ("within noise", 0, True)
     assert (win["first"], win["second"]) == ("plain", MARKUP) and win["mean"] < 0
-    assert results["warnings"] == []
+    assert tie["caveats"] == [caveats.UNSEARCHED, caveats.UNCONVERGED]
+    assert all("; ".join(tie["caveats"]) in sentence for sentence in results["conclusions"])
 
 
 def test_a_run_equals_one_trained_by_hand(done, text, tmp_path):
@@ -88,6 +94,133 @@ def test_the_report_stands_alone_and_names_stay_text(done):
     assert not {tag for tag, _ in tags} & {"script", "link"}
     assert MARKUP in words and "plain and twin are within noise" in words
     assert len(list(done[1].glob("runs/*/run.json"))) == 6
+
+
+def test_the_report_says_what_was_measured(done, text):
+    words, run = parsed(done[1] / "report.html")[1], done[0].groups[0].runs[0]
+    assert text in words and "bytes, with 257 ids" in words
+    assert f"{run.held_out.tokens} of the {run.held_out.available_tokens} held-out" in words
+    assert f"2 × {run.identity.spec.blocks[0].mixer.describe()}" in words
+    assert f"longreach compare {done[1] / 'plan.json'} --out out-again" in words
+
+
+def test_tables_and_figures_are_written_for_papers(done):
+    comparison, out = done
+    with (out / "results.csv").open() as file:
+        rows = {row["arm"]: float(row["bits_per_byte"]) for row in csv.DictReader(file)}
+    assert rows == {group.arm: group.score.mean for group in comparison.groups}
+    latex = (out / "results.tex").read_text()
+    assert r"\$a\_b\$" in latex and caveats.UNSEARCHED in latex and f"{rows['twin']:.3f}" in latex
+    for name in ("scores", "curves", "flops", "seconds"):
+        pdf = (out / "plots" / f"{name}-1.pdf").read_bytes()
+        assert pdf.startswith(b"%PDF") and b"/Type3" not in pdf
+    in_grey = {(style["linestyle"], style["marker"]) for style in map(series_style, range(30))}
+    assert len(in_grey) == 30
+
+
+def test_the_reports_command_repeats_the_comparison(cli, text, tmp_path, monkeypatch, no_charts):
+    monkeypatch.chdir(tmp_path)
+    settings = [f"--set={key}={value}" for key, value in MICRO.items() if key != "arch"]
+    options = ["--arch", "transformer", "--data", text, "--seeds", 1, "--jobs", 1]
+    first = json.loads(cli("compare", *options, *settings, "--out", "a b", "--json").out)
+    again = json.loads(cli(*shlex.split(first["command"])[1:], "--json").out)
+    assert "plan.json" not in first["command"] and (tmp_path / "a b-again").is_dir()
+    assert (again["plan"], again["arms"][0]["score"]) == (first["plan"], first["arms"][0]["score"])
+
+
+def test_python_compares_plans_and_finished_runs(done, text, tmp_path, no_charts):
+    plan = {"arms": ["a"], "seeds": 1, "train": MICRO | {"data": Path(text)}}
+    (row,) = longreach.compare(plan, tmp_path / "a").table
+    assert row["bits_per_byte"] == done[0].groups[0].scores[0]
+    assert longreach.compare(tmp_path / "a" / "plan.json", tmp_path / "a").table == [row]
+    assert longreach.compare([tmp_path / "a"], tmp_path / "b").table[0]["tokens"] == 4 * 2 * 32
+    for wrong, message in [(3, "expected a plan"), ({"arms": print}, "only data"), ({}, "arms")]:
+        with pytest.raises(LongreachError, match=message):
+            longreach.compare(wrong, tmp_path / "c")
+
+
+@pytest.mark.parametrize(
+    ("rates", "widen", "tried", "at_edge"),
+    [
+        ([0.002, 0.004, 0.008], 4, [0.002, 0.004, 0.008], False),
+        ([0.001, 0.002], 4, [0.001, 0.002, 0.004, 0.008], False),
+        ([0.008, 0.016], 4, [0.002, 0.004, 0.008, 0.016], False),
+        ([0.003], 4, [0.001, 0.003, 0.009], False),
+        ([0.0005, 0.001], 1, [0.0005, 0.001, 0.002], True),
+    ],
+)
+def test_a_search_widens_until_its_best_rate_is_inside(
+    done, text, tmp_path, monkeypatch, no_charts, rates, widen, tried, at_edge
+):
+    run, configs = done[0].groups[0].runs[0], {}
+
+    def best_at_4e_3(folder):
+        rate = configs[folder].optimizer.learning_rate
+        config = run.config.overridden({"optimizer.learning_rate": rate})
+        return replace(run, config=config, score=2 + abs(log(rate / 0.004)))
+
+    monkeypatch.setattr(
+        campaign.Job, "__call__", lambda j: configs.update({j.folder: j.entry.config})
+    )
+    monkeypatch.setattr(campaign, "read_run", best_at_4e_3)
+    plan = {"arms": ["a"], "learning_rates": rates, "widen": widen, "train": MICRO | {"data": text}}
+    result = longreach.compare(plan, tmp_path)
+    assert [group.learning_rate for group in result.searches[0].tried] == tried
+    assert result.caveats(*result.groups) == [caveats.AT_EDGE] * at_edge + [caveats.UNCONVERGED]
+
+
+def test_a_search_is_tested_on_examples_of_its_own(tmp_path, monkeypatch, no_charts):
+    tests = []
+
+    def note_the_test(*arguments, samples, seed):
+        tests.append(seed)
+        return [Cell(32, None, [1.0])]
+
+    monkeypatch.setattr(campaign, "measure_accuracy", note_the_test)
+    plan = {"arms": ["a"], "seeds": 2, "task": "mqar", "learning_rates": 0.01, "widen": 0}
+    longreach.compare(plan | {"train": MICRO}, tmp_path)
+    assert tests[0] != tests[1] == tests[2]
+
+
+def test_a_search_that_ties_goes_no_further(done):
+    run = done[0].groups[0].runs[0]
+    configs = (run.config.overridden({"optimizer.learning_rate": rate}) for rate in (1e-3, 2e-3))
+    tried = [Group("a", None, [replace(run, config=config, score=1.0)]) for config in configs]
+    assert Search(tried, ACCURACY).next_rate is None
+
+
+def test_convergence_is_doubted_for_few_tokens_or_a_falling_loss(done):
+    run = done[0].groups[0].runs[0]
+    level = replace(run, config=run.config.replace(steps=10**5), training_curve=[(0, 2.0)] * 10)
+    falling = replace(level, training_curve=[(n, 3 - n / 10) for n in range(10)])
+    assert list(caveats.unconverged([level])) == []
+    assert "tokens a parameter" in next(caveats.unconverged([run]))
+    assert "still fell" in next(caveats.unconverged([falling]))
+
+
+def test_scores_of_different_samples_say_so(done):
+    run = done[0].groups[0].runs[0]
+    other = replace(run, held_out=run.held_out.replace(tokens=run.held_out.tokens - 1))
+    for second, differ in ((run, False), (other, True)):
+        groups = [Group("a", None, [run]), Group("b", None, [second])]
+        (sentence,) = Comparison("", BITS_PER_BYTE, groups).conclusions
+        assert (caveats.OTHER_SAMPLES in sentence) == differ
+
+
+def test_a_tasks_differences_are_also_given_at_each_length(done):
+    run = done[0].groups[0].runs[0]
+
+    def group(name, *at_128):
+        runs = []
+        for seed, mark in enumerate(at_128):
+            trial = run.trial.replace(cells=[Cell(64, None, [1.0]), Cell(128, None, [mark])])
+            config = run.config.replace(seed=seed)
+            runs.append(replace(run, config=config, trial=trial, score=(1 + mark) / 2))
+        return Group(name, None, runs)
+
+    groups = [group("a", 0.9, 0.6), group("b", 0.5, 0.4)]
+    gaps = Comparison("", ACCURACY, groups).differences[0].by_length
+    assert gaps[64].mean == 0 and (gaps[128].mean, gaps[128].stderr) == pytest.approx((0.3, 0.1))
 
 
 @pytest.mark.parametrize(
@@ -167,6 +300,7 @@ def test_the_search_picks_the_best_rate_that_does_not_diverge(text, tmp_path, mo
     result = run_plan(Plan.parse(settings | {"train": MICRO | {"data": text}}), tmp_path, jobs=1)
     assert result.groups[0].learning_rate == 0.01
     assert result.groups[0].scores.keys().isdisjoint(result.searches[0].best.scores)
+    assert len(result.searches[0].tried) == 3
     assert "diverged" in parsed(tmp_path / "report.html")[1]
 
 
@@ -177,7 +311,8 @@ def test_arms_train_and_are_tested_on_a_generated_task(tmp_path):
     plan = Plan.parse({"arms": arms, "seeds": 1, "task": task, "train": shared})
     results = run_plan(plan, tmp_path, jobs=1).as_json()
     assert [len(arm["cells"]) for arm in results["arms"]] == [4, 4]
-    assert (results["metric"], results["warnings"]) == ("accuracy", [])
+    assert results["metric"] == "accuracy" and "unsolved" in results["warnings"][-1]
+    assert [gap["length"] for gap in results["differences"][0]["by_length"]] == [80, 96]
 
 
 @pytest.mark.parametrize(
@@ -273,6 +408,7 @@ def test_a_repeated_seed_is_not_counted_twice(cli, done, tmp_path):
         (["--arch", "mamba", "--data", "missing.txt"], "missing.txt"),
         (["--arch", "mamba", "--set", "seed=3"], "seeds decides it"),
         (["--arch", "mamba", "--seeds", "0"], "seeds"),
+        (["--arch", "mamba", "--widen", "2"], "needs --learning-rates"),
         (["--vary", "batch.rowz=1,2"], "did you mean 'rows'"),
         (["--arch", "mamba", "--task", "needle", "--set", "batch.length=32"], "too short"),
     ],
@@ -302,8 +438,14 @@ def keys(data):
 def test_version_1_files_still_open(done, tmp_path):
     samples = ROOT / "tests" / "samples" / "comparison-v1"
     assert list(saved_plan(samples).arms) == ["transformer", "mamba"]
+    assert saved_plan(samples).widen == 0
     folder = shutil.copytree(done[0].groups[0].runs[0].folder, tmp_path / "run")
     shutil.copy(samples / "trial.json", folder)
     assert read_run(folder).score == 0.75
     first, now = (json.loads((where / "results.json").read_text()) for where in (samples, done[1]))
     assert keys(first) <= keys(now)
+
+
+def test_a_version_2_plan_still_opens():
+    plan = saved_plan(ROOT / "tests" / "samples" / "comparison-v2")
+    assert (plan.widen, plan.task.curriculum) == (2, (16, 32))

@@ -10,6 +10,7 @@ from longreach.errors import LongreachError
 from longreach.evals.solver import ModelSolver, TaskBatches, measure_accuracy, pooled
 from longreach.evals.tasks import TASKS, Example, Haystack, Materials, task_named
 from longreach.text import ByteTokenizer, SubwordTokenizer
+from longreach.train.config import TokenBudget
 from tests.models import micro_model, micro_spec
 
 BYTES = Materials(ByteTokenizer())
@@ -141,7 +142,7 @@ def test_recall_asks_each_key_once_and_favours_short_gaps():
 @pytest.mark.parametrize("objective", ["ar", "diffusion"])
 def test_training_rows_score_the_answer_and_follow_from_their_numbers(objective):
     spec = micro_spec("transformer", objective=objective)
-    batches = TaskBatches(task_named("passkey"), BYTES, spec, 160, 100, seed=1)
+    batches = TaskBatches(task_named("passkey"), BYTES, spec, TokenBudget(9, 4, 160), 1, 100)
     batch = batches(range(4, 10))
     assert batch.documents[2].equal(batches(range(6, 7)).documents[0])
     for document, scored in zip(batch.documents, batch.scored, strict=True):
@@ -149,6 +150,16 @@ def test_training_rows_score_the_answer_and_follow_from_their_numbers(objective)
         assert BYTES.tokenizer.decode(document[scored].tolist()) == text[-7:]
         assert text.count(text[-7:]) == 2
         assert (scored.nonzero().max() + 1) % spec.block_size == 0
+
+
+def test_a_curriculum_fills_each_step_with_distinct_examples_of_its_stage():
+    budget, spec = TokenBudget(steps=6, rows=2, length=64), micro_spec("transformer")
+    batches = TaskBatches(task_named("mqar"), BYTES, spec, budget, 0, curriculum=[16, 16, 64])
+    for step, length in enumerate([16, 16, 16, 16, 64, 64]):
+        batch = batches(range(2 * step, 2 * step + 2))
+        assert [len(ids) - 1 for ids in batch.documents] == [length] * (128 // length)
+        assert len({tuple(ids.tolist()) for ids in batch.documents}) == 128 // length
+        assert sum(int(flags.sum()) for flags in batch.scored) == 128 // 16
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from math import exp, log
 import pytest
 import torch
 
+from longreach import LongreachError, perplexity
 from longreach.evals.perplexity import measure_perplexity
 from longreach.objectives import likelihoods
 from tests.models import micro_model
@@ -40,6 +41,28 @@ def test_every_token_is_predicted_once_from_its_window(batch_size):
     late = torch.cat([nats[16:] for nats in windows])
     assert result.by_position[2].tokens == len(late)
     assert result.by_position[2].loss.mean == pytest.approx(late.mean().item(), rel=1e-5)
+
+
+def test_python_scores_a_text_or_several_documents():
+    model = micro_model("transformer")
+    for texts, documents in ((DOCUMENTS[0], DOCUMENTS[:1]), (iter(DOCUMENTS), DOCUMENTS)):
+        nats = torch.cat(list(nats_by_window(model, documents, 24))).mean().item()
+        assert perplexity(model, texts, 24).bits_per_byte.mean == pytest.approx(nats / log(2))
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"model": "runs/a"}, "expected a Model"),
+        ({"texts": [b"bytes"]}, "must be a string"),
+        ({"texts": 3}, "must be a string"),
+        ({"texts": []}, "no text"),
+        ({"context": 0}, "context must be"),
+    ],
+)
+def test_python_refuses_what_it_cannot_score(wrong, message):
+    with pytest.raises(LongreachError, match=message):
+        perplexity(**{"model": micro_model("transformer"), "texts": "a text"} | wrong)
 
 
 def test_diffusion_gives_its_bound_at_any_batch_size():

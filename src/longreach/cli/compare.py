@@ -54,6 +54,10 @@ def command(
     learning_rates: Annotated[
         str | None, typer.Option(help="Rates for every arm to try first, such as 1e-3,3e-3,1e-2.")
     ] = None,
+    widen: Annotated[
+        int | None,
+        typer.Option(help="Rates that a search may add while its best is at an end. [default: 4]"),
+    ] = None,
     settings: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="A key of the run config, for all arms."),
@@ -89,6 +93,7 @@ def command(
             "seeds": seeds,
             "task": task and {"name": task, "haystack": data},
             "learning_rates": learning_rates and numbers(learning_rates, "--learning-rates"),
+            "widen": widen,
         }
     )
     paths, out = [path.expanduser() for path in sources or []], out.expanduser()
@@ -96,7 +101,7 @@ def command(
     if paths and file is None:
         if changes or shared or jobs or resume:
             raise LongreachError("finished runs are compared as they are: give only them and --out")
-        comparison = compare_runs(paths, out)
+        comparison = compare_runs(paths, out, command_line(context))
     else:
         if file is not None or "arms" in changes:
             plan = load_plan(file, changes, shared)
@@ -106,10 +111,15 @@ def command(
             raise LongreachError(
                 "name what to compare: --arch a,b, --vary, a plan or finished runs"
             )
-        prepare = partial(load_plugins, plugin_paths(context))
-        note = partial(stderr.print, soft_wrap=True)
+        if widen is not None and not plan.learning_rates:
+            raise LongreachError("--widen needs --learning-rates, the search to widen")
+        prepare = partial(_prepare_process, plugin_paths(context), plan.device)
+        note, program = partial(stderr.print, soft_wrap=True), command_line(context)
+        prepare()
         try:
-            comparison = run_plan(plan, out, jobs=jobs, note=note, prepare_worker=prepare)
+            comparison = run_plan(
+                plan, out, jobs=jobs, note=note, prepare_worker=prepare, program=program
+            )
         except KeyboardInterrupt:
             note("interrupted; the same command continues the comparison")
             raise
@@ -117,6 +127,14 @@ def command(
         print_json(comparison.as_json())
     else:
         _show(context, comparison, out)
+
+
+def _prepare_process(plugins: list[str], device: str) -> None:
+    from longreach.ops.compiled.memory import keep_freed_memory
+
+    load_plugins(plugins)
+    if device == "cpu":
+        keep_freed_memory()  # As `longreach train` does.
 
 
 def _arms(arch: str | None, vary: str | None, shared: dict[str, Any]) -> dict[str, Any] | None:
@@ -149,11 +167,11 @@ def _show(context: typer.Context, comparison: "Comparison", out: Path) -> None:
     table.add_column("arm", overflow="fold")
     for heading in (metric.label, "95% interval", "parameters", "tokens/s"):
         table.add_column(heading, justify="right")
-    for group in (group for ranking in comparison.rankings.values() for group in ranking):
+    for group in comparison.ranked:
         score, speed = group.score, group.speed
         table.add_row(
             group.name,
-            metric.shown(score.mean) if score else "diverged",
+            "≤ " * group.upper_bound + metric.shown(score.mean) if score else "diverged",
             metric.interval(score) if score else "",
             f"{group.runs[0].identity.spec.parameter_count():,}",
             f"{speed.mean:,.0f}" if speed else "",

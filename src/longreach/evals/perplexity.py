@@ -48,6 +48,10 @@ class Perplexity:
     def perplexity(self) -> Estimate:
         return Estimate(1.0, self.loss.stderr, self.loss.freedom).scaled(exp(self.loss.mean))
 
+    @property
+    def bits_per_byte(self) -> Estimate:
+        return self.in_bits_per_byte(self.loss)
+
     def in_bits_per_byte(self, loss: Estimate) -> Estimate:
         return loss.scaled(self.tokens / self.bytes / log(2))
 
@@ -74,6 +78,29 @@ class Perplexity:
                 for s in self.by_position
             ],
         }
+
+
+def perplexity(
+    model: Model,
+    texts: str | Iterable[str],
+    context: int = 1024,
+    *,
+    max_tokens: int | None = None,
+    batch_size: int = 8,
+    seed: int = 0,
+) -> Perplexity:
+    """Score a text, or each of several as a document, as `longreach eval` does."""
+    if not isinstance(model, Model):
+        raise LongreachError(f"expected a Model, as `load` returns, got {type(model).__name__}")
+    counts = {"context": context, "batch_size": batch_size}
+    counts |= {} if max_tokens is None else {"max_tokens": max_tokens}
+    for name, count in counts.items():
+        if not isinstance(count, int) or count < 1:
+            raise LongreachError(f"{name} must be a positive number, got {count!r}")
+    documents = texts if isinstance(texts, Iterable) and not isinstance(texts, str) else [texts]
+    return measure_perplexity(
+        model, documents, context, max_tokens=max_tokens, batch_size=batch_size, seed=seed
+    )
 
 
 def measure_perplexity(
@@ -153,6 +180,8 @@ class WindowReader:
         has_start = tokenizer.eos_id is not None or tokenizer.bos_id is not None
         start = tokenizer.encode_prompt("" if has_start else "\n")
         for text in documents:
+            if not isinstance(text, str):
+                raise LongreachError(f"a text must be a string, got {type(text).__name__}")
             ids, size = tokenizer.encode(text), len(text.encode())
             if self.room is not None:
                 if len(ids) > self.room:

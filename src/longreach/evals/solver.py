@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
 
+import numpy as np
 import torch
 
 from longreach.api import Model
@@ -13,6 +14,7 @@ from longreach.evals.statistics import Estimate, mean
 from longreach.evals.tasks import Example, Materials, Solver, Task
 from longreach.objectives import Batch, objective_for
 from longreach.spec.model import ModelSpec
+from longreach.train.config import TokenBudget
 
 STANDARD_DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
 
@@ -115,35 +117,41 @@ class ModelSolver:
 
 @dataclass(frozen=True)
 class TaskBatches:
-    """A trainer's source of batches: a fresh example in every row, with loss on its answer.
+    """A trainer's source of batches: fresh examples, with the loss on their answers.
 
-    Lengths are drawn from `shortest` to `length`, and rows are padded to one shape.
+    A row is one example, of `shortest` tokens or more, and is padded to its length. In the stages
+    of a `curriculum`, a row is cut into as many examples of the stage's length as fill it.
     """
 
     task: Task
     materials: Materials
     spec: ModelSpec
-    length: int
-    shortest: int
+    budget: TokenBudget
     seed: int
+    shortest: int | None = None
+    curriculum: Sequence[int] = ()
 
     def __call__(self, rows: range) -> Batch:
-        width = self.length + objective_for(self.spec).overlap
-        documents = torch.full((len(rows), width), self.materials.tokenizer.eos_id or 0)
-        scored, seeds = [], []
-        for document, row in zip(documents, rows, strict=True):
-            key = f"train/{self.seed}/{row}"
-            rng = Random(key)
-            example = self.task.example(
-                self.materials, rng.randint(self.shortest, self.length), key
-            )
+        stages = self.curriculum or [self.budget.length]
+        length = stages[rows[0] // self.budget.rows * len(stages) // self.budget.steps]
+        count = self.budget.length // length
+        examples: list[Example] = []
+        seeds: list[int] = []
+        for row in rows:
+            rng = Random(key := f"train/{self.seed}/{row}")
+            drawn = rng.randint(self.shortest or length, length)
+            examples += self.task.several(self.materials, drawn, key, count)
+            seeds += (rng.getrandbits(63) for _ in range(count))
+        shape = len(examples), length + objective_for(self.spec).overlap
+        documents = np.full(shape, self.materials.tokenizer.eos_id or 0, np.int64)
+        scored = np.zeros(shape, bool)
+        for document, flags, example in zip(documents, scored, examples, strict=True):
             end = len(example.ids)
-            document[:end] = torch.tensor(example.ids)
+            document[:end] = example.ids
+            flags[example.scored] = True
             # Decoding masks the rest of the answer's block, so diffusion must learn to fill it.
-            rest = range(end, min(width, end + -end % self.spec.block_size))
-            scored.append(_flags([*example.scored, *rest], width))
-            seeds.append(rng.getrandbits(63))
-        return Batch(list(documents), seeds, scored)
+            flags[end : end + -end % self.spec.block_size] = True
+        return Batch(torch.from_numpy(documents).unbind(), seeds, torch.from_numpy(scored).unbind())
 
 
 def check_vocabulary(spec: ModelSpec, examples: Sequence[Example]) -> None:

@@ -3,44 +3,45 @@
 plan.json                    the plan, which a later attempt must agree with
 data/                        the prepared text
 runs/                        one ordinary run folder each
-results.json, report.html, plots/
+results.json, results.csv, results.tex, report.html, plots/
 """
 
 import shutil
+from bisect import insort
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 
 import torch
 
 from longreach.api import load
-from longreach.data.stored import locked, read_record, write_record
+from longreach.data.stored import locked, write_record
 from longreach.errors import LongreachError
 from longreach.evals.compare.entries import Entry, settle
-from longreach.evals.compare.plan import Plan, TaskPlan, is_incidental
+from longreach.evals.compare.plan import PLAN, Plan, TaskPlan, is_incidental, saved_plan
+from longreach.evals.compare.provenance import repeat_arguments
 from longreach.evals.compare.report import RESULTS, write_report
-from longreach.evals.compare.results import ACCURACY, BITS_PER_BYTE, Comparison, Group, Search
+from longreach.evals.compare.results import (
+    ACCURACY,
+    BITS_PER_BYTE,
+    Comparison,
+    Group,
+    Metric,
+    Search,
+)
 from longreach.evals.compare.runs import TRIAL, Trial, read_run
 from longreach.evals.compare.workers import Workers
 from longreach.evals.solver import Cell, ModelSolver, TaskBatches, measure_accuracy
-from longreach.ops.compiled.memory import keep_freed_memory
 from longreach.ops.placement import resolve_device
 from longreach.train import Diverged, train
 from longreach.train.run import RunFolder
-
-PLAN = "plan.json"
 
 # The search has seeds of its own, so that the luck that picked a rate is not counted again.
 _FIRST_SEARCH_SEED = 1000
 # Below this, a run uses one core better than several.
 _ONE_CORE_PARAMETERS = 10**7
-
-
-def saved_plan(out: Path) -> Plan:
-    if not (out / PLAN).is_file():
-        raise LongreachError(f"{out} holds no comparison to resume")
-    return read_record(Plan, out / PLAN)
 
 
 def run_plan(
@@ -50,9 +51,13 @@ def run_plan(
     jobs: int | None = None,
     note: Callable[[str], None] = lambda text: None,
     prepare_worker: Callable[[], None] | None = None,
+    program: str = "longreach",
 ) -> Comparison:
-    """Train what is missing, `jobs` runs at once, and write the results and the report."""
-    device = resolve_device(plan.config(next(iter(plan.arms))).system.device).type
+    """Train what is missing, `jobs` runs at once, and write the results and the report.
+
+    `program` starts the command that repeats it.
+    """
+    device = plan.device
     with _claimed(out, plan):
         entries = settle(plan, out / "data", device)
         write_record(out / PLAN, plan)
@@ -61,7 +66,9 @@ def run_plan(
         most_an_entry = max(plan.seeds, len(plan.learning_rates) * plan.search_seeds)
         jobs = min(jobs, len(entries) * most_an_entry)
         with Workers(jobs, prepare_worker) as workers:
-            comparison = _Campaign(plan, out, jobs, workers, note).carry_out(entries)
+            groups, searches = _Campaign(plan, out, jobs, workers, note).carry_out(entries)
+        command = f"{program} {repeat_arguments(plan, out)}"
+        comparison = Comparison(plan.title, _metric(plan), groups, searches, plan, command)
         write_report(comparison, out)
     return comparison
 
@@ -101,10 +108,8 @@ class Job:
 
     def __call__(self) -> None:
         device = resolve_device(self.entry.config.system.device)
-        if device.type == "cpu":
-            keep_freed_memory()  # As `longreach train` does.
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-        trial = Trial(jobs=self.jobs, device=name, task=self.task and self.task.model_dump())
+        trial = Trial(jobs=self.jobs, device=name, task=self.task and self.task.terms())
         try:
             if self.task is None:
                 self._train(None)
@@ -120,12 +125,17 @@ class Job:
 
     def _train_and_test(self, plan: TaskPlan, device: torch.device) -> list[Cell]:
         task, materials, config = plan.task(), self.entry.materials(plan), self.entry.config
-        length = config.budget.length
-        shortest, lengths = plan.shortest or length, plan.lengths or [length]
-        batches = TaskBatches(task, materials, self.entry.spec, length, shortest, config.seed)
+        budget, spec = config.budget, self.entry.spec
+        batches = TaskBatches(
+            task, materials, spec, budget, config.seed, plan.shortest, plan.curriculum
+        )
         self._train(batches)
         solver = ModelSolver(load(self.folder, device, "auto"), batch_size=32)
-        return measure_accuracy(solver, task, materials, lengths, plan.depths, samples=plan.samples)
+        lengths = plan.lengths or [budget.length]
+        test = int(config.seed >= _FIRST_SEARCH_SEED)  # A search has its own examples too.
+        return measure_accuracy(
+            solver, task, materials, lengths, plan.depths, samples=plan.samples, seed=test
+        )
 
 
 @dataclass(frozen=True)
@@ -136,18 +146,27 @@ class _Campaign:
     workers: Workers
     note: Callable[[str], None]
 
-    def carry_out(self, entries: Sequence[Entry]) -> Comparison:
-        plan, metric = self.plan, ACCURACY if self.plan.task else BITS_PER_BYTE
-        searches: list[Search] = []
-        rates: list[float | None] = [None] * len(entries)
-        if plan.learning_rates:
-            grid = [(entry, rate) for entry in entries for rate in sorted(plan.learning_rates)]
-            seeds = range(_FIRST_SEARCH_SEED, _FIRST_SEARCH_SEED + plan.search_seeds)
-            tried, each = self._groups("search", grid, seeds), len(plan.learning_rates)
-            searches = [Search(tried[at : at + each], metric) for at in range(0, len(tried), each)]
-            rates = [search.best.learning_rate for search in searches]
-        groups = self._groups("run", list(zip(entries, rates, strict=True)), range(plan.seeds))
-        return Comparison(plan.title, metric, groups, searches, plan.match)
+    def carry_out(self, entries: Sequence[Entry]) -> tuple[list[Group], list[Search]]:
+        searches = self._searches(entries) if self.plan.learning_rates else []
+        rates: Sequence[float | None] = [search.best.learning_rate for search in searches]
+        chosen = list(zip(entries, rates or [None] * len(entries), strict=True))
+        return self._groups("run", chosen, range(self.plan.seeds)), searches
+
+    def _searches(self, entries: Sequence[Entry]) -> list[Search]:
+        """All arms try the plan's rates. Then in each round, those with an open end go past it."""
+        plan, searches = self.plan, []
+        seeds = range(_FIRST_SEARCH_SEED, _FIRST_SEARCH_SEED + plan.search_seeds)
+        tried: list[list[Group]] = [[] for _ in entries]
+        asked = [(at, rate) for at in range(len(entries)) for rate in sorted(plan.learning_rates)]
+        for stage in ["search", *["wider search"] * plan.widen]:
+            groups = self._groups(stage, [(entries[at], rate) for at, rate in asked], seeds)
+            for (at, _), group in zip(asked, groups, strict=True):
+                insort(tried[at], group, key=attrgetter("learning_rate"))
+            searches = [Search(groups, _metric(plan)) for groups in tried]
+            asked = [(at, rate) for at, search in enumerate(searches) if (rate := search.next_rate)]
+            if not asked:
+                break
+        return searches
 
     def _groups(
         self, stage: str, chosen: Sequence[tuple[Entry, float | None]], seeds: range
@@ -178,6 +197,10 @@ class _Campaign:
         job = Job(folder, entry.with_settings(own), self.plan.task, self.jobs)
         job.check_folder()
         return job
+
+
+def _metric(plan: Plan) -> Metric:
+    return ACCURACY if plan.task else BITS_PER_BYTE
 
 
 @contextmanager

@@ -135,9 +135,14 @@ def _resized(entry: Entry, flops_per_token: int) -> Entry:
 
 def _check_task(plan: TaskPlan, entry: Entry) -> None:
     length, task, materials = entry.config.budget.length, plan.task(), entry.materials(plan)
-    if (plan.shortest or 0) > length:
-        raise LongreachError(f"task.shortest is {plan.shortest}, more than batch.length, {length}")
-    check_grid(task, materials, [*plan.lengths, plan.shortest or length], plan.depths)
+    least = min(plan.curriculum, default=length)
+    if uneven := [stage for stage in plan.curriculum if length % stage]:
+        raise LongreachError(f"task.curriculum: {uneven[0]} does not divide batch.length, {length}")
+    if uneven := [stage for stage in plan.curriculum if stage % entry.spec.block_size]:
+        raise LongreachError(f"task.curriculum: {uneven[0]} is not a whole number of blocks")
+    if (plan.shortest or 0) > least:
+        raise LongreachError(f"task.shortest is {plan.shortest}, but examples must fit in {least}")
+    check_grid(task, materials, [*plan.lengths, plan.shortest or least], plan.depths)
     check_vocabulary(entry.spec, [task.example(materials, length, key) for key in range(16)])
 
 

@@ -1,6 +1,7 @@
 """Compares runs that were trained one by one."""
 
 import json
+import shlex
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ _INCIDENTAL = ("seed", "system", "checkpoint", "validation", "tensorboard", "bat
 _PATHS = ("arch", "tokenizer", "data.path", "data.validation")
 
 
-def compare_runs(folders: Sequence[Path], out: Path) -> Comparison:
+def compare_runs(folders: Sequence[Path], out: Path, program: str = "longreach") -> Comparison:
     """Report on run folders, or folders of them. Runs that differ only in seed form one arm."""
     if taken := next((name for name in OUTPUTS if (out / name).exists()), None):
         raise LongreachError(f"{out} already holds {taken}; choose another --out")
@@ -29,7 +30,9 @@ def compare_runs(folders: Sequence[Path], out: Path) -> Comparison:
     for same in repeats.values():
         _refuse_repeated_seeds(same)
     metric = BITS_PER_BYTE if runs[0].trial.task is None else ACCURACY
-    comparison = Comparison("Comparison", metric, _groups(list(repeats.values())))
+    arguments = shlex.join([*map(str, folders), "--out", f"{out.resolve().name}-again"])
+    groups, command = _groups(list(repeats.values())), f"{program} compare {arguments}"
+    comparison = Comparison("Comparison", metric, groups, command=command)
     out.mkdir(parents=True, exist_ok=True)
     write_report(comparison, out)
     return comparison

@@ -7,12 +7,16 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from longreach.data.stored import read_record
 from longreach.errors import LongreachError
 from longreach.evals.tasks import Task, task_named
+from longreach.ops.placement import resolve_device
 from longreach.spec.document import locate, read_document
 from longreach.spec.schema import MisplacedError, Record
 from longreach.train import TrainConfig
 from longreach.train.config import dotted_keys
+
+PLAN = "plan.json"
 
 Match = Literal["parameters", "flops"]
 
@@ -20,13 +24,16 @@ Match = Literal["parameters", "flops"]
 class TaskPlan(Record):
     """A generated task that takes the place of text, and the test that follows training.
 
-    Training examples have between `shortest` and `batch.length` tokens. `haystack` is a path.
+    Training examples have between `shortest` and `batch.length` tokens. A `curriculum` puts each
+    of its lengths in the place of `batch.length`, for an equal share of the steps. `haystack` is a
+    path.
     """
 
     name: str
     settings: dict[str, Any] = Field(default_factory=dict)
     haystack: str | None = None
     shortest: PositiveInt | None = None
+    curriculum: tuple[PositiveInt, ...] = ()
     lengths: tuple[PositiveInt, ...] = ()
     depths: tuple[float, ...] = ()
     samples: PositiveInt = 100
@@ -40,16 +47,21 @@ class TaskPlan(Record):
     def task(self) -> Task:
         return task_named(self.name, self.settings)
 
+    def terms(self) -> dict[str, Any]:
+        """As a trial records them. Equal tasks have equal terms, whichever release ran them."""
+        return self.model_dump(exclude=set() if self.curriculum else {"curriculum"})
+
 
 class Plan(Record):
     """Every arm is trained at every size under every seed.
 
     `train` has the run config's keys that all share, and an arm has its own. An arm is the
-    architecture of its name, unless either gives `arch` or `init`.
+    architecture of its name, unless either gives `arch` or `init`. An arm's search adds up to
+    `widen` rates to `learning_rates`, until its best has a worse one on either side.
     """
 
     format: Literal["longreach-plan"] = "longreach-plan"
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     title: str = "Comparison"
     train: dict[str, Any] = Field(default_factory=dict)
     arms: dict[str, dict[str, Any] | None] = Field(min_length=1)
@@ -58,8 +70,16 @@ class Plan(Record):
     match: Match = "parameters"
     seeds: int = Field(3, ge=1, le=1000)
     learning_rates: tuple[PositiveFloat, ...] = ()
+    widen: int = Field(4, ge=0, le=20)
     search_seeds: int = Field(1, ge=1, le=1000)
     task: TaskPlan | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, data: Any) -> Any:
+        """Its searches never widened."""
+        old = isinstance(data, dict) and data.get("version") == 1
+        return {"widen": 0, **data, "version": 2} if old else data
 
     @field_validator("arms", mode="before")
     @classmethod
@@ -104,18 +124,24 @@ class Plan(Record):
         given = dotted_keys(self.train) | dotted_keys(self.arms[arm] or {})
         return TrainConfig().overridden(({} if "init" in given else {"arch": arm}) | given)
 
+    @property
+    def device(self) -> str:
+        """The first arm's kind of device, which decides the defaults."""
+        return resolve_device(self.config(next(iter(self.arms))).system.device).type
+
     def changed(self, changes: Mapping[str, Any], train: Mapping[str, Any]) -> "Plan":
         """A copy with new values for some of its keys, and for some of those of `train`."""
         return self.replace(**changes, train=dotted_keys(self.train) | dotted_keys(train))
 
     def check_continues(self, saved: "Plan", out: Path) -> None:
-        """A comparison may gain seeds, arms and sizes; any other change makes it another one."""
+        """A comparison may gain seeds, arms, sizes and a wider search, and nothing else."""
 
         def terms(plan: Plan) -> dict[str, object]:
             """What `plan` says of the seeds, arms and sizes that the saved one has."""
-            found = plan.model_dump(exclude={"title", "train", "arms"})
+            found = plan.model_dump(exclude={"version", "title", "train", "arms"})
             found["sizes"] = plan.sizes[: len(saved.sizes) or None]
             found["seeds"] = min(plan.seeds, saved.seeds)
+            found["widen"] = min(plan.widen, saved.widen)
             for arm in saved.arms:
                 found[f"the arm {arm}"] = "present" if arm in plan.arms else "missing"
                 given = plan.config(arm).given() if arm in plan.arms else {}
@@ -142,6 +168,12 @@ def load_plan(path: Path | None, changes: Mapping[str, Any], train: Mapping[str,
         return Plan.parse({**changes, "train": dotted_keys(train)})
     document = read_document(path)
     return Plan.parse(document, partial(locate, path, document)).changed(changes, train)
+
+
+def saved_plan(out: Path) -> Plan:
+    if not (out / PLAN).is_file():
+        raise LongreachError(f"{out} holds no comparison to resume")
+    return read_record(Plan, out / PLAN)
 
 
 def _check_settings(place: list[str], settings: Mapping[str, Any]) -> None:

@@ -6,36 +6,45 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from io import BytesIO
+from math import nan
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
 from longreach import __version__
 from longreach.data.stored import write_atomically
+from longreach.evals.compare.provenance import shape
 from longreach.evals.compare.results import ACCURACY, LONG_CONTEXT, Comparison, Group
 from longreach.evals.compare.runs import Curve
+from longreach.evals.compare.tables import as_csv, as_latex
 from longreach.evals.figures import draw_estimates, draw_heat_map, label_lengths
-from longreach.plots import COLORS, panels
+from longreach.plots import panels, series_style
 
-RESULTS, REPORT, PLOTS = OUTPUTS = "results.json", "report.html", "plots"
-_DASHES = ("-", "--", ":", "-.")
+OUTPUTS = "results.json", "results.csv", "results.tex", "report.html", "plots"
+RESULTS, CSV, LATEX, REPORT, PLOTS = OUTPUTS
 _LONGEST_LABEL = 32
+_MARKERS_A_LINE = 6
+# What curves are drawn against, and how much of that a token takes.
+_COSTS: dict[str, Callable[[Group], float]] = {
+    "tokens trained on": lambda group: 1,
+    "training FLOPs": lambda group: group.runs[0].flops_per_token,
+    "seconds of training": lambda group: 1 / group.speed.mean if group.speed else nan,
+}
 
 Panel = Callable[[Any], None]
 
 
 def write_report(comparison: Comparison, out: Path) -> None:
     write_atomically(out / RESULTS, json.dumps(comparison.as_json(), allow_nan=False) + "\n")
-    drawn, seen = charts(comparison), Counter[str]()
+    write_atomically(out / CSV, as_csv(comparison))
+    write_atomically(out / LATEX, as_latex(comparison))
     (out / PLOTS).mkdir(exist_ok=True)
-    for chart in drawn:
-        seen[chart.section] += 1
-        (out / PLOTS / f"{chart.section}-{seen[chart.section]}.png").write_bytes(chart.png)
+    drawn = charts(comparison, out / PLOTS)
 
     templates = Environment(
         loader=PackageLoader(__package__, "."),
@@ -46,12 +55,15 @@ def write_report(comparison: Comparison, out: Path) -> None:
     )
     templates.filters["base64"] = lambda data: b64encode(data).decode()
     templates.filters["whole"] = lambda value: f"{value:,.0f}"
+    templates.filters["shape"] = shape
+    templates.filters["yaml"] = partial(yaml.safe_dump, sort_keys=False, default_flow_style=None)
     tried = [group for search in comparison.searches for group in search.tried]
     page = templates.get_template("report.html").render(
         comparison=comparison,
         metric=comparison.metric,
         charts=drawn,
         runs=[run for group in (*comparison.groups, *tried) for run in group.runs],
+        rates=sorted({group.learning_rate for group in tried}),
         long_context=LONG_CONTEXT,
         version=__version__,
     )
@@ -67,16 +79,18 @@ class Chart:
     png: bytes
 
 
-def charts(comparison: Comparison) -> list[Chart]:
-    return list(_Painter(comparison).charts())
+def charts(comparison: Comparison, folder: Path) -> list[Chart]:
+    """Each is also written to `folder`, as PNG and as PDF."""
+    return list(_Painter(comparison, folder).charts())
 
 
 class _Painter:
-    """An arm has one colour in all of a comparison's plots."""
+    """An arm has one style in all of a comparison's plots."""
 
-    def __init__(self, comparison: Comparison) -> None:
+    def __init__(self, comparison: Comparison, folder: Path) -> None:
         self._comparison, self._metric = comparison, comparison.metric
         self._arms = list(dict.fromkeys(group.arm for group in comparison.groups))
+        self._folder, self._drawn = folder, Counter[str]()
 
     def charts(self) -> Iterator[Chart]:
         comparison = self._comparison
@@ -90,13 +104,18 @@ class _Painter:
     def _of_one_size(self, groups: Sequence[Group], where: str) -> Iterator[Chart]:
         caption = f"Means with 95% intervals. Each cross is one seed.{where}"
         yield self._chart("scores", caption, [partial(self._scores, groups)], legend=False)
-        curves = {"training_curve": "training loss, nats a token"}
-        if self._metric is not ACCURACY:
-            curves["held_out_curve"] = self._metric.label
+        tokens, flops, seconds = _COSTS
+        curves = [False] if self._metric is ACCURACY else [False, True]
         caption = f"Lines are means, and bands span the seeds.{where}"
+        if not all(run.curve_has_one_sample for group in groups for run in group.scored):
+            caption += " The last held-out point stands apart: it is of another sample."
         yield self._chart(
-            "curves", caption, [partial(self._curves, groups, *c) for c in curves.items()]
+            "curves", caption, [partial(self._curves, groups, c, tokens) for c in curves]
         )
+        last = partial(self._curves, groups, curves[-1])
+        yield self._chart("flops", f"The same against arithmetic.{where}", [partial(last, flops)])
+        caption = f"The same against time, at each arm's median speed.{where}"
+        yield self._chart("seconds", caption, [partial(last, seconds)])
         if len(groups[0].accuracy_by("length")) > 1:
             caption = f"Means over seeds, with 95% intervals.{where}"
             yield self._chart("task", caption, [partial(self._by_length, groups)])
@@ -114,8 +133,11 @@ class _Painter:
     def _chart(
         self, section: str, caption: str, parts: Sequence[Panel], legend: bool = True
     ) -> Chart:
-        image, columns = BytesIO(), min(len(parts), 3)
-        with panels(image, columns, -(-len(parts) // columns)) as grid:
+        self._drawn[section] += 1
+        image, columns = self._folder / f"{section}-{self._drawn[section]}.png", min(len(parts), 3)
+        with panels(
+            image, columns, -(-len(parts) // columns), pdf=image.with_suffix(".pdf")
+        ) as grid:
             for draw, axes in zip(parts, grid, strict=False):
                 draw(axes)
             for unused in grid[len(parts) :]:
@@ -125,12 +147,11 @@ class _Painter:
                 names = [_short(arm) for arm in self._arms]
                 figure = grid[0].figure
                 figure.set_figwidth(figure.get_figwidth() + 0.07 * max(map(len, names)))
-                figure.legend(lines, names, loc="outside right upper", fontsize=9)
-        return Chart(section, caption, image.getvalue())
+                figure.legend(lines, names, loc="outside right upper", fontsize=9, handlelength=3.5)
+        return Chart(section, caption, image.read_bytes())
 
     def _style(self, arm: str) -> dict[str, Any]:
-        lap, index = divmod(self._arms.index(arm), len(COLORS))
-        return {"color": COLORS[index], "linestyle": _DASHES[lap % len(_DASHES)]}
+        return series_style(self._arms.index(arm)) | {"ms": 5}
 
     def _scores(self, groups: Sequence[Group], axes: Any) -> None:
         scale = self._metric.scale
@@ -145,21 +166,32 @@ class _Painter:
         if self._metric is ACCURACY:
             axes.set_xlim(-3, 103)
 
-    def _curves(self, groups: Sequence[Group], curve: str, label: str, axes: Any) -> None:
+    def _curves(self, groups: Sequence[Group], held_out: bool, cost: str, axes: Any) -> None:
         settled: list[float] = []
         for group in groups:
-            tokens, values = _aligned([getattr(run, curve) for run in group.scored])
-            style = self._style(group.arm)
-            axes.plot(tokens, values.mean(0), marker="." if len(tokens) < 20 else "", **style)
-            axes.fill_between(
-                tokens, values.min(0), values.max(0), color=style["color"], alpha=0.2, lw=0
+            runs, style = group.scored, self._style(group.arm)
+            tokens, values = _aligned(
+                [r.held_out_curve if held_out else r.training_curve for r in runs]
             )
+            places = np.array(tokens, float) * _COSTS[cost](group)
             settled += values[:, len(tokens) // 10 :].flatten().tolist()
+            if held_out and not all(run.curve_has_one_sample for run in runs):
+                axes.plot(places[-1:], values.mean(0)[-1:], **style)
+                places, values = places[:-1], values[:, :-1]
+            every = max(1, len(places) // _MARKERS_A_LINE)
+            # Each arm's markers are offset, so that lines which coincide both show.
+            marked = self._arms.index(group.arm) * every // len(self._arms), every
+            axes.plot(places, values.mean(0), markevery=marked, **style)
+            band = values.min(0), values.max(0)
+            axes.fill_between(places, *band, color=style["color"], alpha=0.15, lw=0)
         # The first steps would flatten the rest.
         if settled and (margin := 0.06 * (max(settled) - min(settled))):
             axes.set_ylim(min(settled) - margin, max(settled) + margin)
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.set(xlabel="tokens trained on", ylabel=label)
+        if "seconds" not in cost:
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.set(
+            xlabel=cost, ylabel=self._metric.label if held_out else "training loss, nats a token"
+        )
 
     def _by_length(self, groups: Sequence[Group], axes: Any) -> None:
         for group in groups:
@@ -181,10 +213,10 @@ class _Painter:
                     [group.learning_rate] * len(seeds), seeds, "x", color=style["color"], ms=3
                 )
             if (best := search.best.learning_rate) in means:
-                axes.plot(best, means[best], "o", color=style["color"], mfc="none", ms=9)
-        rates = [group.learning_rate for group in searches[0].tried]
+                axes.plot(best, means[best], "o", color=style["color"], mfc="none", ms=11)
+        rates = sorted({group.learning_rate for search in searches for group in search.tried})
         axes.set(xscale="log", xlabel="learning rate", ylabel=self._metric.label)
-        axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
+        axes.set_xticks(rates, [f"{rate:g}" for rate in rates], rotation=45 * (len(rates) > 6))
         axes.set_xticks([], minor=True)
 
     def _scaling(self, axes: Any) -> None:
@@ -194,8 +226,9 @@ class _Painter:
             draw_estimates(axes, flops, [*points.values()], **style | {"linestyle": ""})
             if not isinstance(law, str):
                 span = np.geomspace(min(flops), max(flops))
-                axes.plot(span, law.scale.mean * span**-law.exponent.mean + law.floor.mean, **style)
-        axes.set(xscale="log", xlabel="training operations", ylabel=self._metric.label)
+                fitted = law.scale.mean * span**-law.exponent.mean + law.floor.mean
+                axes.plot(span, fitted, **style | {"marker": ""})
+        axes.set(xscale="log", xlabel="training FLOPs", ylabel=self._metric.label)
 
 
 def _by_depth(group: Group, axes: Any) -> None:

@@ -14,6 +14,7 @@ from longreach.objectives import training_flops
 from longreach.spec.schema import Record
 from longreach.train import Result, TrainConfig
 from longreach.train.run import Identity, RunFolder, read_metrics
+from longreach.train.validation import HeldOut
 
 TRIAL = "trial.json"
 _CURVE_POINTS = 100
@@ -38,7 +39,10 @@ class Trial(Record):
 
 @dataclass(frozen=True)
 class Run:
-    """`score` is accuracy on a task, or held-out bits per byte. A run that diverged has none."""
+    """`score` is accuracy on a task, or held-out bits per byte. A run that diverged has none.
+
+    `held_out_curve` ends with the score, which may be of a larger sample than the points before.
+    """
 
     folder: Path
     config: TrainConfig
@@ -49,6 +53,8 @@ class Run:
     tokens_per_second: float | None
     training_curve: Curve
     held_out_curve: Curve
+    held_out: HeldOut | None
+    curve_has_one_sample: bool
 
     @property
     def length(self) -> int:
@@ -61,6 +67,11 @@ class Run:
     @property
     def flops_per_token(self) -> int:
         return training_flops(self.identity.spec, self.length, self.config.diffusion.form)
+
+    @property
+    def sample(self) -> object:
+        """Equal for runs that were scored on the same rows of their held-out text."""
+        return self.held_out and (self.held_out.tokens, self.held_out.bytes)
 
     def as_json(self) -> dict[str, object]:
         return {
@@ -81,6 +92,9 @@ def read_run(path: Path) -> Run:
     lines = list(read_metrics(folder.metrics)) if folder.metrics.exists() else []
     window = max(1, len(lines) // _CURVE_POINTS)
     stretches = [lines[start : start + window] for start in range(0, len(lines), window)]
+    tests = {
+        line["tokens"]: HeldOut.parse(line["held_out"]) for line in lines if "held_out" in line
+    }
     return Run(
         folder=path,
         config=folder.read_config(),
@@ -91,11 +105,9 @@ def read_run(path: Path) -> Run:
         # The median leaves out the first steps, which compile.
         tokens_per_second=median(line["tokens_per_second"] for line in lines) if lines else None,
         training_curve=[(s[-1]["tokens"], fmean(line["loss"] for line in s)) for s in stretches],
-        held_out_curve=[
-            (line["tokens"], line["held_out"]["bits_per_byte"])
-            for line in lines
-            if "held_out" in line
-        ],
+        held_out_curve=[(tokens, test.bits_per_byte) for tokens, test in tests.items()],
+        held_out=None if trial.diverged else next(reversed(tests.values()), None),
+        curve_has_one_sample=len({(test.tokens, test.bytes) for test in tests.values()}) < 2,
     )
 
 
@@ -143,5 +155,3 @@ def mismatches(first: Run, second: Run, match: Match) -> Iterator[str]:
         yield f"The models are not matched in {what}"
     if first.length != second.length:
         yield "The context lengths differ, in training and in the test"
-    if first.config.validation.final_tokens != second.config.validation.final_tokens:
-        yield "The runs may have been scored on different amounts of the held-out text"

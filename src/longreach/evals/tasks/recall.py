@@ -7,11 +7,12 @@ key returns once, in the two-token slot m with probability ∝ m^(−0.99). Its 
 """
 
 from collections.abc import Sequence
-from heapq import nsmallest
 from random import Random
 from statistics import fmean
+from typing import Self
 
-from pydantic import Field, PositiveInt
+import numpy as np
+from pydantic import Field, PositiveInt, model_validator
 
 from longreach.errors import LongreachError
 from longreach.evals.tasks.task import Example, Materials, Solver, Task
@@ -20,32 +21,49 @@ _GAP_POWER = 0.99
 
 
 class Recall(Task):
-    """By default there is a pair for every 16 tokens, or as many as there are keys."""
+    """Without `pairs`, there is one for every `tokens_per_pair`, or as many as there are keys."""
 
     name: str = "mqar"
     pairs: PositiveInt | None = None
+    tokens_per_pair: int = Field(16, ge=4)
     vocab_size: int = Field(256, ge=4)
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.pairs and self.tokens_per_pair != 16:
+            raise LongreachError("give pairs or tokens_per_pair, not both")
+        return self
+
     def draw(self, rng: Random, materials: Materials, length: int, depth: float | None) -> Example:
+        return self._draw_many(rng, length, 1)[0]
+
+    def several(self, materials: Materials, length: int, key: object, count: int) -> list[Example]:
+        return self._draw_many(self._rng(length, key), length, count)
+
+    def _draw_many(self, rng: Random, length: int, count: int) -> list[Example]:
+        """All at once: drawn one by one, they take longer than a GPU takes to learn from them."""
         half = self.vocab_size // 2
-        pairs = self.pairs or min(max(1, length // 16), half - 1)
+        pairs = self.pairs or min(max(1, length // self.tokens_per_pair), half - 1)
         if pairs >= half:
             raise LongreachError(f"{pairs} pairs need a vocab_size of at least {2 * pairs + 2}")
         if 4 * pairs > length:
             raise LongreachError(f"{pairs} pairs need a length of at least {4 * pairs}")
-        keys = rng.sample(range(1, half), pairs)
-        values = rng.sample(range(half, self.vocab_size), pairs)
-        # Weighted sampling without replacement: the least of exponential draws at those rates.
-        slots = nsmallest(
-            pairs, range(length // 2 - pairs), lambda m: rng.expovariate((m + 1) ** -_GAP_POWER)
-        )
-        rng.shuffle(slots)
-        ids = [0] * length
-        for index, (key, value, slot) in enumerate(zip(keys, values, slots, strict=True)):
-            for start in (2 * index, 2 * (pairs + slot)):
-                ids[start : start + 2] = key, value
-        scored = sorted(2 * (pairs + slot) + 1 for slot in slots)
-        return Example(ids, scored, scored[0])
+        draws = np.random.default_rng(rng.getrandbits(128))
+
+        def distinct(first: int, end: int) -> np.ndarray:
+            return first + np.array([draws.choice(end - first, pairs, False) for _ in range(count)])
+
+        keys, values = distinct(1, half), distinct(half, self.vocab_size)
+        # Slots without replacement: the earliest of exponential times, with the weights as rates.
+        weights = np.arange(1, length // 2 - pairs + 1) ** -_GAP_POWER
+        times = draws.standard_exponential((count, len(weights))) / weights
+        slots = draws.permuted(np.sort(times.argpartition(pairs - 1)[:, :pairs]), axis=1)
+        asked = 2 * (pairs + slots)
+        ids, rows = np.zeros((count, length), np.int64), np.arange(count)[:, None]
+        for starts in (2 * np.arange(pairs), asked):
+            ids[rows, starts], ids[rows, starts + 1] = keys, values
+        answers = np.sort(asked + 1).tolist()
+        return [Example(row, at, at[0]) for row, at in zip(ids.tolist(), answers, strict=True)]
 
     def marks(self, solver: Solver, examples: Sequence[Example]) -> list[float]:
         return [fmean(hits) for hits in solver.predicts(examples)]

@@ -113,7 +113,15 @@ class Task(Record):
         self, materials: Materials, length: int, key: object, depth: float | None = None
     ) -> Example:
         """The example that `key` names: the same on any machine, in any order and batch."""
-        return self.draw(Random(f"{self.name}/{length}/{key}"), materials, length, depth)
+        return self.draw(self._rng(length, key), materials, length, depth)
+
+    def several(self, materials: Materials, length: int, key: object, count: int) -> list[Example]:
+        """The `count` examples that `key` names."""
+        rng = self._rng(length, key)
+        return [self.draw(rng, materials, length, None) for _ in range(count)]
+
+    def _rng(self, length: int, key: object) -> Random:
+        return Random(f"{self.name}/{length}/{key}")
 
 
 @dataclass(frozen=True)
