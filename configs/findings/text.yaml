@@ -5,7 +5,7 @@ sizes: [tiny]
 train:
   steps: 400
   batch: {rows: 32, length: 256}
-  data: {max_tokens: 12000000}
+  data: {max_tokens: 12000000, encoding: cp1252}
   optimizer: {learning_rate: 0.0125}
   validation: {every: 100, tokens: 65536, final_tokens: 262144}
   checkpoint: {keep: 1}
