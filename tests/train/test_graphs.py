@@ -85,7 +85,7 @@ def test_the_learner_minimises_an_objectives_own_loss(device):
         documents = batch(objective, 8, 20, 4)
         with torch.no_grad():
             expected = objective.loss(network, objective.collate(documents, network.device)).total
-        before = network.norm.weight.clone()
+        before = network.norm.weight.detach().clone()
         assert_close(learner.step([documents])["loss"], expected / 32, "the loss", 1e-4)
         assert network.norm.weight.abs().sum() < before.abs().sum()
 

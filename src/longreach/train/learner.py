@@ -117,7 +117,7 @@ class Learner:
     def accumulate(self, batches: Sequence[Batch | None]) -> dict[str, Tensor]:
         """Set every gradient to that of the mean loss over all ranks' targets."""
         world = self.world
-        self.network.zero_grad(set_to_none=self.graphs is None)
+        self._optimizers.zero_grad(set_to_none=self.graphs is None)
         counts = [self.objective.target_count(batch) if batch else 0 for batch in batches]
         # Copies to the device may wait for it, so all come before the first micro-batch runs.
         place = torch.device("cpu") if self.graphs else world.device

@@ -93,6 +93,12 @@ class Optimizers:
         self._adam = torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=True)
         self._adam.state.update({w: s for w, s in self.state.items() if w not in self._rows})
 
+    def zero_grad(self, set_to_none: bool) -> None:
+        """`nn.Module.zero_grad` would launch a kernel for each weight."""
+        self._adam.zero_grad(set_to_none)
+        for weight, *_ in self._matrices:
+            weight.grad = None if set_to_none or weight.grad is None else weight.grad.zero_()
+
     @torch.no_grad()
     def step(self, rate_factor: float) -> None:
         for group in self._adam.param_groups:
