@@ -68,6 +68,7 @@ LARGE = {
     "mamba2 commit": (DIFFUSION, 32, (64, 32, 0), (32, 0, 0)),
     "ssd token": (RotarySSD(heads=8, head_dim=64, state=64, conv=4), 1, (1,) * 4, (1, 1, 1, 0)),
 }
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 
 
 def check(case, device, dtype=torch.float32, tolerance=1e-5):
@@ -120,9 +121,7 @@ def test_a_partial_keep_walks_its_tokens_once(name, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", LARGE)
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)]
-)
+@pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCE.items())
 def test_every_tile_and_type_equals_the_general_path(name, dtype, tolerance):
     check(LARGE[name], torch.device("cuda"), dtype, tolerance)
 

@@ -3,7 +3,8 @@
     python -m tests.ops.descriptors KEY_HEADS VALUE_HEADS KEY_DIM VALUE_DIM
 
 Hopper's products find their tiles through descriptors in uniform registers. The ptxas 12.8 in
-Triton 3.6 can build one from registers that nothing wrote, which the machine code shows.
+Triton 3.6 can build one from registers that nothing wrote, or that still hold a pointer or a
+program's number, which the machine code shows.
 """
 
 import re
@@ -20,10 +21,11 @@ from tests.ops.compiler import Driver
 from tests.ops.launches import delta_launches
 
 _INSTRUCTION = re.compile(r"/\*(\w+)\*/\s+(?:@\S+ )?(\S+) ([^;]*);")
+_FOREIGN = re.compile(r"c\[0x0\]|SR_CTAID")  # A kernel's arguments, and its place in the grid.
 
 
 def unset_descriptors(assembly):
-    """The addresses of the products whose descriptors come from registers that were never set."""
+    """The addresses of the products whose descriptors come from registers not set for them."""
     known, found = set(), []
     for address, operation, operands in _INSTRUCTION.findall(assembly):
         first, *others = [int(n) for n in re.findall(r"UR(\d+)", operands)] or [-1]
@@ -34,7 +36,8 @@ def unset_descriptors(assembly):
         elif re.match(r"(U?P\w, )?UR\d", operands):
             width = 2 if ".64" in operation or "WIDE" in operation else 1
             written = set(range(first, first + width))
-            known = known | written if known.issuperset(others) else known - written
+            sound = known.issuperset(others) and not _FOREIGN.search(operands)
+            known = known | written if sound else known - written
     return found
 
 

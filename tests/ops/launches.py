@@ -165,7 +165,9 @@ def _delta_rule(G, H, K, V, dtype):
         entering, o = DeltaRule().clean_stream((q, q, v, g, g), sequences, blocks)
         (o.sum() + entering.sum()).backward()
     mixer = GatedDeltaNet(heads=H, key_heads=G, key_dim=K, value_dim=V)
-    spec = ModelSpec(width=64, vocab_size=64, blocks=[BlockSpec(mixer=mixer)])
-    with META:
-        network = Network(spec).to(dtype)
-    _generate(network, spec)
+    both_ways = {"objective": "diffusion", "block_size": 32}
+    for layer, settings in ((mixer, {}), (mixer.replace(bidirectional=True), both_ways)):
+        spec = ModelSpec(width=64, vocab_size=64, blocks=[BlockSpec(mixer=layer)], **settings)
+        with META:
+            network = Network(spec).to(dtype)
+        _generate(network, spec)

@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from longreach.ops.backend import forced
-from longreach.ops.scans.delta import DeltaRule
+from longreach.ops.scans.delta import _FUSED_NORM_TOKENS, DeltaRule
+from longreach.spec import GatedDeltaNet
 from longreach.state import Sequences
 from longreach.testing import assert_close
+from tests.layers import test_fused_steps as fused_steps
 from tests.ops.cards import CARDS
 from tests.ops.delta_cases import (
     check_block_states,
@@ -66,6 +68,26 @@ def test_every_tile(tiles_of_each_card, kernel_device, dtype, K, V, kind, work):
             check_block_states([1, 0, 4], work, kernel_device, dtype, key_dim=K, value_dim=V)
         else:
             check([1, min(63, work - 1), 0, work], (1, 2, K, V), kernel_device, dtype)
+
+
+def covering_steps():
+    """A cached step for each tile. Wider heads only add programs, and no card has its own tiles."""
+    seen = set()
+    for dtype, tokens, whole_head, K, V in product(
+        fused_steps.TOLERANCE, [1, 16, 32, 64], [False, True], [128, 64], [128, 64, 32, 16]
+    ):
+        options = tiling.step_options(dtype, K, V, tokens, whole_head)
+        tile = dtype, whole_head, *options.values()
+        if tile not in seen and (tokens <= _FUSED_NORM_TOKENS or not whole_head):
+            seen.add(tile)
+            yield dtype, tokens, whole_head, K, V
+
+
+@pytest.mark.parametrize(("dtype", "tokens", "whole_head", "K", "V"), [*covering_steps()], ids=str)
+def test_every_tile_of_a_cached_step(kernel_device, dtype, tokens, whole_head, K, V):
+    mixer = GatedDeltaNet(heads=2, key_heads=1, key_dim=K, value_dim=V, gate_first=not whole_head)
+    case = mixer, 1, (tokens, 0, 1), (max(1, tokens - 3), 0, 0)
+    fused_steps.check(case, kernel_device, dtype, fused_steps.TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("with_state", [True, False], ids=["forward", "reverse"])

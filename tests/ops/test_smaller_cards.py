@@ -88,6 +88,7 @@ def test_a_descriptor_from_unset_registers_is_found():
         /*0030*/ HGMMA.64x32x16.F32.BF16 R40, R8, gdesc[UR4].tnspB, R40 ;"""
     assert unset_descriptors(assembly) == ["0030"]
     assert unset_descriptors("/*0000*/ UMOV UR13, 0x400 ;" + assembly) == []
+    assert unset_descriptors("/*0000*/ ULDC.64 UR12, c[0x0][0x240] ;" + assembly) == ["0030"]
 
 
 @pytest.mark.slow

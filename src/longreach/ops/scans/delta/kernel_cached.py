@@ -7,12 +7,11 @@ inputs, which is safe because a layer's projection runs between it and whatever 
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.gpu import await_inputs, launch, padded, sigmoid, softplus, tile_count
+from longreach.ops.gpu import await_inputs, launch, sigmoid, softplus, tile_count
 from longreach.ops.gpu.kernel_parts import LAYOUT, load_float, of_direction, sequence_layout, silu
 from longreach.ops.operators import operator
 from longreach.ops.scans.delta.kernel_solve import (
@@ -22,9 +21,7 @@ from longreach.ops.scans.delta.kernel_solve import (
     load_tile,
     step_log,
 )
-from longreach.ops.scans.delta.tiling import arithmetic
-
-_CHANNELS = 32  # of a program that need not hold a whole head
+from longreach.ops.scans.delta.tiling import arithmetic, step_options
 
 
 @triton.jit
@@ -183,19 +180,15 @@ def triton_step(
     normed, o = _empty_results(qkv, a, b, A_log, dt_bias, beta_max, states)
     # A row is one direction of one token.
     rows: list[Any] = [None if t is None else t.flatten(0, 1) for t in (qkv, a, b, z)]
-    channels = padded(V) if gains else min(padded(V), _CHANNELS)
-    kernel, options = token_step, {"num_warps": 8 if channels * K > 8192 else 4}
+    options = step_options(qkv.dtype, K, V, longest, bool(gains))
+    kernel = token_step
     if longest > 1:
-        kernel, keys = chunk_step, 64 if qkv.dtype == torch.bfloat16 else 32
-        options = {
-            "Q": padded(longest), "BLOCK": block_size, "TILE_K": keys,
-            **arithmetic(qkv.dtype), "num_stages": 1, "num_warps": 8 if channels > 64 else 4,
-        }  # fmt: skip
+        kernel, options = chunk_step, options | arithmetic(qkv.dtype) | {"BLOCK": block_size}
     launch(
-        kernel, (len(slots), H * tile_count(V, channels), directions),
+        kernel, (len(slots), H * tile_count(V, options["TILE_V"]), directions),
         *rows, normed, o, tuple(A_log), tuple(dt_bias), tuple(gains) or None,
         states, cu_seqlens, slots, keep, beta_max, l2_eps, norm_eps,
         *[0 if tensor is None else tensor.stride(0) for tensor in rows],
-        H=H, G=(qkv.shape[2] - H * V) // (2 * K), K=K, V=V, TILE_V=channels, **options,
+        H=H, G=(qkv.shape[2] - H * V) // (2 * K), K=K, V=V, **options,
     )  # fmt: skip
     return normed, o

@@ -78,6 +78,21 @@ def tiling(
     return Tiling(Tile(128, 128), walk, walk, walk, Tile(128, 64), across)
 
 
+def step_options(
+    dtype: torch.dtype, key_dim: int, value_dim: int, longest: int, whole_head: bool
+) -> dict[str, Any]:
+    """The tile of a cached step, whose programs must hold a `whole_head` to normalise it."""
+    if longest <= 1:  # One token takes no products.
+        values = padded(value_dim) if whole_head else min(padded(value_dim), 32)
+        return {"TILE_V": values, "num_warps": 8 if values * key_dim > 8192 else 4}
+    keys = _NARROWEST * 2 // operand_type(dtype).itemsize  # The layout goes by a row's bytes.
+    values = padded(value_dim, keys) if whole_head else keys
+    return {
+        "Q": padded(longest), "TILE_K": keys, "TILE_V": values,
+        "num_warps": 8 if values > 64 else 4, "num_stages": 1,
+    }  # fmt: skip
+
+
 def operand_type(dtype: torch.dtype) -> torch.dtype:
     """The type of the products' operands. fp16 would overflow on states, so it takes tf32."""
     return dtype if dtype == torch.bfloat16 else torch.float32
