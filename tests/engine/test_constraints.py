@@ -89,6 +89,17 @@ def test_replies_fit_their_grammars_beside_free_ones_and_equal_their_solo_runs(d
     assert engine.statistics().accepted_tokens or not draft
 
 
+def test_a_crowd_under_one_grammar_takes_several_lanes_and_keeps_its_own_masks():
+    model = micro_model("mamba2")
+    samplings = [Sampling(grammar="start: /a{1,4}b{1,4}c/", seed=n) for n in range(24)]
+    engine = running_ahead(model.engine(snapshots=0))
+    run_together(engine, [([1], one) for one in samplings[:5]])
+    got = run_together(engine, [([1], one) for one in samplings])
+    assert len(set(engine._decoder.table["lane"][1:25])) > 1
+    assert all(re.fullmatch("a{1,4}b{1,4}c", one.text) and one.finish == "stop" for one in got)
+    assert got[::7] == model.complete([[1]] * 4, samplings[::7], max_batch=1, snapshots=0)
+
+
 def test_a_grammar_ends_a_reply_with_no_end_token_and_at_the_limit():
     model = micro_model("mamba2", vocab_size=256)
     samplings = [Sampling(grammar='start: "yes"', max_tokens=most) for most in (9, 3, 2)]

@@ -37,10 +37,15 @@ class EagerGraphs:
             runner.run_stages(*self.captured[shape])
         return True
 
-    def replay(self, shape, packed, stages=1):
-        own, harmless, buffer = self.captured[shape]
+    def replay(self, shape, packed):
+        stages, harmless, buffer = self.captured[shape]
         buffer.copy_(torch.from_numpy(packed.buffer))
-        return buffer, *runner.run_stages(own[:stages], harmless, buffer)
+        self.outputs = stages[0](harmless, buffer)
+        return buffer, *self.outputs
+
+    def follow(self, shape, stage):
+        stages, harmless, buffer = self.captured[shape]
+        return stages[stage](harmless, buffer, *self.outputs)
 
 
 def compare_with_eager(model, draft, monkeypatch, chunk_tokens):
@@ -54,7 +59,9 @@ def compare_with_eager(model, draft, monkeypatch, chunk_tokens):
     requests[2] = requests[2][0], requests[2][1].replace(logit_bias={7: 4, 8: 4}, logprobs=None)
     requests[5] = requests[5][0], requests[5][1].replace(repetition_penalty=1.5, min_tokens=9)
     if model.spec.objective == "ar":
-        requests[4] = requests[4][0], requests[4][1].replace(grammar="start: /[a-c]{9}/")
+        # It outlasts the penalties, so that masks are also applied alone.
+        longest = requests[6][1].replace(grammar="start: /[a-c]{21}/", max_tokens=22)
+        requests[6] = requests[6][0], longest
     plain = model.engine(max_context=128, graphs=False)
     expected = run_together(running_ahead(plain, False), requests)
     if model.device.type == "cpu":

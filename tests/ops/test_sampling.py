@@ -75,11 +75,12 @@ def test_a_spoiled_row_says_so_and_still_gives_a_valid_id(kernel_device, spoiler
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_masks_and_penalties_change_only_the_logits_that_they_name(kernel_device, dtype):
     logits = torch.randn(len(SETTINGS), 2200).to(kernel_device, dtype)[:, :2100]
-    expected, rows = logits.to("cpu", torch.float32, copy=True), [9, 0, *range(3, 8)]
+    expected, rows = logits.to("cpu", torch.float32, copy=True), [9, 0, -1, *range(3, 8)]
     words = torch.randint(-(2**31), 2**31, (len(rows), 66), dtype=torch.int32)
     words[2:, 1:] = 0
     for row, own in zip(rows, words.tolist(), strict=True):
-        expected[row, [i for i in range(2100) if not own[i // 32] >> i % 32 & 1]] = -torch.inf
+        if row >= 0:
+            expected[row, [i for i in range(2100) if not own[i // 32] >> i % 32 & 1]] = -torch.inf
     forbid(logits, torch.tensor(rows, device=kernel_device), words.to(kernel_device))
     entries = [[1] * 8, list(range(8)), [2.0] * 8, [-0.5] * 8]
     expected[1, :8] = torch.minimum(expected[1, :8] * 2, expected[1, :8] / 2) - 0.5

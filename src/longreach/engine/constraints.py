@@ -5,6 +5,7 @@ So such a pass stops before its head. Meanwhile the host lists the changed logit
 threads fill the masks; the head and the sampler follow when both are done.
 """
 
+import os
 from array import array
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -20,7 +21,7 @@ from torch import Tensor
 
 from longreach.engine.request import Request, Sampling
 from longreach.ops.backend import upcast
-from longreach.ops.sampling import forbid, penalise
+from longreach.ops.sampling import penalise
 from longreach.state.cache import upload
 
 if TYPE_CHECKING:
@@ -29,7 +30,10 @@ if TYPE_CHECKING:
 # Finite, so that a stop token is still taken if a grammar allows nothing else.
 _HELD_BACK = -1e30
 
+_MOST_THREADS = 8
+
 Rows = Mapping[int, Request]
+PendingMasks = Future[tuple[ndarray, Tensor]]  # rows of logits, and their bits
 
 
 class Penalties:
@@ -68,78 +72,44 @@ class Penalties:
         return self._places[token]
 
 
-class Constraints:
-    """Call `prepare` for a pass, and `advance` once its requests have their new tokens."""
+class Masks:
+    """Moves the matchers of grammars, a batch at a time. Those of a lane should be neighbours."""
 
-    def __init__(self, limit: int, block_size: int, device: torch.device) -> None:
-        self._limit, self._block_size, self._device = limit, block_size, device
-        self._guided: list[Request] = []
+    def __init__(self, limit: int, device: torch.device) -> None:
+        self._words, self._pinned = mask_words(limit), device.type == "cuda"
         self._thread = ThreadPoolExecutor(1, "longreach-masks")
 
     @cached_property
     def _executor(self) -> "LLExecutor":
         from llguidance import LLExecutor
 
-        return LLExecutor()
+        return LLExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
 
-    def prepare(
-        self, guided: Rows, penalised: Rows, early: Rows, drafts: Mapping[int, list[int]]
-    ) -> Callable[[Tensor], Tensor]:
-        """The function that changes a pass's logits, for requests with a grammar, with penalties,
-        and short of `min_tokens`. All are keyed by a request's first row."""
-        self._guided = list(guided.values())
-        masks = self._start_masks(guided, drafts) if guided else None
-        changed: dict[int, array[float]] = {}
-        for first, request in penalised.items():
-            penalties = cast(Penalties, request.penalties)
-            for token in request.tokens[request.counted :]:
-                penalties.add(token)
-            request.counted = len(request.tokens)
-            # The places of a block do not see each other.
-            for row in range(first, first + self._block_size):
-                changed[row] = penalties.entries
-            for row, token in enumerate(drafts.get(first, ()), first + 1):
-                changed[row] = (penalties := penalties.after(token)).entries
-        held_back = []
-        for first, request in early.items():
-            length, places = len(request.tokens), self._block_size + len(drafts.get(first, ()))
-            left = request.start + request.sampling.min_tokens - length + length % self._block_size
-            for row in range(first, first + min(left, places)):
-                held_back += [(row, token) for token in request.stop_ids if token < self._limit]
-        rows = np.repeat(list(changed), np.fromiter(map(len, changed.values()), np.int64) // 3)
-        entries = np.frombuffer(bytearray().join(changed.values()), np.float32).reshape(-1, 3)
-        return partial(self._apply, rows, entries, np.array(held_back), masks)
+    def consume(self, matchers: list[Any], tokens: list[int]) -> list[bool]:
+        """Give each matcher a token. Returns whether that ended it."""
+        self._executor.consume_token_par(list(zip(matchers, tokens, strict=True)))
+        return [matcher.is_stopped() for matcher in matchers]
 
-    def advance(self) -> list[Request]:
-        """Give grammars their new tokens. Returns the requests that this ended."""
-        ended, behind, self._guided = [], self._guided, []
-        while behind := [r for r in behind if r.parsed < len(r.tokens) and not r.finish]:
-            self._executor.consume_token_par([(r.matcher, r.tokens[r.parsed]) for r in behind])
-            for request in behind:
-                request.parsed += 1
-                if request.matcher.is_stopped():
-                    request.end, request.finish = request.parsed, "stop"
-                    ended.append(request)
-        return ended
-
-    def _start_masks(
-        self, requests: Rows, drafts: Mapping[int, list[int]]
-    ) -> "Future[tuple[ndarray, Tensor]]":
-        rows: list[int] = []
-        plain: list[Any] = []
+    def start(
+        self, rows: ndarray, matchers: list[Any], drafts: Mapping[int, list[int]]
+    ) -> PendingMasks:
+        """The masks for the matchers' `rows` of logits, and for the rows after their drafts."""
+        plain: list[Any] = list(zip(matchers, range(len(rows)), strict=True))
         drafted: list[Any] = []
-        for first, request in requests.items():
-            if own := drafts.get(first):
-                drafted.append((request.matcher, len(rows), own))
-                rows += range(first, first + len(own) + 1)
-            else:
-                plain.append((request.matcher, len(rows)))
-                rows.append(first)
-        shape, pinned = (len(rows), self._limit // 32 + 1), self._device.type == "cuda"
-        words, started = torch.empty(shape, dtype=torch.int32, pin_memory=pinned), Event()
+        if drafts:
+            plain, every = [], []
+            for first, matcher in zip(rows.tolist(), matchers, strict=True):
+                if own := drafts.get(first, []):
+                    drafted.append((matcher, len(every), own))
+                else:
+                    plain.append((matcher, len(every)))
+                every += range(first, first + len(own) + 1)
+            rows = np.array(every)
+        words = torch.empty(len(rows), self._words, dtype=torch.int32, pin_memory=self._pinned)
         if drafted:
             words.fill_(-1)  # The rows after a draft that the grammar forbids are left as they are.
-        executor, target = self._executor, (words.data_ptr(), 4 * shape[1], shape[0])
+        executor, started = self._executor, Event()
+        target = words.data_ptr(), 4 * self._words, len(rows)
 
         def fill() -> tuple[ndarray, Tensor]:
             started.set()
@@ -147,28 +117,51 @@ class Constraints:
                 executor.unsafe_compute_mask_ptr(plain, *target)
             if drafted:
                 executor.unsafe_compute_mask_ptr_with_draft_token(drafted, *target)
-            return np.array(rows), words
+            return rows, words
 
         masks = self._thread.submit(fill)
         started.wait()  # Or the thread would wait milliseconds for the GIL.
         return masks
 
-    def _apply(
-        self,
-        rows: ndarray,
-        entries: ndarray,
-        held_back: ndarray,
-        masks: "Future[tuple[ndarray, Tensor]] | None",
-        logits: Tensor,
-    ) -> Tensor:
-        device = self._device
-        if len(rows):
-            ids, scale, shift = upload(entries, device).T
-            logits = penalise(logits, upload(rows, device), ids.long(), scale, shift)
-        if len(held_back):
-            logits = upcast(logits)
-            logits.index_put_(tuple(upload(held_back, device).T), logits.new_full((), _HELD_BACK))
-        if masks:
-            rows, words = masks.result()
-            forbid(logits, upload(rows, device), words.to(device, non_blocking=True))
-        return logits
+
+def mask_words(limit: int) -> int:
+    """A mask has a bit for each id below `limit`, and one for llguidance's own end token."""
+    return limit // 32 + 1
+
+
+def adjustment(
+    penalised: Rows, early: Rows, drafts: Mapping[int, list[int]], limit: int, block_size: int
+) -> Callable[[Tensor], Tensor]:
+    """The function that changes a pass's logits, for requests with penalties and those short of
+    `min_tokens`. All are keyed by a request's first row."""
+    changed: dict[int, array[float]] = {}
+    for first, request in penalised.items():
+        penalties = cast(Penalties, request.penalties)
+        for token in request.tokens[request.counted :]:
+            penalties.add(token)
+        request.counted = len(request.tokens)
+        # The places of a block do not see each other.
+        for row in range(first, first + block_size):
+            changed[row] = penalties.entries
+        for row, token in enumerate(drafts.get(first, ()), first + 1):
+            changed[row] = (penalties := penalties.after(token)).entries
+    held_back = []
+    for first, request in early.items():
+        length, places = len(request.tokens), block_size + len(drafts.get(first, ()))
+        left = request.start + request.sampling.min_tokens - length + length % block_size
+        for row in range(first, first + min(left, places)):
+            held_back += [(row, token) for token in request.stop_ids if token < limit]
+    rows = np.repeat(list(changed), np.fromiter(map(len, changed.values()), np.int64) // 3)
+    entries = np.frombuffer(bytearray().join(changed.values()), np.float32).reshape(-1, 3)
+    return partial(_adjust, rows, entries, np.array(held_back))
+
+
+def _adjust(rows: ndarray, entries: ndarray, held_back: ndarray, logits: Tensor) -> Tensor:
+    device = logits.device
+    if len(rows):
+        ids, scale, shift = upload(entries, device).T
+        logits = penalise(logits, upload(rows, device), ids.long(), scale, shift)
+    if len(held_back):
+        logits = upcast(logits)
+        logits.index_put_(tuple(upload(held_back, device).T), logits.new_full((), _HELD_BACK))
+    return logits

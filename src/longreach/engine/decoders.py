@@ -52,7 +52,7 @@ class Decoder:
         ("id", "i8"), ("slot", "i8"), ("end", "i8"), ("seed", "u8"), ("temperature", "f4"),
         ("top_k", "i4"), ("top_p", "f4"), ("min_p", "f4"), ("logprobs", "i4"),
         # What changes its logits: a grammar, penalties, or holding back stops up to a length.
-        ("guided", "?"), ("penalised", "?"), ("early_until", "i8"),
+        ("lane", "i8"), ("penalised", "?"), ("early_until", "i8"),
         # A `quiet` request needs nothing but its tokens from a `routine` pass, which is neither
         # its first nor its last, unless it draws a stop.
         ("quiet", "?"), ("routine", "?"),
@@ -68,6 +68,7 @@ class Decoder:
         row = np.dtype([*self.columns, *more, ("ids", "i8", (width,))], align=True)
         self.table = np.zeros(cache.slot_count, row)
         self.requests: dict[int, Request] = {}
+        self.matchers = np.full(cache.slot_count, None)
 
     @property
     def slots(self) -> ndarray:
@@ -89,14 +90,14 @@ class Decoder:
 
     def start(self, request: Request, slot: int) -> None:
         """Take on a prefilled request."""
-        self.requests[slot] = request
+        self.requests[slot], self.matchers[slot] = request, request.matcher
         row, sampling, most = self.table[slot], request.sampling, self.cache.spec.vocab_size
         row["id"], row["slot"], row["end"] = request.id, slot, request.end
         row["seed"] = scramble(np.array([request.seed], np.uint64) + GOLDEN)[0]
         row["temperature"] = sampling.temperature and max(sampling.temperature, _COLDEST)
         row["top_k"], row["top_p"] = min(sampling.top_k, most), sampling.top_p
         row["min_p"], row["routine"] = sampling.min_p, False
-        row["guided"], row["penalised"] = bool(request.matcher), bool(request.penalties)
+        row["lane"], row["penalised"] = request.lane, bool(request.penalties)
         row["early_until"] = sampling.min_tokens and request.start + sampling.min_tokens
         watched = sampling.stop_token_ids or (sampling.stop and request.detokenizer)
         row["quiet"] = not watched and sampling.logprobs is None
@@ -106,7 +107,7 @@ class Decoder:
     def forget(self, request: Request) -> None:
         """Free whatever was kept for a request."""
         self.requests.pop(request.sequence.slot, None)
-        self.table["id"][request.sequence.slot] = -1
+        self.table["id"][request.sequence.slot], self.matchers[request.sequence.slot] = -1, None
 
     def plan(self) -> ndarray:
         """The next batch. It leaves out those that the passes launched so far will finish."""

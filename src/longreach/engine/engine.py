@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from longreach.engine.budget import CacheBudget, Options
-from longreach.engine.constraints import Constraints, Penalties
+from longreach.engine.constraints import Masks, Penalties, adjustment
 from longreach.engine.decoders import decoder_for
 from longreach.engine.grammar import Compiled, Grammars
 from longreach.engine.request import Detokenizer, Event, Request, Sampling, Statistics, Totals
@@ -73,7 +73,7 @@ class Engine:
         self._runs_ahead = self._device.type == "cuda"
         self._pending: PendingOutput | None = None
         self._news: dict[int, Request] = {}  # the requests whose next event should not wait
-        self._constraints = Constraints(limit, self.spec.block_size, self._device)
+        self._masks = Masks(limit, self._device)
         self._text = None if isinstance(tokenizer, MissingTokenizer) else tokenizer
         self._grammars = self._text and Grammars(self._text, limit)
         self._ends = np.zeros(self.spec.vocab_size, bool)
@@ -164,7 +164,8 @@ class Engine:
             resumed=resumed,
         )
         if grammar:
-            request.matcher, request.takes_drafts = grammar.matcher.deep_copy(), grammar.rolls_back
+            request.matcher, request.lane = grammar.start()
+            request.takes_drafts = grammar.rolls_back
         counts = sampling.presence_penalty or sampling.frequency_penalty
         if counts or sampling.logit_bias or sampling.repetition_penalty != 1:
             request.penalties = Penalties(sampling, ids[resumed:], self._limit)
@@ -349,27 +350,36 @@ class Engine:
             last.sample()
         if decoder.requests and len(batch := decoder.plan()):
             early = self.cache.lengths[batch["slot"]] < batch["early_until"]
-            kinds = batch["guided"], batch["penalised"], early
-            changed = bool((kinds[0] | kinds[1] | early).any())
+            changed = batch["lane"].any() or batch["penalised"].any() or early.any()
             launched = self._runner.launch(batch, with_head=not changed)
             self._totals.passes += 1
         if last:
             self._process(last)
         if launched and changed:
-            guided, penalised, short = (self._by_row(launched, kind) for kind in kinds)
-            drafts = {row * launched.rows: own for row, own in decoder.drafts(batch).items()}
-            launched.adjust = self._constraints.prepare(guided, penalised, short, drafts)
+            self._constrain(launched, early)
         if self._runs_ahead and decoder.plans_ahead:
             self._pending = launched
         elif launched:
             self._process(launched)
 
-    def _by_row(self, output: PendingOutput, chosen: np.ndarray) -> dict[int, Request]:
-        """Those of a pass's `chosen` requests that still run, by their first row of logits."""
-        decoder, slots = self._decoder, output.batch["slot"]
-        rows = (chosen & (decoder.table["id"][slots] == output.batch["id"])).nonzero()[0]
-        requests = map(decoder.requests.__getitem__, slots[rows].tolist())
-        return dict(zip((rows * output.rows).tolist(), requests, strict=True))
+    def _constrain(self, output: PendingOutput, early: np.ndarray) -> None:
+        """Prepare what changes a pass's logits, now that the tokens before it are known."""
+        decoder, batch, slots = self._decoder, output.batch, output.batch["slot"]
+        running = decoder.table["id"][slots] == batch["id"]
+        drafts = {row * output.rows: own for row, own in decoder.drafts(batch).items()}
+        if len(rows := _guided(batch, running)):
+            matchers = decoder.matchers[slots[rows]].tolist()
+            output.masks = self._masks.start(rows * output.rows, matchers, drafts)
+
+        def by_row(chosen: np.ndarray) -> dict[int, Request]:
+            rows = (chosen & running).nonzero()[0]
+            requests = map(decoder.requests.__getitem__, slots[rows].tolist())
+            return dict(zip((rows * output.rows).tolist(), requests, strict=True))
+
+        if (running & (batch["penalised"] | early)).any():
+            output.adjust = adjustment(
+                by_row(batch["penalised"]), by_row(early), drafts, self._limit, self.spec.block_size
+            )
 
     def _process(self, output: PendingOutput) -> None:
         (tokens, finite, scores), batch = output.wait(), output.batch
@@ -390,11 +400,33 @@ class Engine:
                     request.block = block if request.watch else None
                 else:
                     request.finish, request.error = "error", _NOT_FINITE
-        for request in self._constraints.advance():
-            if request.id in self._scheduler.running:
-                since.setdefault(request, len(request.tokens))
+        if batch["lane"].any():
+            self._parse(batch, routine, first, since)
         for request, start in since.items():
             self._settle(request, start)
+
+    def _parse(
+        self, batch: np.ndarray, routine: np.ndarray, first: np.ndarray, since: dict[Request, int]
+    ) -> None:
+        """Give grammars a pass's tokens: the `first` of `routine` rows, and those of the other
+        requests from `since` on. A request that this ends joins those."""
+        if len(rows := _guided(batch, routine)):
+            slots = batch["slot"][rows]
+            ended = self._masks.consume(
+                self._decoder.matchers[slots].tolist(), first[rows].tolist()
+            )
+            for slot in slots[ended].tolist():
+                request = self._decoder.requests[slot]
+                request.end, request.finish = len(request.tokens), "stop"
+                since[request] = request.end - 1
+        unread = {r: at for r, at in since.items() if r.matcher}
+        while unread := {r: at for r, at in unread.items() if at < len(r.tokens) and not r.finish}:
+            tokens = [request.tokens[at] for request, at in unread.items()]
+            ended = self._masks.consume([request.matcher for request in unread], tokens)
+            for request, stopped in zip(unread, ended, strict=True):
+                unread[request] += 1
+                if stopped:
+                    request.end, request.finish = unread[request], "stop"
 
     def _settle(self, request: Request, since: int) -> None:
         """Act on a request's tokens from `since` on."""
@@ -440,3 +472,9 @@ class Engine:
             torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
         ):
             yield
+
+
+def _guided(batch: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """The rows that have a grammar, lane by lane."""
+    rows = (among & (batch["lane"] > 0)).nonzero()[0]
+    return rows[batch["lane"][rows].argsort(kind="stable")]

@@ -1,11 +1,13 @@
 """Compiles a JSON schema or Lark grammar with llguidance, over a tokenizer's own bytes."""
 
 import json
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Callable, Mapping
+from functools import lru_cache, partial
+from itertools import count
 from threading import Lock
+from time import perf_counter
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,6 +18,9 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _COMPILED = 256
+# A grammar gets another lane for every few requests, while compiling them all takes little time.
+_MOST_LANES, _REQUESTS_A_LANE, _SECONDS_FOR_LANES = 16, 4, 0.1
+_lane_numbers = count(1)
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # To force its own spelling of fixed text, llguidance would call Python from every thread.
 _ANY_SPELLING = '\n%llguidance {"no_forcing": true}'
@@ -29,11 +34,32 @@ def with_spacing(schema: Mapping[str, Any]) -> dict[str, Any]:
     return {"x-guidance": _SPACING, **schema}
 
 
-class Compiled(NamedTuple):
-    """A matcher at its start. Only one that `rolls_back` can check drafts."""
+class Compiled:
+    """A grammar. Only one that `rolls_back` can check drafts.
 
-    matcher: "LLMatcher"
-    rolls_back: bool
+    Copies of a matcher share its lexer, and take turns under a lock. So a grammar in demand is
+    compiled several times, and the matchers of different *lanes* can work in parallel.
+    """
+
+    def __init__(self, build: Callable[[], "LLMatcher"]) -> None:
+        began, self._build, self._started = perf_counter(), build, 0
+        self._lanes = [(build(), next(_lane_numbers))]
+        self._most = min(_MOST_LANES, 1 + int(_SECONDS_FOR_LANES / (perf_counter() - began)))
+        trial = self._lanes[0][0].deep_copy()
+        first = np.flatnonzero(np.frombuffer(trial.compute_logit_bias(), np.uint8))
+        if trial.is_error():
+            message = trial.get_error().strip()
+            raise LongreachError(message.replace("NoExtensionBias", "no text fits it"))
+        self.rolls_back = trial.consume_token(int(first[0])) and trial.rollback(1)
+
+    def start(self) -> tuple["LLMatcher", int]:
+        """A new matcher, and the number of its lane."""
+        index = self._started // _REQUESTS_A_LANE % self._most
+        self._started += 1
+        if index == len(self._lanes):
+            self._lanes.append((self._build(), next(_lane_numbers)))
+        matcher, lane = self._lanes[index]
+        return matcher.deep_copy(), lane
 
 
 class Grammars:
@@ -66,14 +92,13 @@ def _compile(vocabulary: "LLTokenizer", json_schema: str | None, lark: str | Non
         lark = f"start: %json {json.dumps(with_spacing(json.loads(json_schema or '{}')))}"
     source = json.dumps({"grammars": [{"lark_grammar": lark + _ANY_SPELLING}]})
     limits = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
-    trial = matcher.deep_copy()
-    first = np.flatnonzero(np.frombuffer(trial.compute_logit_bias(), np.uint8))
-    if trial.is_error():
-        message = trial.get_error().strip().replace("NoExtensionBias", "no text fits it")
+    try:
+        return Compiled(partial(LLMatcher, vocabulary, source, log_level=0, limits=limits))
+    except LongreachError as error:
+        if not json_schema:
+            raise
         # A schema's author never saw the line of Lark that holds it.
-        raise LongreachError(message.split("\n")[0].split("): ", 1)[-1] if json_schema else message)
-    return Compiled(matcher, trial.consume_token(int(first[0])) and trial.rollback(1))
+        raise LongreachError(str(error).split("\n")[0].split("): ", 1)[-1]) from None
 
 
 def _vocabulary(tokenizer: Tokenizer, limit: int) -> "LLTokenizer":

@@ -221,8 +221,8 @@ class Request:
 
     Prefill commits the first `prefill_end` tokens, and pauses at each of `cuts` for a snapshot.
     The rest of the prompt, its last token or its unfinished block, opens the first decoding pass.
-    The output is `tokens[start:end]`. Events have carried `tokens` up to `reported`, the grammar's
-    `matcher` has read them up to `parsed`, and `penalties` up to `counted`.
+    The output is `tokens[start:end]`. Events have carried `tokens` up to `reported`, and
+    `penalties` have read them up to `counted`. A grammar's `matcher`, of some `lane`, reads all.
     After a preemption the output so far is part of the `prompt`, and is prefilled with it.
     A request that continues an `origin` has zeros for that state's `resumed` tokens, which are
     unknown; so it neither uses nor leaves snapshots, and cannot be preempted.
@@ -240,6 +240,7 @@ class Request:
     resumed: int
     penalties: "Penalties | None" = None
     matcher: Any = None
+    lane: int = 0
     takes_drafts: bool = True
     preempted: bool = False
     finish: Finish | None = None
@@ -256,13 +257,12 @@ class Request:
     start: int = field(init=False)
     end: int = field(init=False)
     reported: int = field(init=False)
-    parsed: int = field(init=False)
     counted: int = field(init=False)
     scores_prompt: bool = field(init=False)
 
     def __post_init__(self) -> None:
         self.tokens = self.prompt.tolist()
-        self.start = self.reported = self.parsed = self.counted = len(self.prompt)
+        self.start = self.reported = self.counted = len(self.prompt)
         self.end = self.start + self.sampling.max_tokens
         self.scores_prompt = self.sampling.prompt_logprobs is not None
 

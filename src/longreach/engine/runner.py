@@ -17,13 +17,14 @@ from numpy import ndarray
 from torch import Tensor
 
 from longreach.engine.budget import CacheBudget
+from longreach.engine.constraints import PendingMasks, mask_words
 from longreach.engine.decoders import Decoder, PassShape, Scores
 from longreach.engine.request import Logprob
 from longreach.network import Network
 from longreach.ops.backend import pick
 from longreach.ops.compiled.recording import Replayer
 from longreach.ops.cuda_graphs import capture_stream, captured, warn_uncaptured, watched
-from longreach.ops.sampling import GOLDEN, sample, scramble
+from longreach.ops.sampling import GOLDEN, forbid, sample, scramble
 from longreach.state.cache import CachedSequence, PackedStep, keeps_of, upload
 
 EAGER_CHUNKS = 2
@@ -38,23 +39,25 @@ _SETTINGS = ("temperature", "top_k", "top_p", "min_p")
 Tensors = tuple[Tensor, ...]
 Stage = Callable[..., Tensors]
 Adjust = Callable[[Tensor], Tensor]
+Head = Callable[[Adjust | None, PendingMasks | None], Tensors]
 
 
 class PendingOutput:
     """A pass's tokens, probabilities and any scores, on their way from the device to the host.
 
-    Each sequence samples `rows` tokens. A pass that was launched without its head gets the function
-    that will `adjust` its logits, and must `sample` before the next is launched.
+    Each sequence samples `rows` tokens. A pass that was launched without its head gets `masks`,
+    or a function to `adjust` its logits, and must `sample` before the next is launched.
     """
 
-    def __init__(self, batch: ndarray, rows: int, head: Callable[[Adjust | None], Tensors]) -> None:
+    def __init__(self, batch: ndarray, rows: int, head: Head) -> None:
         self.batch, self.rows, self._head = batch, rows, head
         self.adjust: Adjust | None = None
+        self.masks: PendingMasks | None = None
         self._tensors: list[Tensor] = []
 
     def sample(self) -> None:
         if not self._tensors:
-            tensors = self._head(self.adjust)
+            tensors = self._head(self.adjust, self.masks)
             self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
             device, on_gpu = tensors[0].device, tensors[0].is_cuda
             self._copied = torch.cuda.current_stream(device).record_event() if on_gpu else None
@@ -95,7 +98,7 @@ class Graphs:
     ) -> bool:
         """Whether `shape` can be replayed, after capturing a graph for each stage if need be.
 
-        A stage takes a step, its buffer and the outputs of the stages before. All first get the
+        A stage takes a step, its buffer and the outputs of the first stage. All first get the
         `harmless` inputs. That compiles their kernels and shows whether they wait for the device.
         """
         if shape in self.captured or not self.enabled:
@@ -111,27 +114,32 @@ class Graphs:
             graphs, outputs = [], cast(Tensors, ())
             for stage in stages:
                 graph, own = captured(partial(stage, packed, buffer, *outputs), self._pool)
-                graphs.append((graph, outputs := outputs + own))
+                graphs.append((graph, own))
+                outputs = outputs or own
         self.captured[shape] = buffer, graphs
         return True
 
-    def replay(self, shape: Hashable, packed: PackedStep, stages: int = 1) -> Tensors:
-        """The step's buffer, and the outputs of that many stages."""
+    def replay(self, shape: Hashable, packed: PackedStep) -> Tensors:
+        """The step's buffer, and the outputs of the first stage."""
         if len(self._queued) == _MOST_QUEUED:
             self._queued.popleft().synchronize()
-        buffer, graphs = self.captured[shape]
+        buffer = self.captured[shape][0]
         buffer.copy_(torch.from_numpy(packed.buffer).pin_memory(), non_blocking=True)
-        for graph, _ in graphs[:stages]:
-            graph.replay()
+        outputs = self.follow(shape, 0)
         self._queued.append(torch.cuda.current_stream(self._device).record_event())
-        return buffer, *graphs[stages - 1][1]
+        return buffer, *outputs
+
+    def follow(self, shape: Hashable, stage: int) -> Tensors:
+        """The outputs of a stage, on the step that was last replayed."""
+        graph, outputs = self.captured[shape][1][stage]
+        graph.replay()
+        return outputs
 
 
-def run_stages(stages: Sequence[Stage], packed: PackedStep, buffer: Tensor) -> Tensors:
-    outputs: Tensors = ()
-    for stage in stages:
-        outputs += stage(packed, buffer, *outputs)
-    return outputs
+def run_stages(stages: Sequence[Stage], packed: PackedStep, buffer: Tensor) -> None:
+    outputs = stages[0](packed, buffer)
+    for stage in stages[1:]:
+        stage(packed, buffer, *outputs)
 
 
 class Runner:
@@ -165,6 +173,10 @@ class Runner:
         self._samples_at = spec.vocab_size + np.arange(cache.slot_count)[:, None] * decoder.rows
         ids = torch.arange(spec.vocab_size, device=device)
         self._tokens = torch.cat([ids, ids.new_zeros(cache.slot_count * decoder.rows)])
+        # What the graphs read of grammars: masks, and the row of logits for each, or else -1.
+        maskable = batch * decoder.rows * (self._pass_graphs.enabled and spec.objective == "ar")
+        self._masks = ids.new_empty(maskable, mask_words(limit), dtype=torch.int32)
+        self._masked_rows = ids.new_full((maskable,), -1)
 
     @property
     def graph_count(self) -> int:
@@ -209,28 +221,42 @@ class Runner:
         """Start a pass, and count its kept tokens as committed. Nothing waits for its results."""
         self._cache.page_table()
         rest: Sequence[Tensor]
-        if self._capture_pass(shape := self._padded_shape(batch)):
+        if replayed := self._capture_pass(shape := self._padded_shape(batch)):
             packed = self._pack(batch, shape)
-            buffer, fed, hidden, *drawn = self._pass_graphs.replay(shape, packed, 1 + with_head)
-            rest = ()
+            buffer, fed, hidden, *rest = self._pass_graphs.replay(shape, packed)
         else:
-            packed, drawn = self._pack(batch, shape := _exact_shape(batch)), []
+            packed = self._pack(batch, shape := _exact_shape(batch))
             buffer = upload(packed.buffer, self._device)
             forward = partial(self._forward, shape, packed)
             replayer = self._replayer if sum(shape.counts) <= _FEW_TOKENS else None
             fed, hidden, *rest = replayer(shape, forward, buffer) if replayer else forward(buffer)
         self._cache.lengths[batch["slot"]] += batch["keep"]
 
-        def head(adjust: Adjust | None) -> Tensors:
-            tokens, probability = drawn or self._head(
-                packed, buffer, fed, hidden, *rest, adjust=adjust
-            )
+        def head(adjust: Adjust | None, pending: PendingMasks | None) -> Tensors:
+            if replayed and not adjust:
+                if pending:
+                    self._send_masks(*pending.result())
+                tokens, probability = self._pass_graphs.follow(shape, 2 if pending else 1)
+            else:
+                masks: Tensors = ()
+                if pending:
+                    rows, words = pending.result()
+                    masks = upload(rows, self._device), words.to(self._device, non_blocking=True)
+                tokens, probability = self._head(
+                    packed, buffer, fed, hidden, *rest, adjust=adjust, masks=masks
+                )
             return tokens, probability, *self._scores(batch, hidden, tokens)
 
         output = PendingOutput(batch, shape.rows, head)
         if with_head:
             output.sample()
         return output
+
+    def _send_masks(self, rows: ndarray, words: Tensor) -> None:
+        padded = np.full(len(self._masked_rows), -1)
+        padded[: len(rows)] = rows
+        self._masked_rows.copy_(upload(padded, self._device))
+        self._masks[: len(rows)].copy_(words, non_blocking=True)
 
     def _chunk_shape(self, tokens: int, sequences: int) -> tuple[int, int] | None:
         shapes = self._chunk_shapes if self._chunk_graphs.enabled else ()
@@ -266,6 +292,9 @@ class Runner:
     def _capture_pass(self, shape: PassShape) -> bool:
         only_padding = partial(self._pack, self._decoder.table[:0], shape)
         stages: list[Stage] = [partial(self._body, shape), self._head]
+        if len(self._masks) and shape not in self._pass_graphs.captured:
+            rows = self._masked_rows[: len(shape.counts) * shape.rows]
+            stages.append(partial(self._head, masks=(rows, self._masks)))
         return self._pass_graphs.capture(shape, stages, only_padding)
 
     def _pack(self, batch: ndarray, shape: PassShape) -> PackedStep:
@@ -306,12 +335,16 @@ class Runner:
         logits: Tensor | None = None,
         *,
         adjust: Adjust | None = None,
+        masks: Tensors = (),
     ) -> Tensors:
         """Tokens and their probabilities, each (sequences, rows)."""
         logits = (self._network.logits(hidden) if logits is None else logits)[:, : self._limit]
         inputs = packed.unpack(buffer)
         settings = {name: inputs[name] for name in ("keys", *_SETTINGS)}
-        drawn = sample(adjust(logits) if adjust else logits, **settings)
+        logits = adjust(logits) if adjust else logits
+        if masks:
+            forbid(logits, *masks)
+        drawn = sample(logits, **settings)
         samples, probability = (tensor.view(len(inputs["slots"]), -1) for tensor in drawn)
         tokens = self._decoder.choose(inputs, fed, samples, probability)
         self._tokens.index_copy_(0, inputs["destinations"], tokens.flatten())

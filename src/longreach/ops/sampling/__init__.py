@@ -51,12 +51,13 @@ def penalise(logits: Tensor, rows: Tensor, ids: Tensor, scale: Tensor, shift: Te
 
 def forbid(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
     """In each of the `rows`, set logit i to −∞ if bit i % 32 of its int32 mask's word i // 32 is
-    clear, as llguidance has it."""
+    clear, as llguidance has it. The mask of a negative row is skipped."""
     if pick(logits) == "triton":
         from longreach.ops.sampling.kernel import triton_forbid
 
         triton_forbid(logits, rows, masks)
     else:
+        rows, masks = rows[rows >= 0], masks[: len(rows)][rows >= 0]
         places = torch.arange(8, dtype=torch.uint8, device=masks.device)
         allowed = (masks.view(torch.uint8)[:, :, None] >> places & 1).view(torch.bool).flatten(1)
         logits[rows] = logits[rows].where(allowed[:, : logits.shape[1]], -torch.inf)

@@ -173,10 +173,11 @@ def _choose(
 def _forbid(logits, rows, masks, stride, words, size, TILE: tl.constexpr):
     index = tl.program_id(0).to(tl.int64)
     ids = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    word = tl.load(masks + index * words + ids // 32, ids < size, 0)
-    row = logits + tl.load(rows + index) * stride
-    x = tl.where(word >> ids % 32 & 1 != 0, _load(row, ids, size), float("-inf"))
-    tl.store(row + ids, x.to(logits.dtype.element_ty), ids < size)
+    if tl.load(rows + index) >= 0:
+        word = tl.load(masks + index * words + ids // 32, ids < size, 0)
+        row = logits + tl.load(rows + index) * stride
+        x = tl.where(word >> ids % 32 & 1 != 0, _load(row, ids, size), float("-inf"))
+        tl.store(row + ids, x.to(logits.dtype.element_ty), ids < size)
 
 
 def triton_forbid(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
