@@ -21,6 +21,7 @@ READERS = {
     "run-v2/run.json": RESUME.replace("v1", "v2"),
     "run-v2/model/adapters.json": "generate run-v2",
     "comparison-v1/plan.json": "compare --resume --out comparison-v1",
+    "comparison-v2/plan.json": "compare --resume --out comparison-v2",
     "conversion-v1/conversion.json": "convert conversion-v1/teacher --resume --out conversion-v1",
     "decode-v1.json": "bench decode decode-v1.json --out plots",
 }
@@ -37,7 +38,7 @@ def test_a_later_version_asks_for_an_upgrade(name, cli, tmp_path, monkeypatch):
     text = Path(name).read_text("utf-8")
     # A later version is likely to have keys that this one does not know.
     later = 'version": N, "novelty": 1' if name.endswith(".json") else "version: N\nnovelty: 1"
-    later = later.replace("N", "3" if name.startswith(("corpus", "run")) else "2")
+    later = later.replace("N", "3" if name.startswith(("comparison", "corpus", "run")) else "2")
     Path(name).write_text(re.sub(r'version"?: \d', later, text, count=1), "utf-8")
     result = cli(*READERS[name].split())
     assert result.code == 2

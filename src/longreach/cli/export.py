@@ -40,7 +40,9 @@ def command(
     require_vacant(out)
     weights, chosen = open_model(source, tokenizer=tokenizer, allow_pickle=allow_pickle)
     plan = plan_export(weights.spec, format)
-    precision = resolve_dtype(dtype or stored_dtype(weights.source), cpu)
+    # A base's 16 bits would round away much of what adapters add.
+    own = weights.adapters[-1].source if weights.adapters else weights.source
+    precision = resolve_dtype(dtype or stored_dtype(own), cpu)
     export(weights.network(cpu, precision), chosen, out, plan)
     if as_json:
         print_json({"out": str(out), "format": plan.format, "note": plan.note})

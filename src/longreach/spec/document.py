@@ -46,12 +46,15 @@ class BoundedLoader(yaml.SafeLoader):
     """Refuses aliases within aliases that would multiply a few lines into gigabytes."""
 
     def construct_document(self, node: yaml.Node) -> Any:
-        most = 2 * node.end_mark.index + _MOST_REPEATED
+        most, entered = 2 * node.end_mark.index + _MOST_REPEATED, set()
 
         @cache
         def size(node: yaml.Node) -> int:
             if isinstance(node, yaml.ScalarNode):
                 return 1 + len(node.value)
+            if node in entered:
+                raise yaml.MarkedYAMLError(None, None, "an alias is inside itself", node.start_mark)
+            entered.add(node)
             parts = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
             if (total := 1 + sum(map(size, parts))) > most:
                 problem = f"its aliases repeat more than {_MOST_REPEATED:,} characters"

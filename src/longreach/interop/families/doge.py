@@ -75,7 +75,7 @@ class Doge(RotaryFamily):
             )
         if keys.is_moe and "num_experts" not in config and "expert_retrieval_size" in config:
             raise LongreachError("is_moe: experts with expert_retrieval_size are not supported")
-        return cls.parse(keys.model_dump(exclude_unset=True) | found)
+        return cls.parse({key: getattr(keys, key) for key in keys.model_fields_set} | found)
 
     def table(self) -> Table:
         return [
