@@ -119,7 +119,7 @@ def test_the_grammars_take_what_each_format_writes_and_no_broken_call(name, serv
     def takes(text, **fields):
         body = ChatBody(messages=ASK, tools=strict, **fields)
         _, constraint = chats.expect(body, chats.prompt(body, 4096))
-        matcher = served.engine._grammars.compile(None, constraint["grammar"]).matcher.deep_copy()
+        matcher = served.engine._grammars.compile(None, constraint["grammar"]).start()[0]
         return matcher.consume_tokens(tokenizer.encode_after(text, [])) and matcher.is_accepting()
 
     form = chats.format
@@ -168,7 +168,7 @@ def test_a_model_that_opens_a_described_call_is_held_to_real_tools(serving):
     def takes(messages, text):
         body = ChatBody(messages=messages, tools=TOOLS)
         grammar = chats.expect(body, chats.prompt(body, 4096))[1]["grammar"]
-        matcher = served.engine._grammars.compile(None, grammar).matcher.deep_copy()
+        matcher = served.engine._grammars.compile(None, grammar).start()[0]
         return matcher.consume_tokens(tokenizer.encode_after(text, []))
 
     call = '<tool_call>[{"name": "weather", "arguments": {"any": 1}}]</tool_call>'

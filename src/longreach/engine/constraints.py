@@ -97,7 +97,8 @@ class Masks:
         plain: list[Any] = list(zip(matchers, range(len(rows)), strict=True))
         drafted: list[Any] = []
         if drafts:
-            plain, every = [], []
+            every: list[int] = []
+            plain = []
             for first, matcher in zip(rows.tolist(), matchers, strict=True):
                 if own := drafts.get(first, []):
                     drafted.append((matcher, len(every), own))
