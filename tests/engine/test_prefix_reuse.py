@@ -109,7 +109,9 @@ def reuse_in_turns(engine, chats, length, rounds=3):
 
 
 def without_arithmetic(engine):
-    """Where only the bookkeeping matters."""
+    """Where only the bookkeeping matters. Decoding then reads pages that nothing has written."""
+    for *_, tensor in engine.cache.named_tensors():
+        tensor.zero_()
 
     def prefill(sequences, chunks, wanted):
         for sequence, chunk in zip(sequences, chunks, strict=True):
