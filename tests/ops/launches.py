@@ -147,7 +147,7 @@ def _generate(network, spec):
         hidden = network(_ids(count), cache.step([sequence], [count], [keep])).hidden
         sequence.length += keep
     setting = _ids(1).float()
-    forbid(network.logits(hidden), _ids(1), _ids(1).int()[None])
+    forbid(network.logits(hidden), _ids(1).int(), _ids(1).int()[None])
     sample(network.logits(hidden), _ids(1), setting, _ids(1).int(), setting, setting)
 
 

@@ -81,7 +81,7 @@ def test_masks_and_penalties_change_only_the_logits_that_they_name(kernel_device
     for row, own in zip(rows, words.tolist(), strict=True):
         if row >= 0:
             expected[row, [i for i in range(2100) if not own[i // 32] >> i % 32 & 1]] = -torch.inf
-    forbid(logits, torch.tensor(rows, device=kernel_device), words.to(kernel_device))
+    forbid(logits, torch.tensor(rows, device=kernel_device).int(), words.to(kernel_device))
     entries = [[1] * 8, list(range(8)), [2.0] * 8, [-0.5] * 8]
     expected[1, :8] = torch.minimum(expected[1, :8] * 2, expected[1, :8] / 2) - 0.5
     logits = penalise(logits, *(torch.tensor(part, device=kernel_device) for part in entries))

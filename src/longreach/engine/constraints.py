@@ -33,7 +33,7 @@ _HELD_BACK = -1e30
 _MOST_THREADS = 8
 
 Rows = Mapping[int, Request]
-PendingMasks = Future[tuple[ndarray, Tensor]]  # rows of logits, and their bits
+PendingMasks = Future[Tensor]
 
 
 class Penalties:
@@ -73,10 +73,13 @@ class Penalties:
 
 
 class Masks:
-    """Moves the matchers of grammars, a batch at a time. Those of a lane should be neighbours."""
+    """Makes the masks of a pass, in parallel. The matchers of a lane should be neighbours.
 
-    def __init__(self, limit: int, device: torch.device) -> None:
-        self._words, self._pinned = mask_words(limit), device.type == "cuda"
+    They reach the device in one buffer: first `most` rows of logits, padded with -1, then the bits.
+    """
+
+    def __init__(self, limit: int, most: int, device: torch.device) -> None:
+        self._words, self._most, self._pinned = mask_words(limit), most, device.type == "cuda"
         self._thread = ThreadPoolExecutor(1, "longreach-masks")
 
     @cached_property
@@ -84,11 +87,6 @@ class Masks:
         from llguidance import LLExecutor
 
         return LLExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
-
-    def consume(self, matchers: list[Any], tokens: list[int]) -> list[bool]:
-        """Give each matcher a token. Returns whether that ended it."""
-        self._executor.consume_token_par(list(zip(matchers, tokens, strict=True)))
-        return [matcher.is_stopped() for matcher in matchers]
 
     def start(
         self, rows: ndarray, matchers: list[Any], drafts: Mapping[int, list[int]]
@@ -106,23 +104,35 @@ class Masks:
                     plain.append((matcher, len(every)))
                 every += range(first, first + len(own) + 1)
             rows = np.array(every)
-        words = torch.empty(len(rows), self._words, dtype=torch.int32, pin_memory=self._pinned)
-        if drafted:
-            words.fill_(-1)  # The rows after a draft that the grammar forbids are left as they are.
+        size = self._most + len(rows) * self._words
+        buffer = torch.empty(size, dtype=torch.int32, pin_memory=self._pinned)
+        values = buffer.numpy()
+        # The masks after a draft that the grammar forbids are not written, and allow everything.
+        values[: size if drafted else self._most] = -1
+        values[: len(rows)] = rows
         executor, started = self._executor, Event()
-        target = words.data_ptr(), 4 * self._words, len(rows)
+        target = values[self._most :].ctypes.data, 4 * self._words, len(rows)
 
-        def fill() -> tuple[ndarray, Tensor]:
+        def fill() -> Tensor:
             started.set()
             if plain:
                 executor.unsafe_compute_mask_ptr(plain, *target)
             if drafted:
                 executor.unsafe_compute_mask_ptr_with_draft_token(drafted, *target)
-            return rows, words
+            return buffer
 
         masks = self._thread.submit(fill)
         started.wait()  # Or the thread would wait milliseconds for the GIL.
         return masks
+
+
+def consume(matchers: list[Any], tokens: list[int]) -> list[int]:
+    """Give each matcher a token, and return the indices of those that this ended.
+
+    That takes a microsecond or two, which is less than handing it to another thread.
+    """
+    pairs = enumerate(zip(matchers, tokens, strict=True))
+    return [at for at, (one, token) in pairs if not one.consume_token(token) or one.is_stopped()]
 
 
 def mask_words(limit: int) -> int:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from longreach.engine.budget import CacheBudget, Options
-from longreach.engine.constraints import Masks, Penalties, adjustment
+from longreach.engine.constraints import Masks, Penalties, adjustment, consume
 from longreach.engine.decoders import decoder_for
 from longreach.engine.grammar import Compiled, Grammars
 from longreach.engine.request import Detokenizer, Event, Request, Sampling, Statistics, Totals
@@ -73,7 +73,7 @@ class Engine:
         self._runs_ahead = self._device.type == "cuda"
         self._pending: PendingOutput | None = None
         self._news: dict[int, Request] = {}  # the requests whose next event should not wait
-        self._masks = Masks(limit, self._device)
+        self._masks = Masks(limit, self._runner.maskable_rows, self._device)
         self._text = None if isinstance(tokenizer, MissingTokenizer) else tokenizer
         self._grammars = self._text and Grammars(self._text, limit)
         self._ends = np.zeros(self.spec.vocab_size, bool)
@@ -367,7 +367,8 @@ class Engine:
         decoder, batch, slots = self._decoder, output.batch, output.batch["slot"]
         running = decoder.table["id"][slots] == batch["id"]
         drafts = {row * output.rows: own for row, own in decoder.drafts(batch).items()}
-        if len(rows := _guided(batch, running)):
+        if len(rows := (running & (batch["lane"] > 0)).nonzero()[0]):
+            rows = rows[batch["lane"][rows].argsort(kind="stable")]
             matchers = decoder.matchers[slots[rows]].tolist()
             output.masks = self._masks.start(rows * output.rows, matchers, drafts)
 
@@ -410,23 +411,17 @@ class Engine:
     ) -> None:
         """Give grammars a pass's tokens: the `first` of `routine` rows, and those of the other
         requests from `since` on. A request that this ends joins those."""
-        if len(rows := _guided(batch, routine)):
-            slots = batch["slot"][rows]
-            ended = self._masks.consume(
-                self._decoder.matchers[slots].tolist(), first[rows].tolist()
-            )
-            for slot in slots[ended].tolist():
-                request = self._decoder.requests[slot]
-                request.end, request.finish = len(request.tokens), "stop"
-                since[request] = request.end - 1
-        unread = {r: at for r, at in since.items() if r.matcher}
-        while unread := {r: at for r, at in unread.items() if at < len(r.tokens) and not r.finish}:
-            tokens = [request.tokens[at] for request, at in unread.items()]
-            ended = self._masks.consume([request.matcher for request in unread], tokens)
-            for request, stopped in zip(unread, ended, strict=True):
-                unread[request] += 1
-                if stopped:
-                    request.end, request.finish = unread[request], "stop"
+        for request, start in since.items():
+            for at in range(start, len(request.tokens)) if request.matcher else ():
+                if consume([request.matcher], [request.tokens[at]]):
+                    request.end, request.finish = at + 1, "stop"
+                    break
+        rows = (routine & (batch["lane"] > 0)).nonzero()[0]
+        slots = batch["slot"][rows]
+        for index in consume(self._decoder.matchers[slots].tolist(), first[rows].tolist()):
+            request = self._decoder.requests[slots[index]]
+            request.end, request.finish = len(request.tokens), "stop"
+            since[request] = request.end - 1
 
     def _settle(self, request: Request, since: int) -> None:
         """Act on a request's tokens from `since` on."""
@@ -472,9 +467,3 @@ class Engine:
             torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
         ):
             yield
-
-
-def _guided(batch: np.ndarray, among: np.ndarray) -> np.ndarray:
-    """The rows that have a grammar, lane by lane."""
-    rows = (among & (batch["lane"] > 0)).nonzero()[0]
-    return rows[batch["lane"][rows].argsort(kind="stable")]

@@ -173,10 +173,11 @@ class Runner:
         self._samples_at = spec.vocab_size + np.arange(cache.slot_count)[:, None] * decoder.rows
         ids = torch.arange(spec.vocab_size, device=device)
         self._tokens = torch.cat([ids, ids.new_zeros(cache.slot_count * decoder.rows)])
-        # What the graphs read of grammars: masks, and the row of logits for each, or else -1.
-        maskable = batch * decoder.rows * (self._pass_graphs.enabled and spec.objective == "ar")
-        self._masks = ids.new_empty(maskable, mask_words(limit), dtype=torch.int32)
-        self._masked_rows = ids.new_full((maskable,), -1)
+        # The buffer that `Masks` fills. Its bits stay aligned to 16 bytes.
+        rows = batch * decoder.rows * (spec.objective == "ar")
+        self.maskable_rows = rows = rows + -rows % 4
+        self._masks = ids.new_empty(rows * (1 + mask_words(limit)), dtype=torch.int32)
+        self._masks[:rows] = -1
 
     @property
     def graph_count(self) -> int:
@@ -233,17 +234,14 @@ class Runner:
         self._cache.lengths[batch["slot"]] += batch["keep"]
 
         def head(adjust: Adjust | None, pending: PendingMasks | None) -> Tensors:
+            if pending:
+                masks = pending.result()
+                self._masks[: len(masks)].copy_(masks, non_blocking=True)
             if replayed and not adjust:
-                if pending:
-                    self._send_masks(*pending.result())
                 tokens, probability = self._pass_graphs.follow(shape, 2 if pending else 1)
             else:
-                masks: Tensors = ()
-                if pending:
-                    rows, words = pending.result()
-                    masks = upload(rows, self._device), words.to(self._device, non_blocking=True)
                 tokens, probability = self._head(
-                    packed, buffer, fed, hidden, *rest, adjust=adjust, masks=masks
+                    packed, buffer, fed, hidden, *rest, adjust=adjust, masked=bool(pending)
                 )
             return tokens, probability, *self._scores(batch, hidden, tokens)
 
@@ -251,12 +249,6 @@ class Runner:
         if with_head:
             output.sample()
         return output
-
-    def _send_masks(self, rows: ndarray, words: Tensor) -> None:
-        padded = np.full(len(self._masked_rows), -1)
-        padded[: len(rows)] = rows
-        self._masked_rows.copy_(upload(padded, self._device))
-        self._masks[: len(rows)].copy_(words, non_blocking=True)
 
     def _chunk_shape(self, tokens: int, sequences: int) -> tuple[int, int] | None:
         shapes = self._chunk_shapes if self._chunk_graphs.enabled else ()
@@ -290,11 +282,13 @@ class Runner:
         return next(shape for shape in shapes if all(map(le, counts, shape.counts)))
 
     def _capture_pass(self, shape: PassShape) -> bool:
-        only_padding = partial(self._pack, self._decoder.table[:0], shape)
+        def only_padding() -> PackedStep:
+            self._masks[: self.maskable_rows] = -1  # The last pass may have had more rows.
+            return self._pack(self._decoder.table[:0], shape)
+
         stages: list[Stage] = [partial(self._body, shape), self._head]
-        if len(self._masks) and shape not in self._pass_graphs.captured:
-            rows = self._masked_rows[: len(shape.counts) * shape.rows]
-            stages.append(partial(self._head, masks=(rows, self._masks)))
+        if self.maskable_rows:
+            stages.append(partial(self._head, masked=True))
         return self._pass_graphs.capture(shape, stages, only_padding)
 
     def _pack(self, batch: ndarray, shape: PassShape) -> PackedStep:
@@ -335,15 +329,16 @@ class Runner:
         logits: Tensor | None = None,
         *,
         adjust: Adjust | None = None,
-        masks: Tensors = (),
+        masked: bool = False,
     ) -> Tensors:
         """Tokens and their probabilities, each (sequences, rows)."""
         logits = (self._network.logits(hidden) if logits is None else logits)[:, : self._limit]
         inputs = packed.unpack(buffer)
         settings = {name: inputs[name] for name in ("keys", *_SETTINGS)}
         logits = adjust(logits) if adjust else logits
-        if masks:
-            forbid(logits, *masks)
+        if masked:
+            words = self._masks[self.maskable_rows :].view(self.maskable_rows, -1)
+            forbid(logits, self._masks[: len(logits)], words)
         drawn = sample(logits, **settings)
         samples, probability = (tensor.view(len(inputs["slots"]), -1) for tensor in drawn)
         tokens = self._decoder.choose(inputs, fed, samples, probability)

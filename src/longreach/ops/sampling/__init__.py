@@ -57,7 +57,7 @@ def forbid(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
 
         triton_forbid(logits, rows, masks)
     else:
-        rows, masks = rows[rows >= 0], masks[: len(rows)][rows >= 0]
+        rows, masks = rows[rows >= 0].long(), masks[: len(rows)][rows >= 0]
         places = torch.arange(8, dtype=torch.uint8, device=masks.device)
         allowed = (masks.view(torch.uint8)[:, :, None] >> places & 1).view(torch.bool).flatten(1)
         logits[rows] = logits[rows].where(allowed[:, : logits.shape[1]], -torch.inf)

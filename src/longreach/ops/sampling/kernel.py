@@ -175,7 +175,7 @@ def _forbid(logits, rows, masks, stride, words, size, TILE: tl.constexpr):
     ids = tl.program_id(1) * TILE + tl.arange(0, TILE)
     if tl.load(rows + index) >= 0:
         word = tl.load(masks + index * words + ids // 32, ids < size, 0)
-        row = logits + tl.load(rows + index) * stride
+        row = logits + tl.load(rows + index).to(tl.int64) * stride
         x = tl.where(word >> ids % 32 & 1 != 0, _load(row, ids, size), float("-inf"))
         tl.store(row + ids, x.to(logits.dtype.element_ty), ids < size)
 
