@@ -14,6 +14,7 @@ RESUME = "train --resume --out run-v1 --steps 3"
 READERS = {
     "architecture-v1.yaml": "inspect architecture-v1.yaml",
     "model-v1/config.json": "generate model-v1",
+    "model-v2/config.json": "generate model-v2",
     "corpus-v1/corpus.json": "train --data corpus-v1 --steps 1",
     "corpus-v2/corpus.json": "train --data corpus-v2 --steps 1",
     "run-v1/run.json": RESUME,
@@ -37,8 +38,7 @@ def test_a_later_version_asks_for_an_upgrade(name, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(SAMPLES, tmp_path / "samples"))
     text = Path(name).read_text("utf-8")
     # A later version is likely to have keys that this one does not know.
-    later = 'version": N, "novelty": 1' if name.endswith(".json") else "version: N\nnovelty: 1"
-    later = later.replace("N", "3" if name.startswith(("comparison", "corpus", "run")) else "2")
+    later = 'version": 99, "novelty": 1' if name.endswith(".json") else "version: 99\nnovelty: 1"
     Path(name).write_text(re.sub(r'version"?: \d', later, text, count=1), "utf-8")
     result = cli(*READERS[name].split())
     assert result.code == 2

@@ -16,7 +16,9 @@ from longreach.ops.cross_entropy import cross_entropy
 from longreach.ops.expert_gather import mix_experts
 from longreach.ops.gate import swiglu
 from longreach.ops.gated_attention import Masking
+from longreach.ops.linear import linear
 from longreach.ops.norm import rms_norm
+from longreach.ops.quantized import quantize
 from longreach.spec import Attention, BlockSpec, ModelSpec
 from longreach.state import Sequences, Step
 
@@ -117,7 +119,13 @@ def _loss(hidden: Tensor, head: Tensor) -> Tensor:
     return cross_entropy(hidden / 8, head, targets, torch.ones_like(targets).float())[0]
 
 
+@torch.no_grad()
+def _int8_product(x: Tensor, weight: Tensor) -> Tensor:
+    return linear(x, quantize(weight, x.device, x.dtype))
+
+
 _FP32 = (torch.float32,)
+_WITH_BF16 = (torch.bfloat16, torch.float32)
 _UP_TO_FP32 = (torch.float16, torch.bfloat16, torch.float32)
 _ROWS, _GROUP, _STATES = (_TOKENS, 64), (1, _TOKENS, 1, 64), (1, _TOKENS, 16)
 _HEADS: list[tuple[int, ...]] = [(_TOKENS, 4, 64), (_TOKENS, 2, 64), (_TOKENS, 2, 64)]
@@ -145,12 +153,19 @@ _PROBES = [
     _Probe("convolution", _convolution, [_ROWS, (64, 4), (64,)], loops=_FP32),
     _Probe("causal attention", _attention(None), _HEADS, triton="SDPA", portable="SDPA"),
     _Probe("masked attention", _attention(32), _HEADS, portable="SDPA, in tiles"),
-    _Probe("cached attention", _cached_attention, _HEADS, loops=_FP32, portable="SDPA"),
+    _Probe("cached attention", _cached_attention, _HEADS, loops=_WITH_BF16, portable="SDPA"),
     _Probe("gated attention", _gated_attention, [*_HEADS, (_TOKENS, 2)]),
     _Probe("norm", _norm, [_ROWS, (64,), _ROWS], loops=_FP32),
     _Probe("gate", swiglu, [_ROWS], loops=_FP32),
     _Probe("experts", _experts, [_ROWS, (256, 64), (256, 64), (_TOKENS, 8)], loops=_FP32),
     _Probe("cross-entropy", _loss, [_ROWS, (257, 64)], portable="torch, in chunks"),
+]
+_INT8_PROBES = [
+    _Probe("int8 product, 1 row", _int8_product, [(1, 640), (1030, 640)], loops=_UP_TO_FP32),
+    _Probe("int8 product, 9 rows", _int8_product, [(9, 640), (257, 640)], loops=_UP_TO_FP32),
+    _Probe(
+        "int8 product, 600 rows", _int8_product, [(600, 64), (257, 64)], triton="Triton, cuBLAS"
+    ),
 ]
 
 
@@ -163,9 +178,9 @@ def reason(device: torch.device, dtype: torch.dtype) -> str:
     return "Triton kernels: there is a CUDA device, Triton, a C compiler and Python's headers."
 
 
-def examine(device: torch.device, dtype: torch.dtype) -> Iterator[Finding]:
+def examine(device: torch.device, dtype: torch.dtype, quantized: bool = False) -> Iterator[Finding]:
     """Run each operation on random inputs, and compare it with its float64 reference."""
-    for probe in _PROBES:
+    for probe in _PROBES + _INT8_PROBES * quantized:
         backend = probe.backend(device, dtype)
         generator = torch.Generator().manual_seed(0)
         inputs = [torch.randn(shape, generator=generator).to(dtype) for shape in probe.shapes]

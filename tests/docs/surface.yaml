@@ -5,8 +5,8 @@ python:
   longreach.Model: [spec, tokenizer=None]
   longreach.architecture: [source, size=None, '**settings']
   longreach.compare: [plan, out, '*', jobs=1, note=None]
-  longreach.load: [source, device='cpu', dtype=None, '*', revision=None, tokenizer=None, config=None,
-    ntk_factor=None, allow_pickle=False]
+  longreach.load: [source, device='cpu', dtype=None, '*', quantize=None, revision=None, tokenizer=None,
+    config=None, ntk_factor=None, allow_pickle=False]
   longreach.perplexity: [model, texts, context=1024, '*', max_tokens=None, batch_size=8, seed=0]
   longreach.preset: [name, size=None, '**settings']
   longreach.ops: [gated_delta_rule, selective_scan, ssd]
@@ -32,11 +32,11 @@ python:
   longreach.train.train: [config, out, '*', resume=False, origin=None, observer=None, model=None]
   longreach.evals.harness: [HarnessModel]
   longreach.evals.harness.HarnessModel: [pretrained, '*', source=None, batch_size=16, max_length=None,
-    truncation='left', samples=32, seed=0, device='auto', dtype='auto', max_batch_size=None,
+    truncation='left', samples=32, seed=0, device='auto', dtype='auto', quantize=None, max_batch_size=None,
     revision=None, tokenizer=None, add_bos_token=None, prefix_token_id=None, chat_template_args=None,
     trust_remote_code=False, '**others']
-  Model: [tokenizer, spec, device, dtype, new_state, load_state, forward, hidden_states, loss,
-    generate, complete, events, release_engine, sampling, engine, likelihoods, parameter_groups,
+  Model: [tokenizer, spec, device, dtype, quantization, new_state, load_state, forward, hidden_states,
+    loss, generate, complete, events, release_engine, sampling, engine, likelihoods, parameter_groups,
     save]
   Model.new_state: [batch_size=1]
   Model.load_state: [path]
@@ -142,35 +142,37 @@ commands:
     --top-p, --min-p, --presence-penalty, --frequency-penalty, --repetition-penalty, --min-tokens,
     --json-schema, --grammar, --seed, --stop, --ignore-eos, --logprobs, --steps, --unmasking,
     --threshold, --draft, --draft-tokens, --chat, --system, --ntk-factor, --device, --dtype,
-    --json]
+    --quantize, --json]
   longreach serve: [MODEL, --host, --port, --name, --api-key, $LONGREACH_API_KEY, --max-batch,
     --max-context, --cache-gb, --max-queue, --max-choices, --max-body-bytes, --reply-tokens,
     --client-timeout, --drain-timeout, --draft, --prefix-reuse, --no-prefix-reuse, --separate-reasoning,
-    --cors-origin, --device, --dtype]
+    --cors-origin, --device, --dtype, --quantize]
   longreach eval: [MODEL, --task, --data, --field, --encoding, --context, --max-tokens, --lengths,
     --depths, --samples, --judge, --teacher, --tasks, --shots, --truncation, --chat, --set,
-    --plot, --ntk-factor, --batch-size, --seed, --device, --dtype, --json]
+    --plot, --ntk-factor, --batch-size, --seed, --device, --dtype, --quantize, --json]
   longreach compare: [--out, '[PLAN.yaml | RUN...]', --arch, --vary, --size, --match, --seeds,
     --steps, --data, --task, --tokenizer, --objective, --learning-rates, --widen, --set, --jobs,
     --resume, --device, --json]
   longreach examples: [TASK, --out, --lengths, --samples, --data, --field, --encoding, --tokenizer,
     --set, --seed]
-  longreach inspect: [ARCH|MODEL, --size, --depth, --objective, --set, --context, --dtype, --json]
-  longreach export: [MODEL, --out, --format, --dtype, --tokenizer, --allow-pickle, --json]
-  longreach doctor: [--device, --dtype, --json]
-  longreach bench experts: [--experts, --active, --width, --tokens, --plot, --device, --dtype,
+  longreach inspect: [ARCH|MODEL, --size, --depth, --objective, --set, --context, --dtype, --quantize,
     --json]
-  longreach bench kernels: [--only, --peer, --device, --dtype, --json]
+  longreach export: [MODEL, --out, --format, --dtype, --quantize, --tokenizer, --allow-pickle,
+    --json]
+  longreach doctor: [--device, --dtype, --quantize, --json]
+  longreach bench experts: [--experts, --active, --width, --tokens, --plot, --device, --dtype,
+    --quantize, --json]
+  longreach bench kernels: [--only, --peer, --device, --dtype, --quantize, --json]
   longreach bench train: [--arch, --size, --vocab-size, --form, --batch, --length, --steps,
     --compile, --graphs, --recompute, --optimizer, --lora, --peer, --device, --json]
   longreach bench cpu: [--threads, --peer, --json]
   longreach bench decode: [MODEL..., --size, --vocab-size, --objective, --block-size, --context,
     --batch, --steps, --steps-per-block, --prefill, --no-prefill, --peer, --out, --device, --dtype,
-    --json]
+    --quantize, --json]
   longreach bench generate: [MODEL, --batch, --max-tokens, --draft, --device, --dtype, --json]
   longreach bench serve: ['[MODEL]', --url, --api-key, $LONGREACH_API_KEY, --size, --tokenizer,
     --requests, --concurrency, --prompt-tokens, --max-tokens, --schema-share, --timeout, --device,
-    --dtype, --json]
+    --dtype, --quantize, --json]
   longreach bench coordinates: [--arch, --width, --depth, --doublings, --tied, --untied, --steps,
     --learning-rate, --seeds, --plot, --device, --json]
 keys:

@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 
 from longreach.network import Network
+from longreach.network.quantization import quantized
 from longreach.ops.backend import forced
 from longreach.ops.cross_entropy import cross_entropy
 from longreach.ops.gpu import await_inputs
@@ -100,6 +101,7 @@ def launches_of(specs, dtype):
                 network = Network(spec).to(dtype)
             _train(network, spec)
             _generate(network, spec)
+            _generate(quantized(network), spec)
     return launches + [launch for sizes in DELTA_HEADS for launch in delta_launches(sizes, dtype)]
 
 

@@ -5,6 +5,7 @@ import platform
 import resource
 import subprocess
 import sys
+from copy import deepcopy
 
 import numba.core.caching
 import pytest
@@ -13,6 +14,7 @@ from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 
 from longreach import ops
+from longreach.ops.backend import forced
 from longreach.ops.compiled import launching
 from longreach.ops.compiled.arrays import Floats
 from longreach.ops.compiled.launching import loop
@@ -27,7 +29,8 @@ from longreach.ops.norm import add_norm, rms_norm
 from longreach.ops.scans.reference import reference_ssd
 from longreach.ops.scans.ssd import chunked_ssd
 from longreach.state import Sequences
-from longreach.testing import assert_close
+from longreach.testing import assert_close, pin_choices
+from tests.models import micro_model
 from tests.ops.scan_cases import (
     SCANS,
     assert_matches_float64,
@@ -213,3 +216,58 @@ def test_gates():
 def test_one_row_times_a_matrix(rows, columns, biased):
     inputs = [torch.randn(1, columns), torch.randn(rows, columns), torch.randn(rows)][: 2 + biased]
     assert_close(linear(*inputs), F.linear(*(t.double() for t in inputs)), "y", 1e-6)
+
+
+@torch.no_grad()
+def test_a_row_gets_the_same_bits_alone_and_among_a_few():
+    x, weight, bias = torch.randn(7, 50), torch.randn(37, 50), torch.randn(37)
+    alone = torch.cat([linear(row[None], weight, bias) for row in x])
+    assert torch.equal(linear(x, weight, bias), alone)
+
+
+@loop
+def copy(part: int, _: int, x: Floats, y: Floats):
+    y[0, part * LANES :], y[1, part] = x[part * LANES :], x[part]
+
+
+def test_bfloat16_is_rounded_as_in_torch():
+    ties = 1 + torch.arange(8) * 2.0**-8
+    payload = torch.tensor([-1, 0x7F800001], dtype=torch.int32).view(torch.float32)
+    x = torch.cat([ties, payload, torch.tensor([-0.0, torch.inf, 3.4e38, 1e-40]), torch.randn(999)])
+    y, parts = torch.empty(2, len(x), dtype=torch.bfloat16), vectors_in(len(x))
+    copy((parts, 1), x, y)
+    for found in y[0], y[1, :parts]:
+        expected = x[: len(found)].bfloat16()
+        torch.testing.assert_close(found, expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "transformer",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("sambay", "mamba2", "gated-deltanet", "jamba", "cheems", "diffusion-mamba")
+        ),
+    ],
+)
+@torch.no_grad()
+def test_cached_steps_in_bfloat16_are_as_close_as_plain_torch(name):
+    model, ids = micro_model(name).bfloat16(), torch.arange(48).view(2, 24)
+    pin_choices(model, 0.1)
+    exact, state = deepcopy(model).double()(ids), model.new_state(2)
+    pieces = ids.split([16, *[model.spec.block_size] * (8 // model.spec.block_size)], dim=1)
+    logits = torch.cat([model(piece, state) for piece in pieces], dim=1)
+    with forced("reference"):
+        plain = model(ids)
+    assert logits.dtype == torch.bfloat16
+    assert (logits - exact).norm() < 1.5 * (plain - exact).norm()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="one of its CPUs is an x86")
+def test_every_loop_runs_with_avx2_and_compiles_for_arm(pytestconfig, tmp_path):
+    haswell = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    environment = os.environ | haswell | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.ops.other_cpus"]
+    subprocess.run(command, check=True, env=environment, cwd=pytestconfig.rootpath)

@@ -49,9 +49,19 @@ def test_draws_follow_the_distribution_that_transformers_defines(settings):
     ],
 )
 def test_the_kernels_draw_the_portable_tokens(kernel_device, dtype, size):
-    repeats = 40 if kernel_device.type == "cuda" else 1
-    settings = arguments(SETTINGS * repeats, kernel_device)
-    logits = (torch.randn(len(SETTINGS) * repeats, size + 3) * 2 - 5).to(kernel_device, dtype)
+    check_against_portable(kernel_device, dtype, size, 40 if kernel_device.type == "cuda" else 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("size", [2, 16, 33, 4500])
+@torch.no_grad()
+def test_so_do_the_loops(dtype, size):
+    check_against_portable("cpu", dtype, size, 30)
+
+
+def check_against_portable(device, dtype, size, repeats):
+    settings = arguments(SETTINGS * repeats, device)
+    logits = (torch.randn(len(SETTINGS) * repeats, size + 3) * 2 - 5).to(device, dtype)
     logits[::2] += 20
     logits[:, size:], logits[:, 1] = 100, -torch.inf
     tokens, probability = sample(logits[:, :size], *settings)
@@ -62,11 +72,11 @@ def test_the_kernels_draw_the_portable_tokens(kernel_device, dtype, size):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("spoiler", [torch.nan, torch.inf])
-def test_a_spoiled_row_says_so_and_still_gives_a_valid_id(kernel_device, spoiler):
-    logits = torch.randn(3, 50, device=kernel_device)
+def test_a_spoiled_row_says_so_and_still_gives_a_valid_id(backend_device, spoiler):
+    logits = torch.randn(3, 50, device=backend_device)
     logits[0, 7], logits[1] = spoiler, spoiler
     for draw in (sample, portable_sample):
-        tokens, probability = draw(logits, *arguments([SETTINGS[5]] * 3, kernel_device))
+        tokens, probability = draw(logits, *arguments([SETTINGS[5]] * 3, backend_device))
         assert probability.isnan().tolist() == [True, True, False]
         assert ((tokens >= 0) & (tokens < 50)).all()
 

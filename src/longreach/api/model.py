@@ -52,6 +52,11 @@ class Model(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.network.dtype
 
+    @property
+    def quantization(self) -> str | None:
+        """`"int8"` if the matrices are held in 8 bits. `dtype` is then that of all else."""
+        return self.network.quantization
+
     def new_state(self, batch_size: int = 1) -> State:
         """An empty memory for `batch_size` sequences, on the model's device."""
         if not isinstance(batch_size, Integral) or batch_size < 1:
@@ -235,7 +240,8 @@ class Model(nn.Module):
 
     def save(self, folder: str | Path) -> None:
         """Write config.json, model.safetensors and the tokenizer."""
-        write_model(Path(folder), self.spec, self.network.state_dict(), self.tokenizer)
+        weights = self.network.state_dict()
+        write_model(folder, self.spec, weights, self.tokenizer, quantization=self.quantization)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.release_engine()  # A model that moves leaves nothing on its old device.
@@ -313,6 +319,7 @@ def load(
     device: str | torch.device = "cpu",
     dtype: str | torch.dtype | None = None,
     *,
+    quantize: str | None = None,
     revision: str | None = None,
     tokenizer: str | Path | Tokenizer | None = None,
     config: Mapping[str, Any] | None = None,
@@ -325,11 +332,14 @@ def load(
     tag or commit, and may also be written `name@revision`. `tokenizer` replaces the model's own,
     and `config` some keys of its config.json. `ntk_factor` stretches RoPE's context.
     `allow_pickle` reads a pytorch_model.bin if there are no other weights, and only its tensors.
+
+    `quantize="int8"` rounds each matrix to 8 bits as it is read. Such a model cannot be trained.
     """
     network, chosen = load_network(
         source,
         device,
         dtype,
+        quantize,
         revision=revision,
         tokenizer=tokenizer,
         config=config,

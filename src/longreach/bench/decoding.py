@@ -22,6 +22,7 @@ from longreach.engine.runner import EAGER_CHUNKS
 from longreach.errors import LongreachError
 from longreach.network import Network
 from longreach.network.network import Output, build_parts
+from longreach.network.quantization import quantized
 from longreach.spec.attention import CrossAttention
 from longreach.spec.layer import Page
 from longreach.spec.model import ModelSpec
@@ -42,18 +43,23 @@ class Method:
     prefill: bool = True
 
 
-def random_network(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> Network:
+def random_network(
+    spec: ModelSpec, device: torch.device, dtype: torch.dtype, quantize: str | None = None
+) -> Network:
     """Freshly initialised weights, made on the device. Only one block at a time is in float32."""
     with torch.device("meta"):
         network = Network(spec)
     torch.manual_seed(0)
     with device:
         for path, part in build_parts(spec):
-            network.set_submodule(path, part.to(dtype))
+            part = part.to(dtype)
+            network.set_submodule(path, quantized(part) if quantize else part)
     return network.eval()
 
 
-def read_bytes(spec: ModelSpec, context: int, batch: int, itemsize: int) -> int:
+def read_bytes(
+    spec: ModelSpec, context: int, batch: int, itemsize: int, quantized: bool = False
+) -> int:
     """The least that one step must read: the weights that it uses, and each layer's cache."""
     weights, cached = spec.vocab_size * spec.width, spec.state_bytes(context, itemsize)
     for block, site in spec.sites():
@@ -64,7 +70,7 @@ def read_bytes(spec: ModelSpec, context: int, batch: int, itemsize: int) -> int:
         if isinstance(block.mixer, CrossAttention):
             shared = site.key_values(block.mixer.kv)
             cached += 2 * shared.heads * shared.head_dim * context * itemsize
-    return weights * itemsize + batch * cached
+    return weights * (1 if quantized else itemsize) + batch * cached
 
 
 class DecodingBench:
@@ -90,11 +96,12 @@ class DecodingBench:
     ) -> Iterator[Sweep]:
         """The sweep so far, after each of its settings."""
         network = self._network
+        floats = str(network.dtype).removeprefix("torch.")
         sweep = Sweep(
             model=name,
             parameters=network.spec.parameter_count(),
             random_weights=random_weights,
-            dtype=str(network.dtype).removeprefix("torch."),
+            dtype=f"int8 and {floats}" if network.quantization else floats,
             weight_bytes=sum(weight.nbytes for weight in network.parameters()),
             block_size=network.spec.block_size,
             steps_per_block=self._per_block,
@@ -171,7 +178,9 @@ class DecodingBench:
             raise RuntimeError(f"only {after.running} of {batch} requests ran to the end")
 
         step = elapsed / (after.passes - before.passes)
-        needed = read_bytes(network.spec, context, batch, network.dtype.itemsize)
+        needed = read_bytes(
+            network.spec, context, batch, network.dtype.itemsize, bool(network.quantization)
+        )
         return Point(
             context=context,
             batch=batch,

@@ -22,8 +22,9 @@ _UNTIMED_STEPS = 8  # These prefill, compile and capture.
 def peer_sweeps(spec: ModelSpec, ours: Sweep, device: torch.device, steps: int) -> Iterator[Sweep]:
     """With random weights, each way of running it."""
     release_memory()
+    dtype = ours.dtype.split()[-1]  # The peer's weights are not quantised.
     with device:
-        model: Any = transformers_model(spec, getattr(torch, ours.dtype)).eval()
+        model: Any = transformers_model(spec, getattr(torch, dtype)).eval()
     compiles = device.type == "cuda" and model._can_compile_fullgraph
     for compiled in (False, True)[: 1 + compiles]:
         points, too_large = [], []
@@ -34,7 +35,11 @@ def peer_sweeps(spec: ModelSpec, ours: Sweep, device: torch.device, steps: int) 
             except torch.OutOfMemoryError:
                 too_large.append(Setting(context=point.context, batch=point.batch))
         name = f"{ours.model} in transformers{', compiled' * compiled}"
-        yield ours.replace(model=name, random_weights=True, points=points, out_of_memory=too_large)
+        size = sum(weight.nbytes for weight in model.parameters())
+        yield ours.replace(
+            model=name, random_weights=True, dtype=dtype, weight_bytes=size, points=points,
+            out_of_memory=too_large,
+        )  # fmt: skip
 
 
 def peer_point(model: Any, ours: Point, steps: int, compiled: bool) -> Point:

@@ -15,6 +15,8 @@ from longreach.bench.timing import copy_bandwidth, cost, matrix_rate, millisecon
 from longreach.ops import attention, gated_attention
 from longreach.ops.conv import causal_conv
 from longreach.ops.gated_attention import Masking
+from longreach.ops.linear import linear
+from longreach.ops.quantized import quantize
 from longreach.state import Sequences, Step
 
 Random = Callable[..., Tensor]
@@ -110,6 +112,15 @@ def _attention(
     return Work(Call(run, inputs), 4 * _HEAD_DIM * pairs, peer_name, peer)
 
 
+def _int8_product(random: Random, batch: int, length: int) -> Work:
+    x = random(batch * length, 8192 if random(0).is_cuda else 2048)
+    weight = random(x.shape[1], x.shape[1])
+    held, multiply = quantize(weight, x.device, x.dtype), torch.no_grad()(linear)
+    ours = Call(lambda x, *_: multiply(x, held), [x, held.values, held.scale], has_backward=False)
+    peer = Call(multiply, [x, weight], has_backward=False)
+    return Work(ours, 2 * len(x) * weight.numel(), "unquantised", lambda: peer)
+
+
 class Case(NamedTuple):
     name: str
     make: Callable[[Random, int, int], Work]
@@ -132,30 +143,38 @@ CASES = [
     Case("additive gate attention", partial(_by_flex, masking=Masking("additive"))),
     Case("keep-window attention", partial(_attention, masking=Masking("additive", None, 2048))),
 ]
+INT8_CASES = [Case("int8 product", _int8_product, 1, rows) for rows in (1, 16, 512, 4096)]
 
 
 def measure(
-    device: torch.device, dtype: torch.dtype, only: str = "", with_peers: bool = False
+    device: torch.device,
+    dtype: torch.dtype,
+    only: str = "",
+    with_peers: bool = False,
+    quantized: bool = False,
 ) -> Iterator[dict[str, Any]]:
     """A row for each case whose name holds `only`. A CPU runs each kernel on one short sequence."""
     rates = copy_bandwidth(device), matrix_rate(device, dtype)
     random = partial(torch.randn, device=device, dtype=dtype)
-    cases = [case for case in CASES if only in case.name]
-    if device.type == "cpu":
+    cases = [case for case in (INT8_CASES if quantized else CASES) if only in case.name]
+    if device.type == "cpu" and not quantized:
         cases = [*{c.name: c._replace(batch=1, length=_CPU_TOKENS) for c in cases}.values()]
     for name, make, batch, length in cases:
         work = make(random, batch, length)
         row = {"name": name, "batch": batch, "length": length, **_times(work.ours)}
-        row["queued_ms"] = _queued(work.ours) if device.type == "cuda" else None
+        row["queued_ms"] = _queued(work.ours) if device.type == "cuda" and not quantized else None
         peer = work.peer() if with_peers and work.peer_name else None
         yield row | {
-            "ceiling": _ceiling(work, *rates),
+            "ceiling": _ceiling(work, *rates) | ({"with_backward_ms": None} if quantized else {}),
             "peer": peer and {"name": work.peer_name, **_times(peer)},
         }
 
 
 def _times(call: Call) -> dict[str, float | None]:
-    inputs, device = [tensor.requires_grad_() for tensor in call.inputs], call.inputs[0].device
+    inputs, device = (
+        [tensor.requires_grad_(tensor.is_floating_point()) for tensor in call.inputs],
+        call.inputs[0].device,
+    )
     dy = torch.randn_like(inputs[0])
 
     def forward() -> object:

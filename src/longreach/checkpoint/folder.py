@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 MODEL_TYPE = "longreach"
 FORMAT_VERSION = 1
+QUANTIZED_VERSION = 2  # Only quantised models have it, so that earlier releases open the rest.
 CONFIG = "config.json"
 ADAPTERS = "adapters.json"
 # The files that a loader reads. Any that a save does not write must go, or it would be read too.
@@ -44,23 +45,40 @@ _SHARDS = "model-?????-of-?????.safetensors"
 class _Format(Record):
     """Checks `format_version` as the version of any stored record is checked."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
+    quantization: Literal["int8"] | None = None
 
 
-def native_config(spec: ModelSpec) -> dict[str, Any]:
+def native_config(spec: ModelSpec, quantization: str | None = None) -> dict[str, Any]:
     """`model_type` is the key by which transformers, too, picks a model's class."""
     return {
         "model_type": MODEL_TYPE,
-        "format_version": FORMAT_VERSION,
+        "format_version": QUANTIZED_VERSION if quantization else FORMAT_VERSION,
+        **({"quantization": quantization} if quantization else {}),
         "spec": spec.model_dump(mode="json"),
     }
+
+
+def stored_quantization(config: Mapping[str, Any], where: str) -> str | None:
+    """How the weights beside a config.json are quantised, if it is ours and they are."""
+    if config.get("model_type", MODEL_TYPE) != MODEL_TYPE or "format_version" not in config:
+        return None
+    keys = {"version": "format_version", "quantization": "quantization"}
+    fields = {field: config.get(key) for field, key in keys.items()}
+    stated = _Format.parse(fields, lambda place: f"{where}: {keys[str(place[0])]}")
+    if (stated.version == QUANTIZED_VERSION) != bool(stated.quantization):
+        raise LongreachError(
+            f"{where}: a model has a quantization if and only if its format_version is "
+            f"{QUANTIZED_VERSION}; if a later Longreach wrote this one, upgrade"
+        )
+    return stated.quantization
 
 
 def native_spec(config: Mapping[str, Any], where: str) -> ModelSpec:
     """The spec in a config.json. Its other keys are transformers' bookkeeping."""
     if "format_version" not in config:
         raise LongreachError(f"{where} has no format_version")
-    _Format.parse({"version": config["format_version"]}, lambda _: f"{where}: format_version")
+    stored_quantization(config, where)
     stored = as_stored(config.get("spec"))
     return ModelSpec.parse(stored, lambda place: f"{where}: {dotted(('spec', *place))}")
 
@@ -72,10 +90,11 @@ def write_model(
     tokenizer: "Tokenizer",
     values: Iterable[tuple[str, "Tensor"]] | None = None,
     adapters: Record | None = None,
+    quantization: str | None = None,
 ) -> None:
     """Save a model. An earlier save is replaced; any other file stays, or stops the save."""
     with staged(Path(folder)) as stage:
-        write_json(stage / CONFIG, native_config(spec))
+        write_json(stage / CONFIG, native_config(spec, quantization))
         if adapters:
             write_json(stage / ADAPTERS, adapters.model_dump())
         tokenizer.save(stage)

@@ -26,7 +26,8 @@ def free_bytes(device: torch.device) -> int:
 def check_fits(label: str, parameters: int, dtype: torch.dtype, device: torch.device) -> None:
     needed, free = parameters * dtype.itemsize, free_bytes(device)
     if needed > free:
-        remedy = "; in bfloat16 it would fit" if 2 * parameters <= free else ""
+        remedy = "; quantised to int8 it would fit" if parameters <= free else ""
+        remedy = "; in bfloat16 it would fit" if 2 * parameters <= free else remedy
         raise LongreachError(
             f"{label} is too large for this machine: its {parameters:,} parameters need "
             f"{needed / 2**30:,.1f} GiB of memory in {str(dtype).removeprefix('torch.')}, and "

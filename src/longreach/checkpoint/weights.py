@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from math import prod
 
@@ -10,12 +10,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from longreach.checkpoint.folder import CONFIG, stored_quantization
 from longreach.checkpoint.memory import check_fits
 from longreach.checkpoint.pickled import FLOAT_TYPES, Pickled
 from longreach.checkpoint.table import Entry, Table, look_up, skipped
 from longreach.errors import LongreachError
 from longreach.network import Network
 from longreach.network.adapters import FACTORS, merged
+from longreach.network.quantization import quantized
+from longreach.ops.quantized import quantize
 from longreach.source import Source
 from longreach.spec.model import ModelSpec
 
@@ -67,25 +70,41 @@ class Weights:
     table: Table
     adapters: tuple[Adapters, ...] = ()
 
+    @property
+    def quantization(self) -> str | None:
+        """How the stored weights are quantised, if they are."""
+        config = self.source.json(CONFIG, required=False)
+        return stored_quantization(config, f"{self.source.label}/{CONFIG}")
+
     def stream(self, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """Our tensors by name, each in memory of its own, in an order that the files fix.
 
         A checkpoint that does not match is refused by this call, before anything is read.
         """
+        if self.quantization:
+            raise LongreachError(
+                f"{self.source.label} is quantised, so it cannot be trained or converted; start "
+                "from the original, and quantise the result"
+            )
         return self._read(self._match()[1], device, dtype)
 
-    def network(self, device: torch.device, dtype: torch.dtype | None) -> Network:
+    def network(
+        self, device: torch.device, dtype: torch.dtype | None, quantize: str | None = None
+    ) -> Network:
         """Without a `dtype` the stored one is kept, but a CPU gets at least float32."""
         label, count = self.source.label, self.spec.parameter_count()
         least = torch.float32 if device.type == "cpu" else None
-        check_fits(label, count, dtype or least or torch.half, device)
+        narrow = torch.int8 if quantize or self.quantization else None
+        check_fits(label, count, narrow or dtype or least or torch.half, device)
         network, found = self._match()
         if dtype is None:
             dtype = stored_dtype(self.source)
             dtype = torch.promote_types(dtype, least or dtype)
-            check_fits(label, count, dtype, device)
+            check_fits(label, count, narrow or dtype, device)
         with torch.inference_mode(False):
-            network.load_state_dict(dict(self._read(found, device, dtype)), assign=True)
+            kept = (quantized(network) if quantize else network).state_dict()
+            tensors = self._read(found, device, dtype, found.keys() - kept)
+            network.load_state_dict(dict(tensors), assign=True)
         return network
 
     def _match(self) -> tuple[Network, Found]:
@@ -97,6 +116,8 @@ class Weights:
             raise LongreachError(f"{mismatch}: nearly all of its weights are missing")
         with torch.device("meta"):
             network = Network(self.spec)
+        if self.quantization:
+            quantized(network)
         found: Found = {}
         wanted: dict[str, Tensor] = {}
         for name, tensor in network.state_dict().items():
@@ -117,9 +138,13 @@ class Weights:
                     f"{label}: {name} has the shape {stored[name].shape}, but config.json "
                     f"implies {tuple(tensor.shape)}"
                 )
-            if stored[name].dtype not in FLOAT_TYPES:
+            if tensor.dtype == torch.int8:
+                if stored[name].dtype != "I8":
+                    raise LongreachError(f"{mismatch}: {name} is {stored[name].dtype}, not I8")
+            elif stored[name].dtype not in FLOAT_TYPES:
                 raise LongreachError(
-                    f"{label}: {name} is {stored[name].dtype}; quantised weights are not supported"
+                    f"{label}: {name} is {stored[name].dtype}; quantised weights of other "
+                    "libraries are not supported, so quantise the original as it loads"
                 )
         for part in sorted(set(filter(None, unused.values()))):
             count = sum(prod(stored[name].shape) for name in unused if unused[name] == part)
@@ -129,15 +154,17 @@ class Weights:
         return network, found
 
     def _read(
-        self, found: Found, device: torch.device, dtype: torch.dtype
+        self, found: Found, device: torch.device, dtype: torch.dtype, narrowed: Container[str] = ()
     ) -> Iterator[tuple[str, Tensor]]:
+        """Each of the `narrowed` matrices is quantised before the next tensor is read."""
+
         def read(entry: Entry) -> Tensor:
             parts = [_tensor(self.source, part) for part in entry.names]
             return entry.load(torch.cat(parts) if len(parts) > 1 else parts[0]).contiguous()
 
         # Weights made in inference mode could never be trained.
         @torch.inference_mode(False)
-        def whole(name: str) -> Tensor:
+        def whole(name: str) -> dict[str, Tensor]:
             first, *copies = found[name]
             tensor = read(first)
             for copy in copies:
@@ -146,12 +173,16 @@ class Weights:
                     raise LongreachError(f"{self.source.label}: {tie}, but they differ")
             for adapters in self.adapters:
                 tensor = adapters.applied(name, tensor.to(device))
+            if name in narrowed:
+                held, path = quantize(tensor, device, dtype), name.removesuffix("weight")
+                return {f"{path}qweight": held.values, f"{path}scale": held.scale}
             least = torch.float32 if name.endswith(_PRECISE) else dtype
-            return tensor.to(device, torch.promote_types(dtype, least), copy=len(first.names) == 1)
+            kind = torch.promote_types(dtype, least) if tensor.is_floating_point() else tensor.dtype
+            return {name: tensor.to(device, kind, copy=len(first.names) == 1)}
 
         stored = self.source.tensors
         for name in sorted(found, key=lambda name: stored[found[name][0].names[0]].shard):
-            yield name, whole(name)
+            yield from whole(name).items()
 
 
 def _tensor(source: Source, name: str) -> Tensor:

@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from longreach.spec.summary import check_quantization
+
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run folder, a saved model or a hub name.")
 ]
@@ -13,6 +15,10 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object 
 DeviceOption = Annotated[str, typer.Option(help="cpu, cuda, cuda:N, or auto for a GPU if any.")]
 DtypeOption = Annotated[
     str, typer.Option(help="float32, bfloat16, float16, or auto: bfloat16 on a GPU, else float32.")
+]
+QuantizeOption = Annotated[
+    str | None,
+    typer.Option(metavar="int8", callback=check_quantization, help="Hold the matrices in 8 bits."),
 ]
 FieldOption = Annotated[str | None, typer.Option(help="The field that holds a record's text.")]
 EncodingOption = Annotated[

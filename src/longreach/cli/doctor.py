@@ -8,12 +8,23 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from longreach.cli.common import DeviceOption, DtypeOption, JsonOption, print_json, stderr, stdout
+from longreach.cli.common import (
+    DeviceOption,
+    DtypeOption,
+    JsonOption,
+    QuantizeOption,
+    print_json,
+    stderr,
+    stdout,
+)
 from longreach.cli.values import placement
 
 
 def command(
-    device: DeviceOption = "auto", dtype: DtypeOption = "auto", as_json: JsonOption = False
+    device: DeviceOption = "auto",
+    dtype: DtypeOption = "auto",
+    quantize: QuantizeOption = None,
+    as_json: JsonOption = False,
 ) -> None:
     """Show which backend each operation gets and why, and check its numbers.
 
@@ -28,7 +39,7 @@ def command(
     versions |= {name: _version(name) for name in ("triton", "numba")}
     reason = doctor.reason(place, precision)
     with stderr.status("Checking operations; the first time, this compiles them"):
-        findings = list(doctor.examine(place, precision))
+        findings = list(doctor.examine(place, precision, bool(quantize)))
     passed = all(finding.passed for finding in findings)
     if as_json:
         machine = {"hardware": hardware(place), "dtype": dtype_name, "versions": versions}

@@ -12,6 +12,7 @@ from longreach.cli.common import (
     FieldOption,
     JsonOption,
     ModelArgument,
+    QuantizeOption,
     print_json,
 )
 
@@ -70,6 +71,7 @@ def command(
     seed: Annotated[int, typer.Option(min=0, help="Fixes examples, samples and noise.")] = 0,
     device: DeviceOption = "auto",
     dtype: DtypeOption = "auto",
+    quantize: QuantizeOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Measure a model, with standard errors."""

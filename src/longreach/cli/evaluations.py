@@ -63,13 +63,14 @@ class EvalOptions:
     seed: int
     device: str
     dtype: str
+    quantize: str | None
 
     def allow(self, *names: str) -> None:
         """Refuse any option that would have no effect on this task."""
         shared = ("model", "task", "plot", "ntk_factor", "batch_size", "seed", "device", "dtype")
         for name, value in vars(self).items():
             given = value is not False and value not in (None, [])
-            if given and name not in (*shared, *names):
+            if given and name not in (*shared, "quantize", *names):
                 raise LongreachError(f"--{name.replace('_', '-')} does not apply to {self.task}")
 
     def count(self, option: str) -> int | None:
@@ -96,7 +97,10 @@ class EvalOptions:
         return text.held_out_texts()
 
     def load(self) -> Model:
-        return load(self.model, self.device, self.dtype, ntk_factor=self.ntk_factor)
+        """A teacher or a judge is the measure, so `quantize` leaves those as they are."""
+        return load(
+            self.model, self.device, self.dtype, quantize=self.quantize, ntk_factor=self.ntk_factor
+        )
 
     def trained_length(self) -> int | None:
         """Known only of a run folder."""

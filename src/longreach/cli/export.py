@@ -5,7 +5,15 @@ from typing import Annotated
 
 import typer
 
-from longreach.cli.common import JsonOption, ModelArgument, print_json, stderr, stdout
+from longreach.cli.common import (
+    JsonOption,
+    ModelArgument,
+    QuantizeOption,
+    print_json,
+    stderr,
+    stdout,
+)
+from longreach.errors import LongreachError
 
 
 def command(
@@ -18,6 +26,7 @@ def command(
     dtype: Annotated[
         str | None, typer.Option(help="float32, bfloat16 or float16. [default: as stored]")
     ] = None,
+    quantize: QuantizeOption = None,
     tokenizer: Annotated[
         str | None, typer.Option(help="A folder or hub name. [default: the model's own]")
     ] = None,
@@ -29,7 +38,11 @@ def command(
     """Write a model as a checkpoint for transformers.
 
     It gets the layout of a family that transformers has, or else that of Longreach's wrapper.
+    With --quantize, it is a saved model that only Longreach opens.
     """
+    if quantize and format != "auto":
+        raise LongreachError(f"the format {format} cannot hold --quantize {quantize}; drop one")
+    from longreach.api import Model
     from longreach.checkpoint.weights import stored_dtype
     from longreach.data.stored import require_vacant
     from longreach.interop.export import export, plan_export
@@ -39,10 +52,21 @@ def command(
     out, cpu = out.expanduser(), resolve_device("cpu")
     require_vacant(out)
     weights, chosen = open_model(source, tokenizer=tokenizer, allow_pickle=allow_pickle)
-    plan = plan_export(weights.spec, format)
     # A base's 16 bits would round away much of what adapters add.
     own = weights.adapters[-1].source if weights.adapters else weights.source
     precision = resolve_dtype(dtype or stored_dtype(own), cpu)
+    if quantize:
+        Model(weights.network(cpu, precision, quantize), chosen).save(out)
+        if as_json:
+            print_json({"out": str(out), "format": quantize, "note": None})
+        else:
+            stdout.print(f"Wrote {out} in {quantize}, which only Longreach opens.", soft_wrap=True)
+        return
+    if weights.quantization:
+        raise LongreachError(
+            f"{source} is quantised, and transformers cannot open that; export the original"
+        )
+    plan = plan_export(weights.spec, format)
     export(weights.network(cpu, precision), chosen, out, plan)
     if as_json:
         print_json({"out": str(out), "format": plan.format, "note": plan.note})

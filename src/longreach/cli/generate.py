@@ -14,6 +14,7 @@ from longreach.cli.common import (
     DtypeOption,
     JsonOption,
     ModelArgument,
+    QuantizeOption,
     print_json,
     stdout,
 )
@@ -78,6 +79,7 @@ def command(
     ] = None,
     device: DeviceOption = "auto",
     dtype: DtypeOption = "auto",
+    quantize: QuantizeOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Continue a prompt, and stream the text. A checkpoint's own settings replace the defaults."""
@@ -112,11 +114,13 @@ def command(
     settings = given(settings)
     # Checked before the model loads, and in the names of the flags.
     Sampling.parse(settings, lambda place: f"--{place[0]}".replace("_", "-") if place else "")
-    model = load(source, device, dtype, ntk_factor=ntk_factor)
+    model = load(source, device, dtype, quantize=quantize, ntk_factor=ntk_factor)
     sampling = model.sampling(**settings)
     options: dict[str, Any] = {} if draft_tokens is None else {"draft_tokens": draft_tokens}
     if draft is not None:
-        options["draft"] = draft if draft == "ngram" else load(draft, device, dtype)
+        options["draft"] = (
+            draft if draft == "ngram" else load(draft, device, dtype, quantize=quantize)
+        )
     if chat:
         from longreach.cli.chat import converse
 

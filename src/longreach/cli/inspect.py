@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from longreach.cli.common import JsonOption, print_json, stdout
+from longreach.cli.common import JsonOption, QuantizeOption, print_json, stdout
 from longreach.cli.values import given, names_architecture, parse_settings, token_count
 from longreach.errors import LongreachError, unknown
 from longreach.spec import ModelSpec, architecture
@@ -35,6 +35,7 @@ def command(
     ] = None,
     context: Annotated[str, typer.Option(help="Tokens in the cache; 64k is 65,536.")] = "4k",
     dtype: Annotated[str, typer.Option(help="bfloat16, float16 or float32.")] = "bfloat16",
+    quantize: QuantizeOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show the layers with their parameters, FLOPs and cache. Allocates no weights."""
@@ -42,24 +43,30 @@ def command(
         raise unknown("dtype", dtype, _ITEMSIZES)
     chosen = {"size": size, "depth": depth, "objective": objective}
     chosen |= {key.removeprefix("model."): value for key, value in parse_settings(settings).items()}
-    spec = _resolve(source, given(chosen))
+    spec, stored = _resolve(source, given(chosen))
     summary = {"dtype": dtype} | summarize(
         spec, token_count(context, "--context"), _ITEMSIZES[dtype]
     )
+    if quantization := quantize or stored:
+        from longreach.network.quantization import quantized_bytes
+
+        held = quantized_bytes(spec, _ITEMSIZES[dtype])
+        summary |= {"quantization": quantization, "weight_bytes": held}
     if as_json:
         print_json(summary)
     else:
         show_architecture(spec, summary, stdout)
 
 
-def _resolve(source: str, chosen: dict[str, Any]) -> ModelSpec:
+def _resolve(source: str, chosen: dict[str, Any]) -> tuple[ModelSpec, str | None]:
+    """The spec, and a saved model's quantization."""
     if names_architecture(source):
-        return architecture(source, **chosen)
+        return architecture(source, **chosen), None
     if chosen:
         raise LongreachError(f"{source} is a model, so its {next(iter(chosen))} cannot be set")
-    from longreach.interop import read_spec
+    from longreach.interop import read_quantization, read_spec
 
-    return read_spec(source)
+    return read_spec(source), read_quantization(source)
 
 
 def show_architecture(spec: ModelSpec, summary: dict[str, Any], console: Console) -> None:
@@ -70,9 +77,11 @@ def show_architecture(spec: ModelSpec, summary: dict[str, Any], console: Console
         f"{spec.parameterization.kind}"
     )
     console.print(_stack(spec, summary))
+    held = f"int8 and {summary['dtype']}" if summary["quantization"] else summary["dtype"]
     console.print(
         f"Parameters  {summary['parameters']:,} with the norms, "
         f"{summary['parameters'] - spec.embedding_count:,} outside the embeddings\n"
+        f"Weights     {_bytes(summary['weight_bytes'])} in {held}\n"
         f"FLOPs       {_count(summary['flops_per_token'])} for one token's forward pass, "
         f"after {summary['context']:,} others\n"
         f"Cache       {_bytes(summary['state_bytes'])} in {summary['dtype']}: "

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from longreach.cli.common import DeviceOption, DtypeOption, ModelArgument, stderr
+from longreach.cli.common import DeviceOption, DtypeOption, ModelArgument, QuantizeOption, stderr
 from longreach.cli.values import token_count
 from longreach.errors import LongreachError
 from longreach.serve.protocol import Limits
@@ -63,6 +63,7 @@ def command(
     ] = None,
     device: DeviceOption = "auto",
     dtype: DtypeOption = "auto",
+    quantize: QuantizeOption = None,
 ) -> None:
     """Serve a model through OpenAI's HTTP API."""
     if api_key is not None and not (api_key and api_key.isascii() and api_key == api_key.strip()):
@@ -88,8 +89,10 @@ def command(
     from longreach.serve.server import Server, Service, listen, url_of
 
     with listen(host, port) as listener:
-        url, model = url_of(listener), load(source, device, dtype)
-        drafter: Any = draft if draft in (None, "ngram") else load(draft, device, dtype)
+        url, model = url_of(listener), load(source, device, dtype, quantize=quantize)
+        drafter: Any = draft
+        if draft not in (None, "ngram"):
+            drafter = load(drafter, device, dtype, quantize=quantize)
         engine = model.engine(
             drafter,
             max_batch=max_batch,

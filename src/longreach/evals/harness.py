@@ -59,6 +59,7 @@ class HarnessModel(TemplateLM):
         seed: int = 0,
         device: str = "auto",
         dtype: str = "auto",
+        quantize: str | None = None,
         max_batch_size: int | None = None,
         revision: str | None = None,
         tokenizer: str | Path | None = None,
@@ -81,9 +82,13 @@ class HarnessModel(TemplateLM):
         revision = None if revision in (None, "main") else str(revision)
         if not isinstance(pretrained, Model):
             source = source or pretrained
-            pretrained = load(pretrained, device, dtype, revision=revision, tokenizer=tokenizer)
-        elif revision or tokenizer:
-            raise LongreachError("revision and tokenizer need a model's name, not a loaded model")
+            pretrained = load(
+                pretrained, device, dtype, quantize=quantize, revision=revision, tokenizer=tokenizer
+            )
+        elif revision or tokenizer or quantize:
+            raise LongreachError(
+                "quantize, revision and tokenizer need a model's name, not a loaded model"
+            )
         self.model, self._source, self._revision = pretrained, source, revision
         self.batch_size = min(sizes, default=_LARGEST_AUTO_BATCH)
         self.samples, self.seed = samples, seed
@@ -117,6 +122,7 @@ class HarnessModel(TemplateLM):
             "model_source": None if self._source is None else str(self._source),
             "model_revision": self._revision,
             "model_dtype": str(self.model.dtype),
+            **({"model_quantization": how} if (how := self.model.quantization) else {}),
         }
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:

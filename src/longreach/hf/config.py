@@ -5,7 +5,8 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from longreach.checkpoint.folder import FORMAT_VERSION, MODEL_TYPE, native_spec
+from longreach.checkpoint.folder import FORMAT_VERSION, MODEL_TYPE, native_spec, stored_quantization
+from longreach.errors import LongreachError
 from longreach.interop.export import AUTO_MAP, POINTER_MODULE, POINTER_SOURCE
 from longreach.spec.model import ModelSpec
 
@@ -23,6 +24,10 @@ class LongreachConfig(PreTrainedConfig):
         super().__init__(**kwargs)
         self.spec = spec.model_dump(mode="json") if isinstance(spec, ModelSpec) else spec
         self.format_version, self.auto_map = format_version, dict(AUTO_MAP)
+        if stored_quantization(vars(self), "config.json"):
+            raise LongreachError(
+                "transformers cannot open a quantised model; use longreach.load, or the original"
+            )
         parsed = self.model_spec()
         self.vocab_size, self.hidden_size = parsed.vocab_size, parsed.width
         self.num_hidden_layers = parsed.depth

@@ -18,6 +18,7 @@ from longreach.ops.placement import resolve_device, resolve_dtype
 from longreach.source import Source, open_source
 from longreach.source.folder import PICKLE
 from longreach.spec.model import ModelSpec
+from longreach.spec.summary import check_quantization
 from longreach.text import (
     TOKENIZER,
     MissingTokenizer,
@@ -55,13 +56,18 @@ def open_model(
 
 
 def load_network(
-    source: str | Path, device: str | torch.device, dtype: str | torch.dtype | None, **options: Any
+    source: str | Path,
+    device: str | torch.device,
+    dtype: str | torch.dtype | None,
+    quantize: str | None = None,
+    **options: Any,
 ) -> tuple[Network, Tokenizer]:
     """The parts of a model, in memory. The `options` are `open_model`'s."""
+    check_quantization(quantize)
     device = resolve_device(device)
     dtype = None if dtype is None else resolve_dtype(dtype, device)
     weights, tokenizer = open_model(source, **options)
-    return weights.network(device, dtype), tokenizer
+    return weights.network(device, dtype, quantize), tokenizer
 
 
 def _pickle_refusal(files: Source) -> LongreachError:

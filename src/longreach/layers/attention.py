@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from longreach.layers.base import Layer, implements
 from longreach.layers.context import Context
-from longreach.layers.linear import Linear, is_plain
+from longreach.layers.linear import Linear, is_plain, stored_matrix
 from longreach.layers.norm import RMSNorm
 from longreach.ops import attention
 from longreach.ops.attention import KeyValues
@@ -62,7 +62,8 @@ class AttentionLayer(Layer):
         else:
             sizes, bias = [self.widths[0], sum(self.widths[1:])], self.in_proj.bias
             biases = (None, None) if bias is None else bias.split(sizes)
-            qz, kv = map(linear, (context.wanted(x), x), self.in_proj.weight.split(sizes), biases)
+            weights = stored_matrix(self.in_proj, x).split(sizes)
+            qz, kv = map(linear, (context.wanted(x), x), weights, biases)
             k, v = kv.chunk(2, dim=-1)
         k = self._heads(k, self.k_norm, context.step, None)
         return *self.queries(qz, context), k, v.unflatten(-1, (-1, self.head_dim))

@@ -30,13 +30,14 @@ from torch import Tensor, nn
 
 from longreach.layers.base import Layer, build_layer, implements
 from longreach.layers.context import Context
-from longreach.layers.linear import Linear, is_plain, matrix
+from longreach.layers.linear import Linear, is_plain, matrix, stored_matrix
 from longreach.layers.mlp import ACTIVATIONS, FeedForward
 from longreach.ops.backend import upcast
 from longreach.ops.expert_gather import mix_experts
 from longreach.ops.expert_gather.reference import Activation
 from longreach.ops.grouped import group, grouped_linear
 from longreach.ops.product_keys import retrieve
+from longreach.ops.quantized import Matrix
 from longreach.ops.routed import are_few_picks, mix_few_picks, probabilities, route
 from longreach.spec.experts import (
     PEER,
@@ -82,6 +83,7 @@ class ProductKeyExperts(Experts):
 
     spec: ProductKeySpec
     activation: Activation
+    mix: Callable[..., Tensor]
 
     def __init__(self, spec: ProductKeySpec, site: Site) -> None:
         super().__init__()
@@ -108,7 +110,7 @@ class ProductKeyExperts(Experts):
         sums, picks = retrieve(scores, self.spec.top_k)
         self.report_load(context, picks, lambda: _mean_probabilities(scores))
         weights = sums.softmax(-1).flatten(1)
-        tables = matrix(self.down, x), matrix(self.up, x)
+        tables = stored_matrix(self.down, x), stored_matrix(self.up, x)
         return self.mix(x.to(scores.dtype), *tables, picks.flatten(1), weights, self.activation)
 
 
@@ -163,12 +165,12 @@ class Routed(Experts):
         self.report_load(context, picks, lambda: probabilities(logits, spec).mean(0))
 
         rows = (x if self.to_latent is None else self.to_latent(x)).to(logits.dtype)
-        first = matrix(self.in_proj, rows).unflatten(0, (spec.experts, -1))
-        second = matrix(self.out_proj, rows.new_empty(0, spec.hidden))
+        first = stored_matrix(self.in_proj, rows).unflatten(0, (spec.experts, -1))
+        second = stored_matrix(self.out_proj, rows.new_empty(0, spec.hidden))
         second = second.unflatten(0, (spec.experts, -1))
         joined = []
         if are_few_picks(rows, first, spec):
-            joined = self._shared_weights()
+            joined = self._shared_weights(rows, first, second)
             out = mix_few_picks(rows, picks, weights, first, second, joined)
         else:
             out = self._mix_grouped(rows, picks, weights, first, second)
@@ -181,15 +183,19 @@ class Routed(Experts):
             shared = self.shared_gate(x).sigmoid() * shared
         return out + shared
 
-    def _shared_weights(self) -> list[Tensor]:
+    def _shared_weights(self, x: Tensor, *routed: Matrix) -> list[Matrix]:
         """The shared expert's matrices and its gate's, if it can run as one more pick."""
         if self.shared is None or self.spec.latent or self.spec.bias:
             return []
         maps = [self.shared.in_proj, self.shared.out_proj, *filter(None, [self.shared_gate])]
-        return [module.weight for module in maps] if all(map(is_plain, maps)) else []
+        if not all(map(is_plain, maps)):
+            return []
+        own = [stored_matrix(module, x) for module in maps]
+        alike = len({isinstance(weight, Tensor) for weight in (*routed, *own[:2])}) == 1
+        return own if alike else []
 
     def _mix_grouped(
-        self, x: Tensor, picks: Tensor, weights: Tensor, first: Tensor, second: Tensor
+        self, x: Tensor, picks: Tensor, weights: Tensor, first: Matrix, second: Matrix
     ) -> Tensor:
         order, offsets = group(picks, self.spec.experts)
         back = torch.empty_like(order).scatter(0, order, torch.arange(len(order), device=x.device))

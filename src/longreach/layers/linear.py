@@ -2,7 +2,7 @@
 
 A user may wrap, hook or replace any of them, as LoRA does, so a layer calls its maps and leaves
 `.weight` alone. A shortcut on the weight first asks `is_plain`, and a product that no call can
-express takes its `matrix`.
+express takes its `matrix`. Code that can multiply by quantised weights takes the `stored_matrix`.
 """
 
 from typing import cast
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from longreach.ops.linear import linear
+from longreach.ops.quantized import Matrix, Quantized, dense, dequantize, quantize
 
 _ALIGNMENT = 8  # 16 bytes in half precision.
 
@@ -43,11 +44,53 @@ class TiedHead(nn.Module):
     """The product with the embedding's table. Not being an `nn.Linear`, it gets no adapter, whose
     merging would change the embedding too."""
 
-    def forward(self, input: Tensor, weight: Tensor) -> Tensor:
+    def forward(self, input: Tensor, weight: Matrix) -> Tensor:
         return linear(input, weight)
 
 
-_PLAIN = (nn.Linear, Linear, AlignedLinear, TiedHead)
+class QuantizedMatrix(nn.Module):
+    """Holds a weight in 8 bits. `weight` is still the matrix in floats, made anew on each use."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        held = quantize(weight, weight.device, weight.dtype)
+        self.qweight = nn.Parameter(held.values, requires_grad=False)
+        self.scale = nn.Parameter(held.scale, requires_grad=False)
+
+    @property
+    def quantized(self) -> Quantized:
+        return Quantized(self.qweight, self.scale)
+
+    @property
+    def weight(self) -> Tensor:
+        return dense(self.quantized)
+
+    def extra_repr(self) -> str:
+        return "int8, {} × {}".format(*self.qweight.shape)
+
+
+class QuantizedLinear(QuantizedMatrix):
+    def __init__(self, base: nn.Linear) -> None:
+        super().__init__(base.weight)
+        self.out_features, self.in_features = base.weight.shape
+        self.bias = base.bias
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.quantized, self.bias)
+
+
+class QuantizedEmbedding(QuantizedMatrix):
+    def __init__(self, base: nn.Embedding) -> None:
+        super().__init__(base.weight)
+        self.num_embeddings, self.embedding_dim = base.weight.shape
+
+    def forward(self, input: Tensor) -> Tensor:
+        ids = input.flatten().contiguous()
+        rows = dequantize(self.qweight, self.scale, ids, self.scale.dtype)
+        return rows.view(*input.shape, self.embedding_dim)
+
+
+_PLAIN = (nn.Linear, Linear, AlignedLinear, TiedHead, QuantizedLinear)
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -61,3 +104,10 @@ def matrix(module: nn.Module, like: Tensor) -> Tensor:
     if is_plain(module):
         return cast(Tensor, module.weight)
     return module(torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)).T.contiguous()
+
+
+def stored_matrix(module: nn.Module, like: Tensor) -> Matrix:
+    """The `matrix`, left in 8 bits if it is held so."""
+    if isinstance(module, QuantizedLinear) and is_plain(module):
+        return module.quantized
+    return matrix(module, like)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from torch import Tensor, nn
 
 from longreach.errors import LongreachError, unknown
+from longreach.ops.quantized import refuse_training
 from longreach.spec.model import ModelSpec
 from longreach.spec.mup import Role
 
@@ -91,6 +92,8 @@ def parameter_groups(
     `learning_rate` is the base rate, the one that µP keeps from size to size. A schedule must scale
     each group's own `lr`. Call this after sharding, which replaces the parameters.
     """
+    if network.quantization:
+        refuse_training()
     spec, scaling = network.spec, network.spec.parameterization
     in_blocks = parameter_roles(network.blocks)
     members: dict[Role, list[nn.Parameter]] = {"hidden": [], "other": []}

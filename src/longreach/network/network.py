@@ -16,17 +16,18 @@ left that costs T × T. In a transformer, c is simply the top block.
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from longreach.layers.linear import Linear, TiedHead, is_plain
+from longreach.layers.linear import Linear, QuantizedEmbedding, TiedHead, is_plain
 from longreach.layers.norm import ResidualNorm
 from longreach.network.block import Block, Stream, residual_norm
 from longreach.network.mup import initialize_block, initialize_embedding, initialize_head
 from longreach.ops.backend import upcast
 from longreach.ops.cross_entropy import SoftTargets, cross_entropy, cross_entropy_through
+from longreach.ops.quantized import Matrix
 from longreach.spec.model import ModelSpec
 from longreach.state.step import Step
 
@@ -70,21 +71,36 @@ class Network(nn.Module):
         self._last_cached = max((c for c, held in enumerate(spec.storage()) if held), default=0)
 
     @property
+    def quantization(self) -> str | None:
+        return "int8" if isinstance(self.embedding, QuantizedEmbedding) else None
+
+    @property
+    def like(self) -> Tensor:
+        """A tensor of the model's type, on its device."""
+        table = self._table
+        return table if isinstance(table, Tensor) else table.scale
+
+    @property
+    def _table(self) -> Matrix:
+        held: Any = self.embedding
+        return held.quantized if self.quantization else held.weight
+
+    @property
     def device(self) -> torch.device:
-        return self.embedding.weight.device
+        return self.like.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.embedding.weight.dtype
+        return self.like.dtype
 
     def forward(self, ids: Tensor, step: Step) -> Output:
         embedded = _scaled(upcast(self.embedding(ids)), self.spec.embedding_multiplier)
         stream = Stream(embedded, None, {})
-        reports = defaultdict(list)
+        reports, like = defaultdict(list), self.like
         for index, block in enumerate(self.blocks):
             rows = step.wanted if index >= self._last_cached else None
             if (mixer := cast(Block, block).mixer) is not None:
-                mixer.prepare(self.embedding.weight, step, rows)
+                mixer.prepare(like, step, rows)
             storage = step.history.storage[index] if step.history else {}
             stream, reported = block(stream, step, storage, rows)
             for name, value in reported.items():
@@ -96,7 +112,7 @@ class Network(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         if self.spec.tie_embeddings:
-            return self.head(hidden, self.embedding.weight)
+            return self.head(hidden, self._table)
         return self.head(hidden)
 
     def log_probs(
@@ -119,7 +135,7 @@ class Network(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Σ weights · −log p(targets), and its detached terms. It never holds all logits."""
         size = self.spec.output_vocab_size
-        if not is_plain(self.head):
+        if self.quantization or not is_plain(self.head):
             return cross_entropy_through(self.logits, size, hidden, targets, weights, soft)
         head = cast(Tensor, (self.embedding if self.spec.tie_embeddings else self.head).weight)
         head = head if size == len(head) else head[:size]

@@ -111,7 +111,7 @@ class Alignment(Taught):
             block = cast(Block, network.blocks[index])
             if block.mixer is None or not (index in changed or _exports(network.spec, index)):
                 continue
-            block.mixer.prepare(network.embedding.weight, step, None)
+            block.mixer.prepare(network.like, step, None)
             ours, _ = block(before._replace(shared=shared), step, {}, None)
             shared = ours.shared
             if index in changed:

@@ -3,10 +3,17 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from longreach.errors import unknown
 from longreach.spec.layer import LayerSpec, Page, Site, Storage
 from longreach.spec.model import BlockSpec, ModelSpec
 
 _LONGEST_PATTERN = 16
+
+
+def check_quantization(name: str | None) -> str | None:
+    if name not in (None, "int8"):
+        raise unknown("quantization", name, ["int8"])
+    return name
 
 
 def summarize(spec: ModelSpec, context: int, itemsize: int) -> dict[str, Any]:
@@ -34,6 +41,8 @@ def summarize(spec: ModelSpec, context: int, itemsize: int) -> dict[str, Any]:
         "context": context,
         "parameters": spec.parameter_count(),
         "embedding_parameters": spec.embedding_count,
+        "quantization": None,
+        "weight_bytes": spec.parameter_count() * itemsize,
         "flops_per_token": spec.flops_per_token(context),
         "state_bytes": spec.state_bytes(context, itemsize),
         "state_bytes_fixed": spec.slot_bytes(itemsize),

@@ -16,6 +16,7 @@ from longreach.errors import LongreachError
 from longreach.interop.loading import open_model
 from longreach.network import Network
 from longreach.network.network import build_parts
+from longreach.ops.quantized import refuse_training
 from longreach.source import open_source
 from longreach.spec.model import ModelSpec
 from longreach.text import Tokenizer
@@ -54,6 +55,8 @@ def config_for(model: "Model", config: TrainConfig) -> TrainConfig:
         raise LongreachError(
             f"model must be a longreach.Model, got {model!r:.60}; a saved one is the setting init"
         )
+    if model.network.quantization:
+        refuse_training()
     if config.init or config.tokenizer:
         raise LongreachError("a model in memory takes the place of init and tokenizer; unset them")
     own, plain = model.network.state_dict(), without_memory(model.spec).state_dict()

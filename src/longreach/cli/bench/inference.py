@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from rich.table import Column, Table
 
-from longreach.cli.common import DeviceOption, DtypeOption, JsonOption, print_json, stderr, stdout
+from longreach.cli.common import (
+    DeviceOption,
+    DtypeOption,
+    JsonOption,
+    QuantizeOption,
+    print_json,
+    stderr,
+    stdout,
+)
 from longreach.cli.values import (
     given,
     items,
@@ -57,6 +65,7 @@ def decode(
     out: Annotated[Path, typer.Option(help="The folder for JSON and plots.")] = Path("runs/decode"),
     device: DeviceOption = "auto",
     dtype: DtypeOption = "auto",
+    quantize: QuantizeOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Sweep the engine over context and batch size, and write JSON and plots."""
@@ -90,9 +99,9 @@ def decode(
             """Only the sweep holds the network, so it cannot add to the next one's peak."""
             release_memory()
             network = (
-                random_network(spec, where, precision)
+                random_network(spec, where, precision, quantize)
                 if spec
-                else load(name, where, precision).network
+                else load(name, where, precision, quantize=quantize).network
             )
             bench = DecodingBench(network, method, bandwidth)
             return bench.sweep(name, spec is not None, lengths, batches)
@@ -203,11 +212,14 @@ def serve(
     ] = 600,
     device: DeviceOption = "auto",
     dtype: DtypeOption = "auto",
+    quantize: QuantizeOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Load a server with streamed completions. With MODEL, time the bare engine too."""
     if (source is None) == (url is None):
         raise LongreachError("give either MODEL or the --url of a running server")
+    if url and quantize:
+        raise LongreachError("--quantize needs a MODEL; a running server has its weights already")
     is_preset = source in preset_names()
     if tokenizer and not is_preset:
         raise LongreachError("--tokenizer is for a preset; a saved model has its own")
@@ -227,9 +239,9 @@ def serve(
             if is_preset:
                 reader = load_tokenizer(tokenizer) if tokenizer else None
                 spec = preset(source, size, **given({"vocab_size": reader and reader.size}))
-                model = api.Model(decoding.random_network(spec, place, precision), reader)
+                model = api.Model(decoding.random_network(spec, place, precision, quantize), reader)
             else:
-                model = api.load(source, place, precision)
+                model = api.load(source, place, precision, quantize=quantize)
             setting = {"hardware": timing.hardware(place), "random_weights": is_preset}
             result = setting | serving.measure(model, load)
     if as_json:
@@ -263,11 +275,11 @@ def cpu(
         int | None, typer.Option(min=1, help="Threads to compute with. [default: torch's choice]")
     ] = None,
     peer: Annotated[
-        bool, typer.Option("--peer", help="Also time transformers' models, which takes minutes.")
+        bool, typer.Option("--peer", help="Also time llama.cpp, and for minutes transformers.")
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Prefill, decode and train the 130M Mamba-1 and Mamba-2 on the CPU, against its ceilings."""
+    """Prefill, decode and train a Mamba-1, a Mamba-2 and a Llama of 130M on the CPU."""
     import torch
 
     from longreach.bench import cpu as bench
@@ -275,10 +287,18 @@ def cpu(
 
     if threads:
         torch.set_num_threads(threads)
-    results = []
-    for spec in bench.mamba_specs():
+    results, found = [], bench.available_peers() if peer else {}
+    peers = [name for name in found if found[name]]
+    if peer and not peers:
+        raise LongreachError(
+            "--peer needs transformers, from Longreach's `hf` extra, or llama.cpp's llama-bench on "
+            "the PATH"
+        )
+    for name in found.keys() - peers:
+        stderr.print(f"note: {name} was not found, so it is not timed")
+    for spec in [*bench.mamba_specs(), bench.llama_spec()]:
         with stderr.status(f"Timing {spec.name}"):
-            for result in bench.measure(spec, peer):
+            for result in bench.measure(spec, peers):
                 speed = f"{result.tokens_per_second:.1f} tokens/s"
                 stderr.print(f"{spec.name} {result.work}: {speed}, {result.share:.0%} of ceiling")
                 results.append(result)
@@ -287,10 +307,12 @@ def cpu(
         rows = [asdict(result) | {"share": result.share} for result in results]
         print_json({"hardware": machine, "weights": "random", "results": rows})
         return
-    table = Table("model", "work", title=f"Tokens a second: {machine}, float32", box=None)
-    for heading in ("ours", "ceiling", "share", *["transformers"] * peer):
+    table = Table("model", "work", title=f"Tokens a second: {machine}", box=None)
+    for heading in ("ours", "ceiling", "share", *peers):
         table.add_column(heading, justify="right")
     for result in results:
         cells = [f"{result.tokens_per_second:.1f}", f"{result.ceiling:.1f}", f"{result.share:.0%}"]
-        table.add_row(result.model, result.work, *cells, *[f"{result.peer:.1f}"] if peer else [])
+        theirs = {"transformers": result.peer, "llama.cpp": result.llama_cpp}
+        cells += [f"{theirs[name]:.1f}" if theirs[name] else "-" for name in peers]
+        table.add_row(result.model, result.work, *cells)
     stdout.print(table)

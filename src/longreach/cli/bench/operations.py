@@ -6,7 +6,15 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
-from longreach.cli.common import DeviceOption, DtypeOption, JsonOption, print_json, stderr, stdout
+from longreach.cli.common import (
+    DeviceOption,
+    DtypeOption,
+    JsonOption,
+    QuantizeOption,
+    print_json,
+    stderr,
+    stdout,
+)
 from longreach.cli.values import items, placement, token_count
 from longreach.errors import LongreachError, unknown
 
@@ -19,19 +27,24 @@ def kernels(
     ] = False,
     device: DeviceOption = "auto",
     dtype: DtypeOption = "auto",
+    quantize: QuantizeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Time the scans, the convolution and attention, forward and with backward."""
+    """Time the scans, the convolution and attention, forward and with backward.
+
+    With --quantize, time its matrix products instead; their peer is the product in --dtype.
+    """
     from longreach.bench import kernels as bench
     from longreach.bench.timing import hardware
 
-    if not any(only in case.name for case in bench.CASES):
-        raise unknown("kernel", only, {case.name for case in bench.CASES})
+    cases = bench.INT8_CASES if quantize else bench.CASES
+    if not any(only in case.name for case in cases):
+        raise unknown("kernel", only, {case.name for case in cases})
     place, precision = placement(device, dtype)
     if peer and (place.type != "cuda" or precision.itemsize != 2):
         raise LongreachError("the kernels' peers need a GPU, and bfloat16 or float16")
     with stderr.status("Timing kernels"):
-        rows = list(bench.measure(place, precision, only, peer))
+        rows = list(bench.measure(place, precision, only, peer, bool(quantize)))
     dtype = str(precision).removeprefix("torch.")
     if as_json:
         print_json({"hardware": hardware(place), "dtype": dtype, "kernels": rows})
@@ -80,9 +93,14 @@ def experts(
     ] = None,
     device: DeviceOption = "auto",
     dtype: DtypeOption = "auto",
+    quantize: QuantizeOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Time each kind of expert layer against its number of experts."""
+    if quantize:
+        raise LongreachError(
+            "this times training, which quantised weights are not for; use bench decode --quantize"
+        )
     import torch
 
     from longreach.bench import experts as bench

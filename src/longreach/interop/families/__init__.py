@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from longreach.checkpoint.folder import MODEL_TYPE, native_spec
+from longreach.checkpoint.folder import MODEL_TYPE, native_spec, stored_quantization
 from longreach.checkpoint.table import Table
 from longreach.errors import LongreachError, unknown
 from longreach.interop.families.bamba import Bamba
@@ -56,6 +56,11 @@ _OWN_NAMES: Table = [("*", "*"), ("network.*", "*")]
 def read_spec(source: str | Path, revision: str | None = None) -> ModelSpec:
     """The architecture of a run folder, a saved model or a hub name, without its weights."""
     return identify(open_source(source, revision))[0]
+
+
+def read_quantization(source: str | Path) -> str | None:
+    """How a saved model's weights are quantised, if they are."""
+    return stored_quantization(open_source(source).json("config.json"), f"{source}/config.json")
 
 
 def stated_context(source: str | Path) -> int | None:

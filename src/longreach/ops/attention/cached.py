@@ -69,13 +69,14 @@ def cached_attention(
     if queries.longest <= _FEW_QUERIES and _loops_suit(source, q):
         from longreach.ops.attention import cpu
 
-        out = q.new_zeros(*q.shape[:2], v.shape[-1])
+        out, group = q.new_empty(*q.shape[:2], v.shape[-1]), q.shape[1] // v.shape[1]
         places = step.derive(
             ("query places", len(q)), lambda: (positions.int(), queries.locate(len(q))[0].int())
         )
         cpu.attend(
             (v.shape[1], len(q)), q, k, v, held_k, held_v, out, *places, *layout,
-            source.window or 0, source.sinks, step.block_size, scale, q.shape[1] // v.shape[1],
+            source.window or 0, source.sinks, step.block_size, scale,
+            group, group * -(-v.shape[-1] // 256),
         )  # fmt: skip
         return out
     if pick(q) != "triton" or q.requires_grad:
@@ -94,7 +95,8 @@ def cached_attention(
 def _loops_suit(source: KeyValues, *others: Tensor) -> bool:
     """These loops have no gradients."""
     tensors = source.keys, source.values, source.cached_keys, source.cached_values
-    return not torch.is_grad_enabled() and loops_suit(*tensors, *others)
+    alike = all(new.dtype == held.dtype for new, held in source.pairs())
+    return not torch.is_grad_enabled() and alike and loops_suit(*tensors, *others)
 
 
 def _by_sequence(

@@ -14,20 +14,22 @@ def attend(
     head: int, query: int,
     q: Floats, k: Floats, v: Floats, held_k: Floats, held_v: Floats, out: Floats,
     positions: Ints, owners: Ints, cu_seqlens: Ints, lengths: Ints, table: Ints,
-    window: int, sinks: int, block_size: int, scale: float, running: Tiles,
+    window: int, sinks: int, block_size: int, scale: float, running: Tiles, sums: Tiles,
 ) -> None:  # fmt: skip
-    """One query and one value head, with all the query heads that read it. `out` starts as zeros.
+    """One query and one value head, with all the query heads that read it.
 
     Keys come sixteen at a time. `running` has a tile for each query head, with its largest score so
-    far and the sum of its weights.
+    far and the sum of its weights. `sums` has a tile for every 256 channels of each head's output.
     """
     group, sharing, span = q.shape[1] // v.shape[1], q.shape[1] // k.shape[1], held_k.shape[1]
     s, block = owners[query], positions[query] // block_size * block_size
     at, oldest = 0, block - window + 1 if window else 0
     end = min(block + block_size, lengths[s] + cu_seqlens[s + 1] - cu_seqlens[s])
-    products = new_tile()
+    products, tiles = new_tile(), -(-out.shape[2] // LANES**2)
     for g in range(group):
         running[g, 0], running[g, 1] = -3e38, 0
+        for c in range(0, out.shape[2], LANES):
+            sums[g * tiles, c // LANES] = 0
     while at < end:
         at = at if at < sinks else max(at, oldest)
         stop = min(sinks, end) if at < sinks else end
@@ -56,10 +58,12 @@ def attend(
                 mass += weights[j]
             running[g, 0], running[g, 1] = top, mass
             for c in range(0, out.shape[2], LANES):
-                mixed = out[query, reader, c:] * fading
+                mixed = sums[g * tiles, c // LANES] * fading
                 for j in range(count):
                     mixed += weights[j] * values[first + j, head, c:]
-                out[query, reader, c:] = mixed / mass if at + count == end else mixed
+                sums[g * tiles, c // LANES] = mixed
+                if at + count == end:
+                    out[query, reader, c:] = mixed / mass
         at += count
 
 

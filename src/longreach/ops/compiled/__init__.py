@@ -13,15 +13,19 @@ numba takes a second to import, so a `cpu.py` is imported only when it is first 
 import torch
 from torch import Tensor, nn
 
-from longreach.ops.backend import compute_dtype, pick
+from longreach.ops.backend import pick
 
 
 def loops_suit(first: Tensor, *others: Tensor | None) -> bool:
-    """Whether the loops, which are fp32, can take these tensors. The compiler gets plain torch."""
+    """Whether the loops can take these tensors. The compiler gets plain torch.
+
+    Loops compute in fp32. Those of gradients add into their tensors, so they take no bfloat16.
+    """
     if not first.is_cpu or torch.compiler.is_compiling() or pick(first) != "portable":
         return False
+    dtypes = (torch.float32,) if torch.is_grad_enabled() else (torch.float32, torch.bfloat16)
     # A subclass, such as a fake or a distributed tensor, may have no memory of its own.
-    return compute_dtype(first) == torch.float32 and all(
-        tensor is None or (type(tensor) in (Tensor, nn.Parameter) and tensor.dtype == torch.float32)
+    return not torch.is_autocast_enabled("cpu") and all(
+        tensor is None or (type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in dtypes)
         for tensor in (first, *others)
     )

@@ -8,8 +8,11 @@
     x[t, ...]    the tensor that is left of the other axes
     len(x)       0 for a tensor given as None, whose vectors are all zero
 
+`Floats` may be stored as bfloat16, or if only read as int8. A loop sees fp32 all the same.
+
 `Tiles` is a thread's scratch memory, and `new_tile()` a tile on its stack. Neither starts as zeros.
 `tiles[k]` is a tile, `tile[j]` one of its sixteen vectors, and `tile[j, i]` one float.
+Tiles are contiguous, so either index may run on into the next ones.
 """
 
 import operator
@@ -34,9 +37,11 @@ _WORD, _FLOATS = ir.IntType(64), ir.FloatType().as_pointer()
 
 
 class TensorType(types.Type):
-    def __init__(self, dtype: Any) -> None:
-        super().__init__(f"tensor({dtype})")
-        self.dtype = dtype
+    """Entries of `dtype`, which memory holds as `stored`. uint16 stands for bfloat16."""
+
+    def __init__(self, dtype: Any, stored: Any = None) -> None:
+        self.dtype, self.stored = dtype, stored or dtype
+        super().__init__(f"tensor({dtype}, {self.stored})")
 
 
 class ScratchType(types.Type):
@@ -56,7 +61,7 @@ Tile = Annotated[Any, ScratchType(2)]
 @register_model(TensorType)
 def _tensor_model(manager: Any, kind: Any) -> Any:
     sizes = types.UniTuple(types.int64, AXES)
-    members = [("data", types.CPointer(kind.dtype)), ("shape", sizes), ("strides", sizes)]
+    members = [("data", types.CPointer(kind.stored)), ("shape", sizes), ("strides", sizes)]
     return models.StructModel(manager, kind, members)
 
 
@@ -89,6 +94,38 @@ type_callable(operator.setitem)(lambda _: lambda m, i, value: _indexed(m, i) and
 type_callable(len)(lambda _: lambda x: types.int64 if isinstance(x, TensorType) else None)
 
 
+def _like(value: Any, element: Any) -> Any:
+    """The type of one `element`, or of sixteen if `value` is a vector."""
+    return ir.VectorType(element, LANES) if isinstance(value.type, ir.VectorType) else element
+
+
+def _constant(value: Any, number: int) -> Any:
+    return value.type([number] * LANES if isinstance(value.type, ir.VectorType) else number)
+
+
+def _widened(builder: Any, value: Any) -> Any:
+    """Emits stored entries as a loop sees them."""
+    stored, floats = getattr(value.type, "element", value.type), _like(value, ir.FloatType())
+    if stored == ir.IntType(8):
+        return builder.sitofp(value, floats)
+    if stored == ir.IntType(16):
+        bits = builder.zext(value, _like(value, ir.IntType(32)))
+        return builder.bitcast(builder.shl(bits, _constant(bits, 16)), floats)
+    return value
+
+
+def _narrowed(builder: Any, value: Any, stored: Any) -> Any:
+    """The inverse. bfloat16 is rounded to the nearest even, as in torch."""
+    if stored != ir.IntType(16):
+        return value
+    bits = builder.bitcast(value, _like(value, ir.IntType(32)))
+    odd = builder.and_(builder.lshr(bits, _constant(bits, 16)), _constant(bits, 1))
+    rounded = builder.add(builder.add(bits, _constant(bits, 0x7FFF)), odd)
+    is_nan = builder.fcmp_unordered("uno", value, value)
+    rounded = builder.select(is_nan, _constant(bits, 0x7FC00000), rounded)
+    return builder.trunc(builder.lshr(rounded, _constant(bits, 16)), _like(value, stored))
+
+
 class _Place:
     """Emits the address of `memory[index]`, and its loads and stores."""
 
@@ -114,7 +151,7 @@ class _Place:
             else:
                 at = context.cast(builder, value, kind, types.int64)
             data = builder.gep(data, [builder.mul(at, self.strides[axis])])
-        self.address = data
+        self.address, self.lanes = data, ir.VectorType(data.type.pointee, LANES)
 
     def load(self) -> Any:
         builder = self.builder
@@ -127,34 +164,38 @@ class _Place:
             rest.strides = cgutils.pack_array(builder, self.strides[self.used :] + padding)
             return rest._getvalue()
         if self.kind != vector:
-            return builder.load(self.address)
-        whole = builder.bitcast(self.address, LLVM_VECTOR.as_pointer())
+            return _widened(builder, builder.load(self.address))
         if not self.run:
-            return builder.load(whole, align=4)
-        result, spare = (cgutils.alloca_once(builder, LLVM_VECTOR) for _ in range(2))
+            return _widened(builder, self.load_whole())
+        result, spare = (cgutils.alloca_once(builder, self.lanes) for _ in range(2))
         with builder.if_else(self._is_whole(), likely=True) as (directly, by_lane):
             with directly:
-                builder.store(builder.load(whole, align=4), result)
+                builder.store(self.load_whole(), result)
             with by_lane:
-                builder.store(LLVM_VECTOR(None), spare)
+                builder.store(self.lanes(None), spare)
                 self._copy(self.address, self.run[0], spare, _WORD(1))
                 builder.store(builder.load(spare), result)
-        return builder.load(result)
+        return _widened(builder, builder.load(result))
+
+    def load_whole(self) -> Any:
+        first = self.builder.bitcast(self.address, self.lanes.as_pointer())
+        return self.builder.load(first, align=1)
 
     def store(self, value: Any, kind: Any) -> None:
-        context, builder = self.context, self.builder
+        context, builder, stored = self.context, self.builder, self.lanes.element
         if self.kind != vector:
-            builder.store(context.cast(builder, value, kind, self.kind), self.address)
+            value = context.cast(builder, value, kind, self.kind)
+            builder.store(_narrowed(builder, value, stored), self.address)
             return
-        value = as_vector(context, builder, value, kind)
-        whole = builder.bitcast(self.address, LLVM_VECTOR.as_pointer())
+        value = _narrowed(builder, as_vector(context, builder, value, kind), stored)
+        first = builder.bitcast(self.address, self.lanes.as_pointer())
         if not self.run:
-            builder.store(value, whole, align=4)
+            builder.store(value, first, align=1)
             return
-        spare = cgutils.alloca_once(builder, LLVM_VECTOR)
+        spare = cgutils.alloca_once(builder, self.lanes)
         with builder.if_else(self._is_whole(), likely=True) as (directly, by_lane):
             with directly:
-                builder.store(value, whole, align=4)
+                builder.store(value, first, align=1)
             with by_lane:
                 builder.store(value, spare)
                 self._copy(spare, _WORD(1), self.address, self.run[0])
@@ -165,15 +206,15 @@ class _Place:
         return builder.and_(dense, builder.icmp_signed(">=", left, _WORD(LANES)))
 
     def _copy(self, source: Any, source_stride: Any, target: Any, target_stride: Any) -> None:
-        source, target = (self.builder.bitcast(p, _FLOATS) for p in (source, target))
+        source, target = (self.builder.bitcast(p, self.address.type) for p in (source, target))
         arguments = source, source_stride, target, target_stride, self.run[1]
-        self.builder.call(_lane_copier(self.builder.module), arguments)
+        self.builder.call(_lane_copier(self.builder.module, self.address.type), arguments)
 
 
-def _lane_copier(module: Any) -> Any:
-    """A function that copies up to sixteen floats. It is rarely called, and slow to inline."""
-    kind = ir.FunctionType(ir.VoidType(), [_FLOATS, _WORD, _FLOATS, _WORD, _WORD])
-    function = cgutils.get_or_insert_function(module, kind, "longreach_copy_lanes")
+def _lane_copier(module: Any, pointer: Any) -> Any:
+    """A function that copies up to sixteen entries. It is rarely called, and slow to inline."""
+    kind = ir.FunctionType(ir.VoidType(), [pointer, _WORD, pointer, _WORD, _WORD])
+    function = cgutils.get_or_insert_function(module, kind, f"longreach_copy_{pointer.pointee}")
     if function.is_declaration:
         function.linkage = "linkonce_odr"
         for attribute in ("noinline", "nounwind", "optsize"):
@@ -207,6 +248,16 @@ def _length(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 
 @intrinsic
+def whole(typing: Any, tensor: Any, index: Any) -> Any:
+    """The vector from `index` on, with no test: sixteen contiguous entries must be there."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _widened(builder, _Place(context, builder, signature.args, values).load_whole())
+
+    return vector(tensor, index), lower
+
+
+@intrinsic
 def prefetch(typing: Any, tensors: Any, index: Any) -> Any:
     """Asks for each tensor's cache line at `index`, which may lie outside it."""
 
@@ -215,8 +266,8 @@ def prefetch(typing: Any, tensors: Any, index: Any) -> Any:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, number, number, number])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         reading, every_level, data = number(0), number(3), number(1)
-        for tensor in cgutils.unpack_tuple(builder, values[0]):
-            place = _Place(context, builder, (tensors.dtype, index), (tensor, values[1]))
+        for own, tensor in zip(tensors, cgutils.unpack_tuple(builder, values[0]), strict=True):
+            place = _Place(context, builder, (own, index), (tensor, values[1]))
             address = builder.bitcast(place.address, cgutils.voidptr_t)
             builder.call(function, [address, reading, every_level, data])
 

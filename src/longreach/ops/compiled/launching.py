@@ -7,7 +7,8 @@
     scale((len(x), vectors_in(x.shape[1])), x, 2.0, y)
 
 A loop is the code of one task in a grid of two axes, like a Triton kernel. Its annotations fix its
-types, so it is compiled once. For a `Tiles` parameter, the caller gives the number of tiles.
+types, so it is compiled once for each way in which its `Floats` are stored. For a `Tiles`
+parameter, the caller gives the number of tiles.
 
 numba's own `parallel=True` would compile each loop four times over. Here only `_spread` has it, and
 that calls any loop by its address. A launch is a frame of 64-bit words: the address, the frame's
@@ -20,7 +21,7 @@ import inspect
 import struct
 import threading
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from types import FunctionType
 from typing import Any, get_args, get_type_hints
@@ -41,6 +42,11 @@ from longreach.ops.compiled.vectors import LANES
 _HEADER = 4
 _WORD = ir.IntType(64)
 _NUMBERS = {int: types.int64, bool: types.int64, float: types.float64}
+# For each type that a loop sees, the tensors that it takes, and their entries in memory.
+_STORED = {
+    types.float32: {torch.float32: "float32", torch.bfloat16: "uint16", torch.int8: "int8"},
+    types.int32: {torch.int32: "int32"},
+}
 _ZEROS = [(0,) * (AXES - axes) for axes in range(AXES + 1)]
 _ENTRY = types.void(types.CPointer(types.int64), types.int64, types.int64)
 _pool = threading.Lock()  # Without OpenMP or TBB, numba aborts if two threads use its pool at once.
@@ -81,15 +87,19 @@ class Loop:
         names = list(inspect.signature(task).parameters)[2:]
         self._kinds = [_NUMBERS.get(hints[name]) or get_args(hints[name])[1] for name in names]
         self._frame = struct.Struct("q" * _HEADER + "".join(map(_format, self._kinds)))
+        self._compiled: dict[tuple[str, ...], Any] = {}
 
     def __call__(self, grid: tuple[int, int], *arguments: Tensor | float | None) -> None:
         workers = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-        words: list[Any] = [self._compiled.address, self._frame.size // 8, *grid]
+        words: list[Any] = [self._frame.size // 8, *grid]
         memory: list[Tensor] = []
+        stored: list[str] = []
         with torch._C.DisableTorchFunction():  # A recording can follow these addresses.
             for kind, argument in zip(self._kinds, arguments, strict=True):
-                words += _words(kind, argument, workers, memory)
-            launch = Launches(self._frame.pack(*words), workers, memory)
+                words += _words(kind, argument, workers, memory, stored)
+            if (compiled := self._compiled.get(key := tuple(stored))) is None:
+                compiled = self._compiled[key] = self._compile(key)
+            launch = Launches(self._frame.pack(compiled.address, *words), workers, memory)
             launch()
             if (recorded := recording.current.get()) is not None:
                 # A weight may be given new memory later, but its detached alias keeps the old.
@@ -99,13 +109,16 @@ class Loop:
                 else:
                     recorded.calls.append(launch)
 
-    @cached_property
-    def _compiled(self) -> Any:
+    def _compile(self, stored: tuple[str, ...]) -> Any:
         """A copy of `_entry` with this loop's globals, and a name that keeps it apart on disk."""
-        task = self._task
-        names = {"__name__": __name__, "_task": inlined(task), "_unpack": _unpacker(self._kinds)}
+        task, entries = self._task, (getattr(types, name) for name in stored)
+        kinds = [
+            TensorType(kind.dtype, next(entries)) if isinstance(kind, TensorType) else kind
+            for kind in self._kinds
+        ]
+        names = {"__name__": __name__, "_task": inlined(task), "_unpack": _unpacker(kinds)}
         entry = FunctionType(_entry.__code__, names)
-        entry.__qualname__ = f"{task.__name__}_{_digest(inspect.getfile(task))}"
+        entry.__qualname__ = f"{task.__name__}_{_digest(inspect.getfile(task), stored)}"
         return numba.cfunc(_ENTRY, error_model="numpy", cache=_can_cache())(entry)
 
 
@@ -118,8 +131,10 @@ def _format(kind: Any) -> str:
     return "qq" if isinstance(kind, ScratchType) else "d" if kind == types.float64 else "q"
 
 
-def _words(kind: Any, argument: Any, workers: int, memory: list[Tensor]) -> tuple[Any, ...]:
-    """An argument's part of a frame. The tensor that it points to is added to `memory`."""
+def _words(
+    kind: Any, argument: Any, workers: int, memory: list[Tensor], stored: list[str]
+) -> tuple[Any, ...]:
+    """An argument's part of a frame. A tensor is added to `memory`, and its type to `stored`."""
     if isinstance(kind, ScratchType):
         memory.append(
             torch.empty(workers, argument, LANES, LANES, dtype=torch.float32, device="cpu")
@@ -128,10 +143,13 @@ def _words(kind: Any, argument: Any, workers: int, memory: list[Tensor]) -> tupl
     if not isinstance(kind, TensorType):
         return (argument,)
     if argument is None:
+        stored.append(kind.dtype.name)
         return 0, *_ZEROS[0], *_ZEROS[0]
-    dtype = torch.int32 if kind.dtype is types.int32 else torch.float32
-    if argument.dtype != dtype or not argument.is_cpu:
-        raise TypeError(f"expected {dtype} on the CPU, got {argument.dtype} on {argument.device}")
+    entry = _STORED[kind.dtype].get(argument.dtype)
+    if entry is None or not argument.is_cpu:
+        found = f"{argument.dtype} on {argument.device}"
+        raise TypeError(f"expected torch.{kind.dtype} on the CPU, got {found}")
+    stored.append(entry)
     memory.append(argument)
     padding = _ZEROS[argument.ndim]
     return argument.data_ptr(), *argument.shape, *padding, *argument.stride(), *padding
@@ -204,10 +222,11 @@ def _started_pool() -> Any:
 
 
 @cache
-def _digest(file: str) -> str:
+def _digest(file: str, stored: tuple[str, ...]) -> str:
     """numba would notice changes to this file only, and a loop's code comes from several."""
     sources = [Path(file), *sorted(Path(__file__).parent.glob("*.py"))]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+    text = b"".join(path.read_bytes() for path in sources) + repr(stored).encode()
+    return hashlib.sha256(text).hexdigest()[:16]
 
 
 @cache

@@ -5,13 +5,13 @@ sums      y[t] = Σₖ weights[t, k] · table[picks[t, k]]
 spread    table[e] = Σ weights[t, k] · x[t], over the picks of e
 """
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from longreach.ops.compiled.arrays import Floats, Ints
 from longreach.ops.compiled.launching import loop
 from longreach.ops.compiled.vectors import LANES, splat, total, vectors_in
-from longreach.ops.expert_gather.reference import Activation
 from longreach.ops.operators import differentiable
 
 
@@ -59,7 +59,7 @@ def _sums_gradients(weights: Tensor, table: Tensor, picks: Tensor, dy: Tensor) -
 
 @differentiable(_dots_gradients)
 def _dots(x: Tensor, table: Tensor, picks: Tensor) -> Tensor:
-    dots = x.new_empty(picks.shape)
+    dots = x.new_empty(picks.shape, dtype=torch.float32)
     _dot_loop((len(x), 1), x, table, picks, dots)
     return dots
 
@@ -72,7 +72,10 @@ def _sums(weights: Tensor, table: Tensor, picks: Tensor) -> Tensor:
 
 
 def cpu_mix(
-    x: Tensor, down: Tensor, up: Tensor, picks: Tensor, weights: Tensor, activation: Activation
-) -> Tensor:
-    picks = picks.int()
-    return _sums(weights * getattr(F, activation)(_dots(x, down, picks)), up, picks)
+    x: Tensor, down: Tensor, up: Tensor, picks: Tensor, weights: Tensor, activation: str,
+    steps: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """If `down` is int8, `steps` has the worth of 1 in each pick's row."""
+    dots = _dots(x, down, picks := picks.int())
+    strengths = weights * getattr(F, activation)(dots if steps is None else dots * steps)
+    return _sums(strengths, up, picks).to(x.dtype)

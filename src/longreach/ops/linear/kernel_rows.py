@@ -17,8 +17,8 @@ from longreach.ops.gpu.kernel_parts import prefetch
 from longreach.ops.operators import operator
 
 _OUTPUTS, _INPUTS = 64, 128
-_MOST_SPLITS = _MOST_STAGES = 8
-_PREFETCHED = 6 * 10**6  # Bytes: about what memory delivers during the small kernel before.
+MOST_SPLITS = _MOST_STAGES = 8
+PREFETCHED = 6 * 10**6  # Bytes: about what memory delivers during the small kernel before.
 _SUMMED = 512
 
 
@@ -63,6 +63,15 @@ def _add_splits(
     tl.store(out + cells, total, cells < size)
 
 
+def add_splits(parts: Tensor, out: Tensor) -> Tensor:
+    size = out.numel()
+    launch(
+        _add_splits, (tile_count(size, _SUMMED),), parts, out, size, len(parts),
+        MOST=MOST_SPLITS, TILE=_SUMMED,
+    )  # fmt: skip
+    return out
+
+
 def suits(x: Tensor) -> bool:
     """The gain comes from starting early, and the tiles need a data-centre card's shared memory."""
     gpu = card(x.device)
@@ -77,22 +86,16 @@ def _output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def triton_rows_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     (height, width), count, gpu = weight.shape, len(x), card(x.device)
     tiles, all_steps = tile_count(height, _OUTPUTS), tile_count(width, _INPUTS)
-    steps = tile_count(all_steps, min(max(1, gpu.multiprocessors // tiles), _MOST_SPLITS))
+    steps = tile_count(all_steps, min(max(1, gpu.multiprocessors // tiles), MOST_SPLITS))
     splits, rows = tile_count(all_steps, steps), padded(count)
     # All programs should run at once, so two share a multiprocessor if there are more of them.
     room = gpu.shared_memory // (1 if tiles <= gpu.multiprocessors else 2)
     stages = min(room // ((_OUTPUTS + rows) * _INPUTS * x.element_size()), _MOST_STAGES)
-    early_steps = min(steps, round(_PREFETCHED / (height * splits * _INPUTS * x.element_size())))
+    early_steps = min(steps, round(PREFETCHED / (height * splits * _INPUTS * x.element_size())))
     out = _output(x, weight, bias)
     parts = out if splits == 1 else x.new_empty(splits, count, height, dtype=torch.float32)
     launch(
         _multiply, (splits, tiles), x, weight, bias, parts, count, height, width, steps,
         early_steps, ROWS=rows, OUTPUTS=_OUTPUTS, INPUTS=_INPUTS, num_stages=stages,
     )  # fmt: skip
-    if splits > 1:
-        size = count * height
-        launch(
-            _add_splits, (tile_count(size, _SUMMED),), parts, out, size, splits,
-            MOST=_MOST_SPLITS, TILE=_SUMMED,
-        )  # fmt: skip
-    return out
+    return out if splits == 1 else add_splits(parts, out)

@@ -6,6 +6,7 @@ The loops take activations as (T, groups, width), and gains and biases as (group
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from longreach.ops.compiled.arrays import Floats
@@ -36,17 +37,19 @@ def _centre(x: Floats, gate: Floats, subtract_mean: bool, eps: float, out: Float
 @loop
 def _forward(
     t: int, group: int, x: Floats, update: Floats, multiplier: float, gate: Floats,
-    weight: Floats, bias: Floats, eps: float, y: Floats, summed: Floats,
+    weight: Floats, bias: Floats, eps: float, y: Floats, summed: Floats, work: Floats,
 ) -> None:  # fmt: skip
-    row, out = x[t, group, ...], y[t, group, ...]
-    if len(update):
-        row = summed[t, group, ...]
-        for c in range(0, len(row), LANES):
-            row[c:] = x[t, group, c:] + multiplier * update[t, group, c:]
-    scale = _centre(row, gate[t, group, ...], len(bias) > 0, eps, out)
+    """`work` is fp32, and may be y."""
+    row = work[t, group, ...]
     for c in range(0, len(row), LANES):
-        value = out[c:] * scale * weight[group, c:]
-        out[c:] = value + bias[group, c:] if len(bias) else value
+        value = x[t, group, c:]
+        if len(update):
+            summed[t, group, c:] = value = value + multiplier * update[t, group, c:]
+        row[c:] = value
+    scale = _centre(row, gate[t, group, ...], len(bias) > 0, eps, row)
+    for c in range(0, len(row), LANES):
+        value = row[c:] * scale * weight[group, c:]
+        y[t, group, c:] = value + bias[group, c:] if len(bias) else value
 
 
 @loop
@@ -84,6 +87,10 @@ def _grouped(groups: int, *tensors: Tensor | None) -> list[Tensor | None]:
     ]
 
 
+def _work(y: Tensor) -> Tensor:
+    return y if y.dtype == torch.float32 else y.new_empty(y.shape, dtype=torch.float32)
+
+
 def _gradients(
     x: Tensor, gate: Tensor | None, weight: Tensor, centred: bool, eps: float, groups: int,
     dy: Tensor, dsummed: Tensor | None = None,
@@ -101,8 +108,8 @@ def _gradients(
 def rms_norm_into(
     x: Tensor, gate: Tensor | None, weight: Tensor, eps: float, groups: int, y: Tensor
 ) -> Tensor:
-    rows, gates, gains, out = _grouped(groups, x, gate, weight, y)
-    _forward((len(x), groups), rows, None, 0, gates, gains, None, eps, out, None)
+    rows, gates, gains, out, work = _grouped(groups, x, gate, weight, y, _work(y))
+    _forward((len(x), groups), rows, None, 0, gates, gains, None, eps, out, None, work)
     return y
 
 
@@ -140,9 +147,10 @@ def _add_norm(
     residual: Tensor, update: Tensor | None, multiplier: float, weight: Tensor, bias: Tensor | None,
     eps: float,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    y = residual.new_empty(residual.shape)
+    y = weight.new_empty(residual.shape)
     summed = None if update is None else residual.new_empty(residual.shape)
-    x, update, gains, bias, *outputs = _grouped(1, residual, update, weight, bias, y, summed)
+    x, update, gains, bias = _grouped(1, residual, update, weight, bias)
+    outputs = _grouped(1, y, summed, _work(y))
     _forward((len(y), 1), x, update, multiplier, None, gains, bias, eps, *outputs)
     return y, summed
 

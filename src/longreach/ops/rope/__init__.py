@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from longreach.ops.backend import fuses_by_hand
+from longreach.ops.compiled import loops_suit
 from longreach.spec.rope import DynamicScaling, Rope
 from longreach.state.step import Rows, Step
 
@@ -55,6 +56,10 @@ class Rotary:
             from longreach.ops.rope.kernel import triton_turn
 
             return triton_turn(x, table, 1.0)
+        if not torch.is_grad_enabled() and loops_suit(x, table):
+            from longreach.ops.rope.cpu import cpu_turn
+
+            return cpu_turn(x, table)
         cos, sin = table[:, None].unbind(2)
         pairs = cos.shape[-1]
         first, second, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)

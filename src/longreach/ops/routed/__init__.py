@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from longreach.ops.backend import fuses_by_hand, upcast
+from longreach.ops.quantized import Matrix
 from longreach.spec.experts import RoutedExperts
 
 _MOST_EXPERTS = 1024  # One warp holds a token's scores.
@@ -42,7 +43,7 @@ def probabilities(logits: Tensor, spec: RoutedExperts) -> Tensor:
     return scores if spec.score == "softmax" else scores / scores.sum(1, keepdim=True)
 
 
-def are_few_picks(x: Tensor, weight: Tensor, spec: RoutedExperts) -> bool:
+def are_few_picks(x: Tensor, weight: Matrix, spec: RoutedExperts) -> bool:
     """Whether `mix_few_picks` can take x, and few of its tokens are likely to share an expert."""
     widest = max(x.shape[1] * 2, spec.top_k * spec.hidden + (spec.shared or 0))
     fits = _infers(x) and x.dtype == weight.dtype and widest * x.itemsize <= _WIDEST_BYTES
@@ -50,7 +51,7 @@ def are_few_picks(x: Tensor, weight: Tensor, spec: RoutedExperts) -> bool:
 
 
 def mix_few_picks(
-    x: Tensor, picks: Tensor, weights: Tensor, first: Tensor, second: Tensor, shared: list[Tensor]
+    x: Tensor, picks: Tensor, weights: Tensor, first: Matrix, second: Matrix, shared: list[Matrix]
 ) -> Tensor:
     """Σ weights · MLP(x) over the picks, in two launches that read no other expert.
 
@@ -60,7 +61,8 @@ def mix_few_picks(
     """
     from longreach.ops.routed.kernel import triton_mix
 
-    return triton_mix(*(t.contiguous() for t in (x, picks, weights, first, second)), *shared)
+    x, picks, weights = (tensor.contiguous() for tensor in (x, picks, weights))
+    return triton_mix(x, picks, weights, first, second, *shared)
 
 
 def _scores(logits: Tensor, spec: RoutedExperts) -> Tensor:

@@ -5,6 +5,8 @@ products find a channel's weights through the picks, and otherwise work as `line
 program holds a few whole rows. The outward one knows the picks from two kernels back, so it streams
 its weights while the inward one still runs. The inward one starts with the shared expert, whose
 weights it can ask for while the picks are being made.
+
+Matrices in int8 come with `scales` and `shared_scales`, which are otherwise None.
 """
 
 import torch
@@ -12,9 +14,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.gpu import await_inputs, launch, sigmoid, tile_count
+from longreach.ops.gpu import await_inputs, dense, launch, sigmoid, tile_count
 from longreach.ops.gpu.kernel_parts import load_float, prefetch, silu
 from longreach.ops.linear.kernel import row_tile
+from longreach.ops.linear.kernel_int8 import STEP, widen
+from longreach.ops.quantized import Matrix, Quantized
 from longreach.spec.experts import RoutedExperts
 
 
@@ -56,13 +60,13 @@ def _products(x, rows, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
     for first in tl.static_range(0, WIDTH, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)[None, :]
         tile = tl.load(rows + columns, columns < WIDTH, 0.0, eviction_policy="evict_first")
-        total += tile.to(tl.float32) * load_float(x + columns, columns < WIDTH)
+        total += widen(tile) * load_float(x + columns, columns < WIDTH)
     return tl.sum(total, 1)
 
 
 @triton.jit
 def _inward(
-    x, picks, weights, experts, shared, shared_gate, out,
+    x, picks, weights, experts, scales, shared, shared_scales, shared_gate, out,
     WIDTH: tl.constexpr, K: tl.constexpr, HIDDEN: tl.constexpr, SHARED: tl.constexpr,
     GATED: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -86,10 +90,18 @@ def _inward(
     await_inputs(OVERLAP)
     expert = tl.load(picks + place, routed, 0).to(tl.int64)
     weight = tl.load(weights + place, routed, 1.0)
-    rows = experts + ((expert * (1 + GATED) + half) * HIDDEN + channels % HIDDEN) * WIDTH
+    row = (expert * (1 + GATED) + half) * HIDDEN + channels % HIDDEN
+    rows = experts + row * WIDTH
     if shared is not None:
         rows = tl.where(routed, rows, own)
+    if scales is not None:
+        scales += row
+        if shared is not None:
+            scales = tl.where(routed, scales, shared_scales + half * SHARED + channels - K * HIDDEN)
+        scale = tl.load(scales)
     u = _products(x, rows[:, None], WIDTH, COLUMNS)
+    if scales is not None:
+        u *= scale.to(tl.float32) * STEP
     if shared_gate is not None and tl.max(channels) >= K * HIDDEN:
         opening = _products(x, shared_gate + tl.zeros((1, 1), tl.int32), WIDTH, COLUMNS)
         weight = tl.where(routed, weight, sigmoid(opening))
@@ -101,8 +113,18 @@ def _inward(
 
 
 @triton.jit
+def _step_of(steps, channels, FIRST: tl.constexpr, COLUMNS: tl.constexpr, HIDDEN: tl.constexpr):
+    """The step of each of the `channels` from FIRST on, which is that of its expert."""
+    LOW: tl.constexpr = min(FIRST // HIDDEN, len(steps) - 1)
+    step = tl.broadcast_to(steps[LOW], steps[LOW].shape[0], COLUMNS)
+    for rank in tl.static_range(LOW + 1, min(len(steps), (FIRST + COLUMNS - 1) // HIDDEN + 1)):
+        step = tl.where(channels >= rank * HIDDEN, steps[rank], step)
+    return step
+
+
+@triton.jit
 def _outward(
-    hidden, picks, experts, shared, out,
+    hidden, picks, experts, scales, shared, shared_scales, out,
     WIDTH: tl.constexpr, K: tl.constexpr, HIDDEN: tl.constexpr, SHARED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -123,13 +145,23 @@ def _outward(
             cells = tl.where(channels < K * HIDDEN, cells, own)
         tile = tl.load(cells, channels < CHANNELS, 0.0, eviction_policy="evict_first")
         tiles = tiles + (tile,)  # type: ignore[assignment]
+    steps = ()  # For each pick, and then for the shared expert.
+    if scales is not None:
+        for rank in tl.static_range(K):
+            scale = tl.load(scales + tl.load(picks + token * K + rank) * WIDTH + inside)
+            steps = steps + (scale.to(tl.float32) * STEP,)  # type: ignore[assignment]
+        if shared is not None:
+            scale = tl.load(shared_scales + inside)
+            steps = steps + (scale.to(tl.float32) * STEP,)  # type: ignore[assignment]
 
     await_inputs(OVERLAP)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for index in tl.static_range(len(tiles)):
         at = index * COLUMNS + columns
         part = load_float(hidden + token * CHANNELS + at, at < CHANNELS)
-        total += tiles[index].to(tl.float32) * part
+        if scales is not None:
+            part *= _step_of(steps, at, index * COLUMNS, COLUMNS, HIDDEN)
+        total += widen(tiles[index]) * part
     tl.store(out + token * WIDTH + rows, tl.sum(total, 1), rows < WIDTH)
 
 
@@ -144,25 +176,29 @@ def triton_route(logits: Tensor, bias: Tensor | None, spec: RoutedExperts) -> tu
     return picks, weights
 
 
+def _with_scale(weight: Matrix | None) -> tuple[Tensor | None, Tensor | None]:
+    return (weight.values, weight.scale) if isinstance(weight, Quantized) else (dense(weight), None)
+
+
 def triton_mix(
-    x: Tensor, picks: Tensor, weights: Tensor, first: Tensor, second: Tensor,
-    shared_first: Tensor | None = None, shared_second: Tensor | None = None,
-    shared_gate: Tensor | None = None,
+    x: Tensor, picks: Tensor, weights: Tensor, first: Matrix, second: Matrix,
+    shared_first: Matrix | None = None, shared_second: Matrix | None = None,
+    shared_gate: Matrix | None = None,
 ) -> Tensor:  # fmt: skip
     (tokens, k), (_, width, hidden) = picks.shape, second.shape
     shared, gated = 0 if shared_second is None else shared_second.shape[1], first.shape[1] > hidden
     sizes = {"WIDTH": width, "K": k, "HIDDEN": hidden, "SHARED": shared}
     channels = k * hidden + shared
     inner, out = x.new_empty(tokens, channels), torch.empty_like(x)
-    _, columns, warps = row_tile(width, x.itemsize)
+    _, columns, warps = row_tile(width, 1 if isinstance(first, Quantized) else x.itemsize)
     launch(
-        _inward, (channels if gated else tile_count(channels, 2), tokens), x, picks, weights, first,
-        shared_first, shared_gate, inner, **sizes, GATED=int(gated), COLUMNS=columns,
-        num_warps=warps,
+        _inward, (channels if gated else tile_count(channels, 2), tokens), x, picks, weights,
+        *_with_scale(first), *_with_scale(shared_first), shared_gate, inner, **sizes,
+        GATED=int(gated), COLUMNS=columns, num_warps=warps,
     )  # fmt: skip
-    rows, columns, warps = row_tile(channels, x.itemsize)
+    rows, columns, warps = row_tile(channels, 1 if isinstance(second, Quantized) else x.itemsize)
     launch(
-        _outward, (tile_count(width, rows), tokens), inner, picks, second, shared_second, out,
-        **sizes, ROWS=rows, COLUMNS=columns, num_warps=warps,
+        _outward, (tile_count(width, rows), tokens), inner, picks, *_with_scale(second),
+        *_with_scale(shared_second), out, **sizes, ROWS=rows, COLUMNS=columns, num_warps=warps,
     )  # fmt: skip
     return out

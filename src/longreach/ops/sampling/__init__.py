@@ -12,6 +12,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from longreach.ops.backend import pick, upcast
+from longreach.ops.compiled import loops_suit
 from longreach.ops.sampling.portable import portable_sample
 
 GOLDEN = 0x9E3779B97F4A7C15
@@ -38,6 +39,10 @@ def sample(
         from longreach.ops.sampling.kernel import triton_sample
 
         return triton_sample(logits, keys, temperature, top_k, top_p, min_p)
+    if loops_suit(logits, temperature, top_p, min_p):
+        from longreach.ops.sampling.cpu import cpu_sample
+
+        return cpu_sample(logits, keys, temperature, top_k, top_p, min_p)
     return portable_sample(logits, keys, temperature, top_k, top_p, min_p)
 
 

@@ -382,6 +382,6 @@ def _negative_exp(part: int, _: int, x: Floats, y: Floats) -> None:
 
 def rates(A_log: Tensor) -> Tensor:
     """A = −exp(A_log). As a loop, a replay runs it without coming back to Python."""
-    A = A_log.new_empty(A_log.shape)
+    A = A_log.new_empty(A_log.shape, dtype=torch.float32)
     _negative_exp((vectors_in(A.numel()), 1), A_log.reshape(-1), A.view(-1))
     return A

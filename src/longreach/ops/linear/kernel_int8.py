@@ -1,0 +1,234 @@
+"""Products with int8 weights, which are widened in registers, and the widening alone.
+
+As in `kernel` and `kernel_rows`, programs ask for their weights before they wait for their inputs.
+With half the bytes, memory delivers 13 weights a cycle to each multiprocessor, and a GPU converts
+only 16 integers in that time. So a weight becomes a float by arithmetic on its bits.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from longreach.ops import quantized
+from longreach.ops.gpu import await_inputs, card, find_chunk, launch, padded, tile_count
+from longreach.ops.gpu.kernel_parts import load_float, prefetch
+from longreach.ops.linear.kernel_rows import MOST_SPLITS, PREFETCHED, add_splits
+
+STEP = tl.constexpr(quantized.STEP)
+_ROWS, _LOADS = 4, 3  # For one row of inputs: a program's rows, and a thread's loads in each.
+_MOST_STAGES = 8
+_WIDENED = 4096
+
+
+@triton.jit
+def _raised(values):
+    """384 + values, as floats. From 256 to 512, the bit 2¹⁵ of a float is worth 1."""
+    return (values.to(tl.int32) * 2**15 + 0x43C00000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def widen(tile):
+    """Weights of any type as fp32, without their scale."""
+    if tile.dtype == tl.int8:
+        return _raised(tile) - 384.0
+    else:
+        return tile.to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["height"])
+def _row_product(
+    x, values, scale, bias, out, height,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, THREADS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """A thread loads sixteen weights at once, and their inputs in two halves."""
+    COLUMNS: tl.constexpr = 16 * THREADS
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    inside = tl.minimum(rows, height - 1)
+    columns = tl.arange(0, COLUMNS)[None, :]
+    cells = values + inside.to(tl.int64)[:, None] * WIDTH + columns
+    tiles = ()
+    for first in tl.static_range(0, WIDTH, COLUMNS):
+        tile = tl.load(cells + first, first + columns < WIDTH, 0, eviction_policy="evict_first")
+        tiles = tiles + (tile,)  # type: ignore[assignment]
+    step, offset = tl.load(scale + inside), 0.0
+    if bias is not None:
+        offset = tl.load(bias + inside)
+
+    await_inputs(OVERLAP)
+    half = 16 * tl.arange(0, THREADS)[:, None] + tl.arange(0, 8)[None, :]
+    total = tl.zeros((ROWS, THREADS), tl.float32)
+    for index in tl.static_range(len(tiles)):
+        at = index * COLUMNS + half
+        halves = tl.join(load_float(x + at, at < WIDTH), load_float(x + at + 8, at + 8 < WIDTH))
+        part = tl.reshape(tl.permute(halves, 0, 2, 1), 1, THREADS, 16)
+        raised = tl.reshape(_raised(tiles[index]), ROWS, THREADS, 16)
+        total += tl.sum(raised * part, 2) - 384.0 * tl.sum(part, 2)
+    y = tl.sum(total, 1) * (step.to(tl.float32) * STEP) + offset
+    tl.store(out + rows, y, rows < height)
+
+
+def row_tile(height: int, width: int) -> tuple[int, int]:
+    """A program's rows and warps."""
+    warps = min(16, padded(tile_count(width, _LOADS * 512), 1))
+    return _ROWS if warps < 16 and height >= 1024 else 1, warps
+
+
+def triton_row_product(x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+    height, width = values.shape
+    (rows, warps), out = row_tile(height, width), x.new_empty(1, height)
+    launch(
+        _row_product, (tile_count(height, rows),), x, values, scale, bias, out, height,
+        WIDTH=width, ROWS=rows, THREADS=32 * warps, num_warps=warps,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _as_operand(tile, dtype: tl.constexpr, HOPPER: tl.constexpr):
+    """Triton's own conversion to bfloat16 takes twice the instructions. Under the byte 0x43, a
+    weight's low seven bits mean 128 more than they are, and its sign bit means 128 or 256."""
+    if HOPPER and dtype == tl.bfloat16:
+        return tl.inline_asm_elementwise(
+            """{ .reg .b32 both, low, sign;
+            cvt.u32.u16 both, $1; prmt.b32 both, both, 0x43, 0x4140;
+            and.b32 low, both, 0xff7fff7f; and.b32 sign, both, 0xff80ff80;
+            sub.bf16x2 $0, low, sign; }""",
+            "=r,h", [tile], dtype=tl.bfloat16, is_pure=True, pack=2,
+        )  # fmt: skip
+    else:
+        return tile.to(dtype)
+
+
+@triton.jit(do_not_specialize=["count", "groups", "steps", "early_steps"])
+def _rows_product(
+    x, values, scale, bias, offsets, out, x_tiles, value_tiles,
+    count, groups, height, width, steps, early_steps,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """`out` is (splits, count, height). The weights are the left operand, which a product can take
+    from registers. With `offsets`, each run of rows has its own matrix, as in `ops.grouped`.
+
+    The tiles come through tensor descriptors if there are any, and else through pointers.
+    """
+    split, inputs = tl.program_id(1), tl.arange(0, INPUTS)
+    outputs = tl.program_id(2) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+    inside, start = tl.minimum(outputs, height - 1).to(tl.int64), split * steps * INPUTS
+    if OVERLAP and offsets is None:
+        for early in range(early_steps):
+            prefetch(values + inside * width + tl.minimum(start + early * 128, width - 1))
+
+    await_inputs(OVERLAP)
+    first, end, top = tl.program_id(0) * ROWS, count, tl.program_id(2) * OUTPUTS
+    if offsets is not None:
+        group, _, end, first = find_chunk(offsets, groups, tl.program_id(0), ROWS)
+        inside, top = inside + group * height, top + group * height
+    if first < end:
+        rows = first.to(tl.int64) + tl.arange(0, ROWS)[None, :]
+        left, right = values + inside * width, x + tl.minimum(rows, end - 1) * width
+        step = tl.load(scale + inside)
+        total = tl.zeros((OUTPUTS, ROWS), tl.float32)
+        for column in range(start, tl.minimum(width, start + steps * INPUTS), INPUTS):
+            if x_tiles is not None:
+                tile = value_tiles.load([top, column])
+                part = x_tiles.load([first.to(tl.int32), column]).T
+            else:
+                k = column + inputs
+                tile = tl.load(left + k[None, :], k[None, :] < width, 0)
+                part = tl.load(right + k[:, None], k[:, None] < width, 0.0)
+            total = tl.dot(
+                _as_operand(tile, part.dtype, OVERLAP), part, total, input_precision="tf32x3"
+            )
+        total *= step.to(tl.float32) * STEP
+        if bias is not None:
+            total += load_float(bias + outputs, (outputs < height) & (split == 0))
+        cells = out + (split * count + rows) * height + outputs
+        tl.store(cells, total, (rows < end) & (outputs < height))
+
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+    splits: int
+    described: bool
+
+
+def rows_tile(x: Tensor, height: int, groups: int) -> Tile:
+    """Every program reads all of its rows' inputs, so it takes 128 outputs to make that the lesser
+    part of its reading. If that would leave half of the GPU idle, the inputs are split as well."""
+    gpu, wide = card(x.device), x.itemsize > 2
+    rows = min(padded(tile_count(len(x), groups)), 32 if wide else 128)
+    outputs, inputs, warps = (64, 64, 4) if wide else (128, 128 if rows < 128 else 64, 8)
+    programs = tile_count(height, outputs) * max(groups, tile_count(len(x), rows))
+    splits = min(max(1, gpu.multiprocessors // programs), MOST_SPLITS) if groups == 1 else 1
+    # All programs should run at once, so two share a multiprocessor if there are more of them.
+    room = gpu.shared_memory // (1 if programs <= gpu.multiprocessors else 2)
+    stages = min(max(2, room // ((outputs + rows * x.itemsize) * inputs)), _MOST_STAGES)
+    described = gpu.capability >= (9, 0) and not wide
+    return Tile(rows, outputs, inputs, warps, 2 if wide else stages, splits, described)
+
+
+def triton_rows_product(
+    x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None, offsets: Tensor | None = None
+) -> Tensor:
+    (height, width), count = values.shape[-2:], len(x)
+    groups = 1 if offsets is None else len(values)
+    tile = rows_tile(x, height, groups)
+    steps = tile_count(tile_count(width, tile.inputs), tile.splits)
+    splits = tile_count(width, steps * tile.inputs)
+    early_steps = min(steps * tile.inputs, PREFETCHED // (height * splits)) // 128
+    row_tiles = tile_count(count, tile.rows) if offsets is None else count // tile.rows + groups
+    descriptors = None, None
+    if tile.described and not any(n % 16 for n in (width, x.data_ptr(), values.data_ptr())):
+        descriptors = (
+            TensorDescriptor.from_tensor(x, [tile.rows, tile.inputs]),
+            TensorDescriptor.from_tensor(values.view(-1, width), [tile.outputs, tile.inputs]),
+        )
+    out = x.new_empty(count, height)
+    parts = out if splits == 1 else x.new_empty(splits, count, height, dtype=torch.float32)
+    launch(
+        _rows_product, (row_tiles, splits, tile_count(height, tile.outputs)),
+        x, values, scale, bias, offsets, parts, *descriptors,
+        count, groups, height, width, steps, early_steps,
+        ROWS=tile.rows, OUTPUTS=tile.outputs, INPUTS=tile.inputs, num_warps=tile.warps,
+        num_stages=tile.stages,
+    )  # fmt: skip
+    return out if splits == 1 else add_splits(parts, out)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _dequantize(
+    values, scale, rows, out, count, width,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    target = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    source = tl.minimum(target, count - 1)
+    if rows is not None:
+        await_inputs(OVERLAP)
+        source = tl.load(rows + source).to(tl.int64)
+    tile = tl.load(
+        values + source * width + columns, columns < width, 0, eviction_policy="evict_first"
+    )
+    step = tl.load(scale + source)
+    if rows is None:
+        await_inputs(OVERLAP)
+    weights = widen(tile) * (step.to(tl.float32) * STEP)
+    tl.store(out + target * width + columns, weights, (target < count) & (columns < width))
+
+
+def triton_dequantize(values: Tensor, scale: Tensor, rows: Tensor | None, out: Tensor) -> Tensor:
+    count, width = out.shape
+    columns = min(padded(width), 512)
+    grid = tile_count(count, _WIDENED // columns), tile_count(width, columns)
+    launch(
+        _dequantize, grid, values, scale, rows, out, count, width,
+        ROWS=_WIDENED // columns, COLUMNS=columns,
+    )  # fmt: skip
+    return out
