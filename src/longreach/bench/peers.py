@@ -92,12 +92,13 @@ def peer_speeds(spec: ModelSpec, prompt: Tensor, document: Tensor) -> dict[str, 
     minutes, so prefill and training are timed once, with no warm-up.
     """
     model, cache = transformers_model(spec).eval(), None
+    name = "past_key_values" if spec.token_bytes() else "cache_params"
 
     @torch.no_grad()
     def feed(ids: Tensor) -> None:
         nonlocal cache
-        output = model(ids, cache_params=cache, use_cache=True, logits_to_keep=1)
-        cache = output.cache_params
+        output = model(ids, use_cache=True, logits_to_keep=1, **{name: cache})
+        cache = output[name]
         output.logits.argmax(-1)
 
     prefill = seconds(lambda: feed(prompt), _CPU)
