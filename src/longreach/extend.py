@@ -7,6 +7,7 @@ from longreach.layers import Context, Layer, implements
 from longreach.layers.recurrent import ShortConvolution
 from longreach.ops.backend import upcast
 from longreach.ops.recurrence import LinearRecurrence, Recurrence
+from longreach.ops.split import split
 from longreach.spec.layer import FeedForwardSpec, MixerSpec, Page, RecurrentSpec, Site, Slot
 from longreach.state.step import Sequences
 
@@ -27,5 +28,6 @@ __all__ = [
     "Slot",
     "implements",
     "precise",
+    "split",
     "upcast",
 ]

@@ -15,10 +15,11 @@ python:
     cu_seqlens=None]
   longreach.ops.ssd: [x, dt, A, B, C, D=None, '*', dt_softplus=False, initial_state=None, cu_seqlens=None]
   longreach.extend: [Context, FeedForwardSpec, Layer, LinearRecurrence, MixerSpec, Page, Recurrence,
-    RecurrentSpec, Sequences, ShortConvolution, Site, Slot, implements, precise, upcast]
+    RecurrentSpec, Sequences, ShortConvolution, Site, Slot, implements, precise, split, upcast]
   longreach.extend.ShortConvolution: [channels, size=4, '*', bias=True, activation='silu', slot='conv']
   longreach.extend.implements: [spec]
   longreach.extend.precise: [tensor]
+  longreach.extend.split: [x, sizes]
   longreach.extend.upcast: [tensor]
   longreach.hf: [LongreachConfig, LongreachForCausalLM]
   longreach.hf.LongreachConfig: [spec, format_version=1, '**kwargs']

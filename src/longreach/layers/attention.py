@@ -25,6 +25,7 @@ from longreach.ops.gate import sigmoid_gate
 from longreach.ops.linear import linear
 from longreach.ops.norm import normed_difference
 from longreach.ops.rope import Rotary
+from longreach.ops.split import halves, split
 from longreach.spec.attention import Attention, CrossAttention, QuerySpec, SoftmaxSpec
 from longreach.spec.layer import Site
 from longreach.state.step import Rows, Step
@@ -57,19 +58,19 @@ class AttentionLayer(Layer):
     def project(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
         """q and z of the wanted rows, and k and v of all."""
         if context.rows is None or len(context.rows.index) == len(x) or not is_plain(self.in_proj):
-            qz, k, v = self.in_proj(x).split(self.widths, dim=-1)
+            qz, k, v = split(self.in_proj(x), self.widths)
             qz = context.wanted(qz)
         else:
             sizes, bias = [self.widths[0], sum(self.widths[1:])], self.in_proj.bias
             biases = (None, None) if bias is None else bias.split(sizes)
             weights = stored_matrix(self.in_proj, x).split(sizes)
             qz, kv = map(linear, (context.wanted(x), x), weights, biases)
-            k, v = kv.chunk(2, dim=-1)
+            k, v = halves(kv)
         k = self._heads(k, self.k_norm, context.step, None)
         return *self.queries(qz, context), k, v.unflatten(-1, (-1, self.head_dim))
 
     def queries(self, qz: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
-        q, z = qz.chunk(2, dim=-1) if self.output_gate else (qz, None)
+        q, z = halves(qz) if self.output_gate else (qz, None)
         return self._heads(q, self.q_norm, context.step, context.rows), z
 
     def output(self, heads: Tensor, z: Tensor | None) -> Tensor:

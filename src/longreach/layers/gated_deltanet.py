@@ -25,6 +25,7 @@ from longreach.ops.backend import upcast
 from longreach.ops.conv import convolve_in_place
 from longreach.ops.norm import l2_norm, norm_then_gate
 from longreach.ops.scans.delta import L2_EPS, DeltaRule, deltanet_in_place
+from longreach.ops.split import split
 from longreach.spec.gated_deltanet import GatedDeltaNet
 from longreach.spec.layer import Site
 from longreach.state.step import Step
@@ -43,8 +44,8 @@ class DeltaScan(nn.Module):
         self.norm = RMSNorm(spec.norm_width, eps)
 
     def forward(self, projected: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        r, z, b, a = projected.split(self.projected_sizes, dim=-1)
-        q, k, v = self.conv(r, context).split(self.conv_sizes, dim=-1)
+        r, z, b, a = split(projected, self.projected_sizes)
+        q, k, v = split(self.conv(r, context), self.conv_sizes)
         q = l2_norm(q, self.key_heads, L2_EPS, self.key_dim**-0.5)
         k = l2_norm(k, self.key_heads, L2_EPS)
         g = -upcast(self.A_log).exp() * F.softplus(upcast(a) + self.dt_bias)

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from longreach.ops.linear import linear
 from longreach.ops.quantized import Matrix, Quantized, dense, dequantize, quantize
+from longreach.ops.split import split
 
 _ALIGNMENT = 8  # 16 bytes in half precision.
 
@@ -37,7 +38,7 @@ class AlignedLinear(Linear):
             return super().forward(input)
         weight = F.pad(self.weight, (0, 0, 0, padding))
         bias = None if self.bias is None else F.pad(self.bias, (0, padding))
-        return F.linear(input, weight, bias)[..., : self.out_features]
+        return split(F.linear(input, weight, bias), [self.out_features, padding])[0]
 
 
 class TiedHead(nn.Module):

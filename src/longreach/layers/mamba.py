@@ -25,6 +25,7 @@ from longreach.ops.conv import convolve_in_place
 from longreach.ops.gate import silu_gate
 from longreach.ops.recompute import recomputable
 from longreach.ops.scans.selective import SelectiveScan, mamba_in_place
+from longreach.ops.split import halves
 from longreach.spec.layer import Site
 from longreach.spec.mamba import Mamba
 from longreach.state.step import Step
@@ -53,7 +54,7 @@ class MambaScan(nn.Module):
         self.D = nn.Parameter(torch.ones(spec.inner))
 
     def forward(self, projected: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        u, z = projected.chunk(2, dim=-1)
+        u, z = halves(projected)
         u = self.conv(u, context)
         scan = SelectiveScan(-upcast(self.A_log).exp(), self.D, softplus=True, dt_bias=self.dt_bias)
         memory = context.recur(scan, "ssm", u, *self.select(u))

@@ -25,6 +25,7 @@ from longreach.layers.recurrent import RecurrentMixer, ShortConvolution, initial
 from longreach.ops.backend import upcast
 from longreach.ops.gate import silu_gate
 from longreach.ops.scans.ssd import SSD, mamba2_in_place
+from longreach.ops.split import split
 from longreach.spec.layer import Site
 from longreach.spec.mamba import Mamba2
 from longreach.state.step import Step
@@ -46,8 +47,8 @@ class Mamba2Scan(nn.Module):
         self.norm = RMSNorm(spec.scan_width, eps, groups) if spec.norm else nn.Identity()
 
     def forward(self, projected: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        z, r, delta = projected.split(self.projected_sizes, dim=-1)
-        x, B, C = self.conv(r, context).split(self.conv_sizes, dim=-1)
+        z, r, delta = split(projected, self.projected_sizes)
+        x, B, C = split(self.conv(r, context), self.conv_sizes)
         x = x.unflatten(-1, (self.heads, -1))
         B, C = (t.unflatten(-1, (self.groups, -1)) for t in (B, C))
         dt = F.softplus(upcast(delta) + self.dt_bias)

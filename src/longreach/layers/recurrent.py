@@ -22,6 +22,7 @@ from longreach.layers.context import Context
 from longreach.layers.linear import AlignedLinear, Linear
 from longreach.ops.conv import Convolution
 from longreach.ops.recurrence import fits_in_place
+from longreach.ops.split import halves
 from longreach.spec.layer import ScanSpec, Site, Slot
 from longreach.state.step import Step
 
@@ -66,7 +67,7 @@ class RecurrentMixer(Layer):
                 return y.flatten(1), memory.sum(1) if summed else memory[:, 0]
         if directions == 1:
             return self.scans[0](projected, context)
-        ahead, behind = projected.chunk(2, dim=-1)
+        ahead, behind = halves(projected)
         y, memory = self.scans[0](ahead, context)
         back = context.reverse(lambda u, blocks: self.scans[1](u, blocks)[: 1 + summed], behind)
         return torch.cat([y, back[0]], dim=-1), memory + back[1] if summed else memory

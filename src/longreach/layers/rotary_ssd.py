@@ -24,6 +24,7 @@ from longreach.ops.backend import upcast
 from longreach.ops.gate import silu_gate
 from longreach.ops.rope import Rotary
 from longreach.ops.scans.ssd import SSD
+from longreach.ops.split import halves, split
 from longreach.spec.layer import Site
 from longreach.spec.mamba import RotarySSD
 from longreach.state.step import Rows, Step
@@ -52,18 +53,18 @@ class RotaryScan(nn.Module):
 
     def forward(self, projected: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         heads = self.heads
-        r, z, delta = projected.split(self.sizes, dim=-1)
+        r, z, delta = split(projected, self.sizes)
         if self.conv:
             r = self.conv(r, context)
-        x, BC = r.split([self.scan_width, r.shape[1] - self.scan_width], dim=-1)
+        x, BC = split(r, [self.scan_width, r.shape[1] - self.scan_width])
         if self.norm:
             BC = self.norm(BC)
-        x, BC = x.unflatten(-1, (heads, -1)), BC.unflatten(-1, (2 * heads, -1))
         if self.rotary:
-            BC = self.rotary(BC, context.step)
+            BC = self.rotary(BC.unflatten(-1, (2 * heads, -1)), context.step).flatten(1)
+        x, B, C = (t.unflatten(-1, (heads, -1)) for t in (x, *halves(BC)))
         dt = F.softplus(upcast(delta) + self.dt_bias)
         scan = SSD(-upcast(self.A_log).exp(), self.D)
-        y = context.recur(scan, "ssm", x, dt, *BC.chunk(2, dim=1)).flatten(1)
+        y = context.recur(scan, "ssm", x, dt, B, C).flatten(1)
         if self.gate_bias is None:
             return y, y
         return silu_gate(y, z + self.gate_bias.to(z.dtype)), y

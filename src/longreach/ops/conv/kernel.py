@@ -26,6 +26,7 @@ from longreach.ops.gpu.kernel_parts import (
     sigmoid,
 )
 from longreach.ops.operators import operator
+from longreach.ops.split.kernel import destination
 
 _CHUNK = 64  # tokens of a program
 _LANES = 256  # channels of a program
@@ -116,7 +117,8 @@ def _convolve(
 
 @triton.jit(do_not_specialize=["count"])
 def _convolve_back(
-    x, weight, bias, tail, cu_seqlens, count, dy, dx, dtaps, dtail, DY_STRIDE: tl.constexpr,
+    x, weight, bias, tail, cu_seqlens, count, dy, dx, dtaps, dtail,
+    DY_STRIDE: tl.constexpr, DX_STRIDE: tl.constexpr,
     STRIDE: tl.constexpr, C: tl.constexpr, K: tl.constexpr, CHUNK: tl.constexpr,
     LANES: tl.constexpr, SILU: tl.constexpr,
 ):  # fmt: skip
@@ -158,7 +160,7 @@ def _convolve_back(
                 dweight, pending = summed, spread
                 done = token + i - (K - 1)
                 mine = inside & (done >= first) & (done < last)
-                tl.store(dx + tl.cast(done, tl.int64) * C + c, pending[0], mine)
+                tl.store(dx + tl.cast(done, tl.int64) * DX_STRIDE + c, pending[0], mine)
                 if tail is not None:
                     row = sequence.to(tl.int64) * (K - 1) + token + i - start
                     tl.store(dtail + row * C + c, pending[0], inside & (done < start))
@@ -194,12 +196,12 @@ def _gradients(
     x: Tensor, weight: Tensor, bias: Tensor | None, tail: Tensor | None, cu_seqlens: Tensor,
     silu: bool, dy: Tensor,
 ) -> list[Tensor]:  # fmt: skip
-    dy, dx = token_rows(dy), x.new_empty(x.shape)
+    dy, dx = token_rows(dy), destination(x)()
     chunks, (channels, size) = chunk_capacity(len(x), cu_seqlens, _CHUNK), weight.shape
     dtaps = x.new_empty(chunks, size + 1, channels, dtype=torch.float32)
     dtail = x.new_empty(0) if tail is None else tail.new_zeros(tail.shape)
-    gradients = dy, dx, dtaps, dtail
-    _launch(_convolve_back, x, weight, bias, tail, cu_seqlens, silu, *gradients, dy.stride(0))
+    gradients = dy, dx, dtaps, dtail, dy.stride(0), dx.stride(0)
+    _launch(_convolve_back, x, weight, bias, tail, cu_seqlens, silu, *gradients)
     total = dtaps.sum(0)
     return [dx, total[:-1].T.contiguous(), total[-1].clone(), dtail]
 

@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.gpu import await_inputs, launch, sigmoid, tile_count, token_rows
+from longreach.ops.gpu import await_inputs, launch, sigmoid, tile_count, token_rows, token_stride
 from longreach.ops.operators import differentiable
 from longreach.ops.recompute import recomputable
+from longreach.ops.split.kernel import destination
 
 _TILE = 1024
 
@@ -17,7 +18,8 @@ _TILE = 1024
 @triton.jit(do_not_specialize=["tokens"])
 def _gate(
     gate, x, y, dgate, dx, tokens,
-    GATE_STRIDE: tl.constexpr, X_STRIDE: tl.constexpr, GRADIENT_STRIDE: tl.constexpr,
+    GATE_STRIDE: tl.constexpr, X_STRIDE: tl.constexpr, DGATE_STRIDE: tl.constexpr,
+    DX_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr, TILE: tl.constexpr, SILU: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Writes y; or, given somewhere to put the gradients, reads dy in its place."""
@@ -34,9 +36,9 @@ def _gate(
         tl.store(y + row * WIDTH + column, value * factor * opening, inside)
     else:
         dopen = tl.load(y + row * WIDTH + column, inside).to(tl.float32) * opening
-        place = row * GRADIENT_STRIDE + column
-        tl.store(dx + place, dopen * factor, inside)
-        tl.store(dgate + place, dopen * value * (SILU + factor * (1.0 - opening)), inside)
+        tl.store(dx + row * DX_STRIDE + column, dopen * factor, inside)
+        dz = dopen * value * (SILU + factor * (1.0 - opening))
+        tl.store(dgate + row * DGATE_STRIDE + column, dz, inside)
 
 
 def _halves(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -51,14 +53,13 @@ def _launch(
     tokens, width = y.shape
     launch(
         _gate, (tile_count(tokens * width, _TILE),), gate, x, y, dgate, dx, tokens,
-        GATE_STRIDE=gate.stride(0), X_STRIDE=x.stride(0),
-        GRADIENT_STRIDE=0 if dx is None else dx.stride(0), WIDTH=width, TILE=_TILE, SILU=int(silu),
+        *map(token_stride, (gate, x, dgate, dx)), WIDTH=width, TILE=_TILE, SILU=int(silu),
     )  # fmt: skip
 
 
 def _gradients(silu: bool, *arguments: Tensor) -> list[Tensor | None]:
     *inputs, dy = arguments
-    gradients = [tensor.new_empty(tensor.shape) for tensor in inputs]
+    gradients = [destination(tensor)() for tensor in inputs]
     _launch(silu, inputs, dy.contiguous(), gradients)
     return [None, *gradients]
 

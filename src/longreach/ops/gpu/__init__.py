@@ -3,7 +3,14 @@
 from longreach.ops.gpu.cards import Card, card
 from longreach.ops.gpu.kernel_parts import LOG2_E, find_chunk, sigmoid, softplus
 from longreach.ops.gpu.launching import await_inputs, launch
-from longreach.ops.gpu.tiles import chunk_capacity, dense, padded, tile_count, token_rows
+from longreach.ops.gpu.tiles import (
+    chunk_capacity,
+    dense,
+    padded,
+    tile_count,
+    token_rows,
+    token_stride,
+)
 
 __all__ = [
     "LOG2_E",
@@ -19,4 +26,5 @@ __all__ = [
     "softplus",
     "tile_count",
     "token_rows",
+    "token_stride",
 ]

@@ -15,9 +15,19 @@ import triton.language as tl
 from torch import Tensor
 
 from longreach.ops.backend import compute_dtype
-from longreach.ops.gpu import await_inputs, dense, launch, padded, sigmoid, tile_count, token_rows
+from longreach.ops.gpu import (
+    await_inputs,
+    dense,
+    launch,
+    padded,
+    sigmoid,
+    tile_count,
+    token_rows,
+    token_stride,
+)
 from longreach.ops.operators import differentiable, operator
 from longreach.ops.recompute import recomputable
+from longreach.ops.split.kernel import destination
 
 _BACKWARD_PROGRAMS = 1024
 _PAIRS = 4  # of differential heads, in a program
@@ -74,6 +84,7 @@ def _normalize(
 @triton.jit(do_not_specialize=["tokens"])
 def _normalize_back(
     x, gate, weight, dy, dtotal, dx, dupdate, dgate, dweight, dbias, tokens, multiplier, eps,
+    DX_STRIDE: tl.constexpr, DGATE_STRIDE: tl.constexpr,
     X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
     ROWS: tl.constexpr, TILE: tl.constexpr, GAIN: tl.constexpr, GAIN_STRIDE: tl.constexpr,
     LATE: tl.constexpr, OVERLAP: tl.constexpr,
@@ -100,7 +111,7 @@ def _normalize_back(
                 value *= z * opening
         normed, scale = _standardize(value, inside, eps, WIDTH, dbias is not None)
         if LATE:
-            tl.store(dgate + place, dout * normed * gain * slope, inside)
+            tl.store(dgate + row * DGATE_STRIDE + column, dout * normed * gain * slope, inside)
             dout *= z * opening
         dgain += dout * normed
         dshift += dout
@@ -110,11 +121,11 @@ def _normalize_back(
             dvalue -= tl.sum(dnormed, 1, keep_dims=True) / WIDTH
         dvalue *= scale
         if gate is not None and not LATE:
-            tl.store(dgate + place, dvalue * raw * slope, inside)
+            tl.store(dgate + row * DGATE_STRIDE + column, dvalue * raw * slope, inside)
             dvalue *= z * opening
         if dtotal is not None:
             dvalue += passed
-        tl.store(dx + place, dvalue, inside)
+        tl.store(dx + row * DX_STRIDE + column, dvalue, inside)
         if dupdate is not None:
             tl.store(dupdate + place, multiplier * dvalue, inside)
     own = tl.program_id(0) * (GROUPS * WIDTH) + column
@@ -136,7 +147,7 @@ class _Settings(NamedTuple):
         width = x.shape[1] // self.groups
         tile = padded(width)
         return {
-            "X_STRIDE": x.stride(0), "GATE_STRIDE": 0 if gate is None else gate.stride(0),
+            "X_STRIDE": x.stride(0), "GATE_STRIDE": token_stride(gate),
             "WIDTH": width, "GROUPS": self.groups, "ROWS": max(1, 1024 // tile), "TILE": tile,
             "GAIN": self.gain, "GAIN_STRIDE": width * (weight is not None and len(weight) > width),
             "LATE": self.late, "num_warps": min(max(tile // 256, 4), 16),
@@ -157,15 +168,15 @@ def _gradients(
     (tokens, width), constants = x.shape, settings.constants(x, gate, weight)
     most = tile_count(_BACKWARD_PROGRAMS, settings.groups)
     programs = min(tile_count(tokens, constants["ROWS"]), most)
-    dx = x.new_empty(x.shape)
+    dx = destination(x)()
     dupdate = None if update_dtype is None else x.new_empty(x.shape, dtype=update_dtype)
-    dgate = None if gate is None else gate.new_empty(x.shape)
+    dgate = None if gate is None else destination(gate)()
     dweight = x.new_empty(programs, width, dtype=torch.float32)
     dbias = torch.empty_like(dweight) if centered else None
     launch(
         _normalize_back, (programs, settings.groups),
         x, gate, weight, dy.contiguous(), dense(dtotal), dx, dupdate, dgate, dweight, dbias,
-        tokens, settings.multiplier, settings.eps, **constants,
+        tokens, settings.multiplier, settings.eps, dx.stride(0), token_stride(dgate), **constants,
     )  # fmt: skip
     dgain = None if weight is None else dweight.view(-1, len(weight)).sum(0)
     return dx, dupdate, dgate, dgain, None if dbias is None else dbias.sum(0)

@@ -55,7 +55,7 @@ class Rotary:
         if fuses_by_hand(x):
             from longreach.ops.rope.kernel import triton_turn
 
-            return triton_turn(x, table, 1.0)
+            return triton_turn(x, table)
         if not torch.is_grad_enabled() and loops_suit(x, table):
             from longreach.ops.rope.cpu import cpu_turn
 

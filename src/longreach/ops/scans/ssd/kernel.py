@@ -28,10 +28,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.gpu import card, chunk_capacity, dense, launch, padded, tile_count, token_rows
+from longreach.ops.gpu import (
+    card,
+    chunk_capacity,
+    dense,
+    launch,
+    padded,
+    tile_count,
+    token_rows,
+    token_stride,
+)
 from longreach.ops.gpu.kernel_parts import LOG2_E, find_chunk, sigmoid, softplus
 from longreach.ops.scans import kernel_segments as segments
 from longreach.ops.scans.kernel_segments import SegmentedScan, Summary
+from longreach.ops.split.kernel import destination
 from longreach.state.step import Sequences
 
 _WIDEST_STATE = 128
@@ -87,6 +97,7 @@ def decay(log):
 def walk(
     queries, keys, values, dts, logs, D, cu_seqlens, initial, outputs, final, records, decays,
     QUERY_STRIDE: tl.constexpr, KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr,
+    OUTPUT_STRIDE: tl.constexpr,
     H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
     Q: tl.constexpr, TILE_P: tl.constexpr, TILE_N: tl.constexpr,
     OPERAND: tl.constexpr, PRECISION: tl.constexpr, REVERSE: tl.constexpr,
@@ -144,7 +155,8 @@ def walk(
                 scores = tl.where(rows == i[None, :], scores + skip, scores)
             y = tl.dot(rounded, q, input_precision=PRECISION) * read[None, :]
             y = tl.dot(v, scores.to(OPERAND), y, input_precision=PRECISION)
-            place = outputs + (first * H + head) * P + i[None, :] * (H * P) + p[:, None]
+            place = outputs + first * OUTPUT_STRIDE + head * P + i[None, :] * OUTPUT_STRIDE
+            place += p[:, None]
             tl.store(place, y, (i[None, :] < length) & (p[:, None] < P))
         S = tl.dot((v * write[None, :]).to(OPERAND), k, S * decay(last), input_precision=PRECISION)
         total += last.to(tl.float32)
@@ -207,6 +219,7 @@ def within_chunks(
 def across_chunks(
     x, dy, B, C, dts, logs, spans, states, dstates, dscores, dB, dC, terms, shares,
     X_STRIDE: tl.constexpr, DY_STRIDE: tl.constexpr, B_STRIDE: tl.constexpr, C_STRIDE: tl.constexpr,
+    DB_STRIDE: tl.constexpr, DC_STRIDE: tl.constexpr,
     H: tl.constexpr, G: tl.constexpr, P: tl.constexpr, N: tl.constexpr,
     Q: tl.constexpr, TILE_P: tl.constexpr, TILE_N: tl.constexpr,
     OPERAND: tl.constexpr, PRECISION: tl.constexpr,
@@ -257,9 +270,8 @@ def across_chunks(
         tl.store(out + Q, tl.sum(written * b, 1) * leaving)
         tl.static_assert(TILE_P == Q)  # so that the partial sums of `passing` fill a vector
         tl.store(out + 2 * Q, passing * decay(last))
-    place = ((first + i) * shares + share) * N + n
-    tl.store(dB + place, db, (i < length) & (n < N))
-    tl.store(dC + place, dc, (i < length) & (n < N))
+    tl.store(dB + (first + i) * DB_STRIDE + share * N + n, db, (i < length) & (n < N))
+    tl.store(dC + (first + i) * DC_STRIDE + share * N + n, dc, (i < length) & (n < N))
 
 
 @triton.jit
@@ -368,7 +380,7 @@ class _Scan(SegmentedScan):
             walk, (self.count * H * tile_count(P, tile),),
             queries, keys, values, self.dts, self.logs, None if outputs is None else self.D,
             self.cu_seqlens, dense(initial),
-            outputs, final, records, decays, queries.stride(0), keys.stride(0), values.stride(0),
+            outputs, final, records, decays, *map(token_stride, (queries, keys, values, outputs)),
             TILE_P=tile, TILE_N=padded(N), REVERSE=reverse, **self.constants,
             num_stages=self._stages(3 if outputs is None else 2 if reverse else 1),
         )  # fmt: skip
@@ -384,7 +396,7 @@ class _Scan(SegmentedScan):
         self, records: Tensor, dy: Tensor, dfinal: Tensor | None, dinitial: Tensor | None
     ) -> list[Tensor]:
         """A walk back records the state's gradient at every chunk; the rest runs in parallel."""
-        dx, dstates = self.x.new_empty(dy.shape), torch.empty_like(records)
+        dx, dstates = destination(self.x)(), torch.empty_like(records)
         self.walk(dfinal, outputs=dx, records=dstates, final=dinitial, dy=dy)
         (H, _, N), G, Q = self.state_shape, self.constants["G"], self.constants["Q"]
         shares = G
@@ -404,11 +416,14 @@ class _Scan(SegmentedScan):
         )  # fmt: skip
         outer = self.A.new_empty(self.chunks, H, tiles, 3, Q)
         whole = shares == G  # Otherwise each share writes a part of the sum, in fp32.
-        shape, like = ((len(dy), G, N), dy) if whole else ((len(dy), G, shares // G, N), self.A)
-        dB, dC = like.new_empty(shape), like.new_empty(shape)
+        dB, dC = (
+            destination(tensor)() if whole else self.A.new_empty(len(dy), G, shares // G, N)
+            for tensor in (self.B, self.C)
+        )
         launch(
             across_chunks, (self.chunks * tiles, shares),
             *common, records, dstates, dscores, dB, dC, outer, shares, *strides,
+            dB.stride(0), dC.stride(0),
             TILE_P=Q, TILE_N=tile_n, **self.constants, num_stages=self._stages(3),
         )  # fmt: skip
         ddt, totals = torch.empty_like(self.dt), self.A.new_empty(self.chunks, 2, H)
