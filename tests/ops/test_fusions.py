@@ -1,19 +1,13 @@
 import gc
 import weakref
-from contextlib import nullcontext
 
 import pytest
 import torch
 from torch.nn import functional as F
 
-from longreach.objectives import Batch, NextToken
 from longreach.ops.cross_entropy import LOGITS_PER_CHUNK, SoftTargets, cross_entropy
 from longreach.ops.gate import sigmoid_gate, silu_gate, swiglu
 from longreach.ops.norm import add_norm, l2_norm, norm_then_gate, rms_norm
-from longreach.ops.recompute import recomputing
-from longreach.spec import MLP, ModelSpec
-from longreach.testing import random_model
-from tests.models import micro_model
 from tests.ops.scan_cases import TOLERANCE, assert_matches_float64
 
 HALVES = [pytest.param(dtype, marks=pytest.mark.gpu) for dtype in (torch.bfloat16, torch.float16)]
@@ -130,59 +124,33 @@ def test_a_teachers_share_of_the_target(rows, vocabulary, known, device, request
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-def test_recomputed_activations_are_freed(kernel_device):
-    x, weight = (torch.randn(4, 4, device=kernel_device, requires_grad=True) for _ in range(2))
-    with recomputing():
-        gated = silu_gate(x, x)
-        storage, loss = weakref.ref(gated.untyped_storage()), (gated @ weight).sum()
-    expected = gated.detach().sum(0)
-    del gated
+FROM_OUTPUT = {
+    "gate": lambda x, gate, weight: silu_gate(x, gate),
+    "gated norm": lambda x, gate, weight: rms_norm(x, weight, 1e-5, gate),
+    "residual norm": lambda x, gate, weight: add_norm(x, gate, 1.0, weight, None, 1e-5)[0],
+}
+
+
+@pytest.mark.parametrize("name", FROM_OUTPUT)
+def test_the_backward_pass_keeps_the_output_and_not_the_input(name, kernel_device):
+    leaf = torch.randn(4, 4, device=kernel_device, requires_grad=True)
+    x = 2 * leaf
+    storage, y = weakref.ref(x.untyped_storage()), FROM_OUTPUT[name](x, leaf, leaf[0])
+    del x
     gc.collect()
-    assert storage() is None
-    torch.testing.assert_close(torch.autograd.grad(loss, weight)[0][:, 0], expected)
+    assert storage() is None and y.requires_grad
 
 
-def test_recomputing_keeps_autograds_check_on_overwritten_tensors():
-    x = torch.randn(4, requires_grad=True)
-    with recomputing():
-        h = x.sigmoid()
-        h *= 3
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        h.sum().backward()
+@dtypes
+@pytest.mark.parametrize("name", FROM_OUTPUT)
+def test_gains_and_gates_of_any_size_get_their_gradients(name, dtype, kernel_device):
+    sizes = torch.tensor([0.0, 1e-40, -1e-20, 1e-12, -1e-4, 1.0, -8.0, 30.0])
+    inputs = {"x": torch.randn(16, 64), "gate": sizes.repeat(16, 8)}
+    inputs["weight"] = sizes.repeat_interleave(8)
+    inputs["gate"][0], inputs["gate"][1, :4] = 0, -200
+    inputs = {key: tensor.to(dtype) for key, tensor in inputs.items()}
 
+    def run(x, gate, weight):
+        return FROM_OUTPUT[name](x, gate, weight)[1:], 1 * weight
 
-def test_an_activation_that_was_overwritten_is_kept_and_not_recomputed(kernel_device):
-    x, weight = (torch.randn(4, 4, device=kernel_device, requires_grad=True) for _ in range(2))
-    with recomputing():
-        gated = silu_gate(x, x)
-        gated *= 3
-        loss = (gated @ weight).sum()
-    torch.testing.assert_close(torch.autograd.grad(loss, weight)[0][:, 0], gated.detach().sum(0))
-
-
-def test_recomputing_changes_no_gradient(kernel_device):
-    block = {
-        "mixer": {"kind": "mamba2", "heads": 1, "head_dim": 8, "state": 4},
-        "ffn": MLP(hidden=8),
-    }
-    spec = ModelSpec.parse({"width": 8, "vocab_size": 256, "blocks": [block]})
-    network = random_model(spec).to(kernel_device).network
-    inputs = NextToken().collate(Batch([torch.randint(256, (5,))], [0]), kernel_device)
-    head = (network.embedding if spec.tie_embeddings else network.head).weight
-    weights = [weight for weight in network.parameters() if weight is not head]
-    expected = torch.autograd.grad(NextToken().loss(network, inputs).total, weights)
-    with recomputing():
-        total = NextToken().loss(network, inputs).total
-    assert all(map(torch.equal, torch.autograd.grad(total, weights), expected))
-
-
-@pytest.mark.gpu
-def test_recomputing_changes_no_gradient_under_autocast():
-    network = micro_model("mamba").cuda().network
-    inputs = NextToken().collate(Batch([torch.randint(256, (40,))], [0]), network.device)
-    weights, gradients = list(network.blocks.parameters()), []
-    for hooks in (nullcontext(), recomputing()):
-        with torch.autocast("cuda", torch.bfloat16), hooks:
-            total = NextToken().loss(network, inputs).total
-        gradients.append(torch.autograd.grad(total, weights))
-    assert all(map(torch.equal, *gradients))
+    assert_matches_float64(run, inputs, kernel_device, TOLERANCE[dtype])

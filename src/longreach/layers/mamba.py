@@ -17,13 +17,12 @@ from torch.nn import functional as F
 
 from longreach.layers.base import implements
 from longreach.layers.context import Context
-from longreach.layers.linear import Linear, is_plain, matrix
+from longreach.layers.linear import Linear
 from longreach.layers.norm import RMSNorm
 from longreach.layers.recurrent import RecurrentMixer, ShortConvolution, initial_dt_bias
 from longreach.ops.backend import upcast
 from longreach.ops.conv import convolve_in_place
 from longreach.ops.gate import silu_gate
-from longreach.ops.recompute import recomputable
 from longreach.ops.scans.selective import SelectiveScan, mamba_in_place
 from longreach.ops.split import halves
 from longreach.spec.layer import Site
@@ -65,13 +64,7 @@ class MambaScan(nn.Module):
         delta, B, C = self.x_proj(u).contiguous().split(self.sizes, dim=-1)
         if self.norms is not None:
             delta, B, C = (norm(t) for norm, t in zip(self.norms, (delta, B, C), strict=True))
-        dt = self.dt_proj(delta).contiguous()
-        # On a GPU it is cheaper to make this again than to hold it for backward.
-        eager = dt.is_cuda and dt.requires_grad and not torch.compiler.is_compiling()
-        if eager and is_plain(self.dt_proj) and self.dt_proj.bias is None:
-            weight = matrix(self.dt_proj, delta)
-            recomputable(dt, lambda: F.linear(delta, weight.to(delta.dtype)))
-        return dt, B, C
+        return self.dt_proj(delta).contiguous(), B, C
 
 
 @implements(Mamba)

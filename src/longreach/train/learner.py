@@ -21,7 +21,6 @@ from longreach.network import Network
 from longreach.network.adapters import FACTORS
 from longreach.objectives import Batch, Loss, ModelInputs, Objective
 from longreach.ops.backend import triton_obstacle
-from longreach.ops.recompute import recomputing
 from longreach.state.step import Sequences
 from longreach.train.config import Optimizer, System
 from longreach.train.graphs import GraphedPasses, tree_map
@@ -136,7 +135,7 @@ class Learner:
 
     def _passes(self, inputs: ModelInputs, count: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Add the gradients of `count` of the step's `targets`, and return their sums to report."""
-        with self._autocast(), recomputing():
+        with self._autocast():
             loss = self._synchronised(self.objective, inputs)
         minimised, figures = loss.sums(count)
         # DDP and FSDP divide the sum of the ranks' gradients by their number.

@@ -17,7 +17,7 @@ def silu_gate(x: Tensor, gate: Tensor) -> Tensor:
         return x * F.silu(gate)
     from longreach.ops.gate.kernel import triton_gate
 
-    return triton_gate(gate, x)
+    return triton_gate(x, gate, silu=True)
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
         return x * gate.sigmoid()
     from longreach.ops.gate.kernel import triton_gate
 
-    return triton_gate(gate, x, silu=False)
+    return triton_gate(x, gate, silu=False)
 
 
 def swiglu(gate_and_x: Tensor) -> Tensor:
@@ -38,6 +38,6 @@ def swiglu(gate_and_x: Tensor) -> Tensor:
     if not fuses_by_hand(gate_and_x):
         gate, x = gate_and_x.chunk(2, dim=-1)
         return silu_gate(x, gate)
-    from longreach.ops.gate.kernel import triton_gate
+    from longreach.ops.gate.kernel import triton_swiglu
 
-    return triton_gate(gate_and_x)
+    return triton_swiglu(gate_and_x)

@@ -1,6 +1,10 @@
-"""Gates in Triton. Halves of one tensor get one gradient, with no copy to join them."""
+"""Gates in Triton. Halves of one tensor get one gradient, with no copy to join them.
 
-from collections.abc import Sequence
+The product that follows a gate keeps y for its own gradient. So where x is a tensor of its own, the
+backward pass reads y in its place and divides the gate out again, unless fp16 would underflow.
+"""
+
+from typing import Any
 
 import torch
 import triton
@@ -8,19 +12,18 @@ import triton.language as tl
 from torch import Tensor
 
 from longreach.ops.gpu import await_inputs, launch, sigmoid, tile_count, token_rows, token_stride
+from longreach.ops.gpu.kernel_parts import nonzero
 from longreach.ops.operators import differentiable
-from longreach.ops.recompute import recomputable
-from longreach.ops.split.kernel import destination
+from longreach.ops.split.kernel import Destination, destination
 
 _TILE = 1024
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gate(
-    gate, x, y, dgate, dx, tokens,
-    GATE_STRIDE: tl.constexpr, X_STRIDE: tl.constexpr, DGATE_STRIDE: tl.constexpr,
-    DX_STRIDE: tl.constexpr,
-    WIDTH: tl.constexpr, TILE: tl.constexpr, SILU: tl.constexpr, OVERLAP: tl.constexpr,
+    gate, x, y, dgate, dx, tokens, GATE_STRIDE: tl.constexpr, X_STRIDE: tl.constexpr,
+    DGATE_STRIDE: tl.constexpr, DX_STRIDE: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr,
+    SILU: tl.constexpr, FROM_OUTPUT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Writes y; or, given somewhere to put the gradients, reads dy in its place."""
     await_inputs(OVERLAP)
@@ -31,48 +34,61 @@ def _gate(
     inside = row < tokens
     z = tl.load(gate + row * GATE_STRIDE + column, inside).to(tl.float32)
     value = tl.load(x + row * X_STRIDE + column, inside).to(tl.float32)
-    opening, factor = sigmoid(z), z if SILU else 1.0
+    opening, factor = sigmoid(z), (nonzero(z) if FROM_OUTPUT else z) if SILU else 1.0
     if dx is None:
         tl.store(y + row * WIDTH + column, value * factor * opening, inside)
     else:
-        dopen = tl.load(y + row * WIDTH + column, inside).to(tl.float32) * opening
-        tl.store(dx + row * DX_STRIDE + column, dopen * factor, inside)
-        dz = dopen * value * (SILU + factor * (1.0 - opening))
+        dy = tl.load(y + row * WIDTH + column, inside).to(tl.float32)
+        tl.store(dx + row * DX_STRIDE + column, dy * opening * factor, inside)
+        dz = dy * value * (SILU + factor * (1.0 - opening))
+        dz = dz / factor if FROM_OUTPUT else dz * opening
         tl.store(dgate + row * DGATE_STRIDE + column, dz, inside)
 
 
-def _halves(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    return tensors if len(tensors) == 2 else tensors[0].chunk(2, dim=1)
-
-
 def _launch(
-    silu: bool, inputs: Sequence[Tensor], y: Tensor, gradients: Sequence[Tensor] = ()
-) -> None:
-    gate, x = _halves(inputs)
-    dgate, dx = _halves(gradients) if gradients else (None, None)
+    gate: Tensor, x: Tensor, y: Tensor, dgate: Tensor | None = None, dx: Tensor | None = None,
+    *, silu: bool = True, from_output: bool = False,
+) -> Tensor:  # fmt: skip
     tokens, width = y.shape
     launch(
         _gate, (tile_count(tokens * width, _TILE),), gate, x, y, dgate, dx, tokens,
         *map(token_stride, (gate, x, dgate, dx)), WIDTH=width, TILE=_TILE, SILU=int(silu),
+        FROM_OUTPUT=from_output,
     )  # fmt: skip
-
-
-def _gradients(silu: bool, *arguments: Tensor) -> list[Tensor | None]:
-    *inputs, dy = arguments
-    gradients = [destination(tensor)() for tensor in inputs]
-    _launch(silu, inputs, dy.contiguous(), gradients)
-    return [None, *gradients]
-
-
-@differentiable(_gradients)
-def _gated(silu: bool, *inputs: Tensor) -> Tensor:
-    gate, x = halves = _halves(inputs)
-    y = x.new_empty(x.shape, dtype=torch.promote_types(gate.dtype, x.dtype))
-    _launch(silu, halves, y)
     return y
 
 
-def triton_gate(*inputs: Tensor, silu: bool = True) -> Tensor:
-    """Takes the gate and x, or one tensor that holds them side by side."""
-    inputs = tuple(map(token_rows, inputs))
-    return recomputable(_gated(silu, *inputs), lambda: _gated(silu, *inputs))
+def _saves(inputs: tuple[Any, ...], y: Tensor) -> tuple[Any, ...]:
+    x, gate, silu, from_output = inputs
+    return y if from_output else x, destination(x), gate, silu, from_output
+
+
+def _gradients(
+    kept: Tensor, new_dx: Destination, gate: Tensor, silu: bool, from_output: bool, dy: Tensor
+) -> tuple[Tensor, Tensor]:
+    dx, dgate = new_dx(), destination(gate)()
+    _launch(gate, kept, dy.contiguous(), dgate, dx, silu=silu, from_output=from_output)
+    return dx, dgate
+
+
+@differentiable(_gradients, _saves)
+def _gated(x: Tensor, gate: Tensor, silu: bool, from_output: bool) -> Tensor:
+    y = x.new_empty(x.shape, dtype=torch.promote_types(gate.dtype, x.dtype))
+    return _launch(gate, x, y, silu=silu, from_output=from_output)
+
+
+def triton_gate(x: Tensor, gate: Tensor, silu: bool) -> Tensor:
+    from_output = x.dtype != torch.float16 and torch.is_grad_enabled()
+    return _gated(token_rows(x), token_rows(gate), silu, from_output)
+
+
+def _swiglu_gradient(gate_and_x: Tensor, dy: Tensor) -> tuple[Tensor]:
+    (gate, x), both = token_rows(gate_and_x).chunk(2, dim=1), destination(gate_and_x)()
+    _launch(gate, x, dy.contiguous(), *both.chunk(2, dim=1))
+    return (both,)
+
+
+@differentiable(_swiglu_gradient)
+def triton_swiglu(gate_and_x: Tensor) -> Tensor:
+    gate, x = token_rows(gate_and_x).chunk(2, dim=1)
+    return _launch(gate, x, x.new_empty(x.shape))

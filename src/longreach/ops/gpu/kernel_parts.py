@@ -42,6 +42,12 @@ def sigmoid(x):
 
 
 @triton.jit
+def nonzero(x):
+    """A factor that a gradient can divide out again. Two such leave fp32 and bf16 ample range."""
+    return tl.where(tl.abs(x) < 1e-15, 1e-15, x)
+
+
+@triton.jit
 def of_direction(pointers, reverse):
     pointer = pointers[0]
     if len(pointers) == 2:

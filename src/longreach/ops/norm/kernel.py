@@ -4,7 +4,11 @@ With `LATE`, the gate multiplies the norm's result instead. The gain may be one 
 constant. It is read before the wait for the inputs, so the previous kernel must not have made it.
 
 A program holds whole rows of one group in registers, so each tensor is read once. The backward
-pass works the statistics out again, and sums the gain's gradient over the rows that it visits.
+pass sums the gain's gradient over the rows that it visits.
+
+The product that follows a norm keeps y for its own gradient. So the residual stream's RMSNorm and
+the gated one keep only each row's `scales` beside it, and divide gain and gate out of y again. A
+bias or fp16's narrow range would not allow that: those norms keep x, and find the statistics anew.
 """
 
 from typing import Any, NamedTuple
@@ -25,9 +29,9 @@ from longreach.ops.gpu import (
     token_rows,
     token_stride,
 )
+from longreach.ops.gpu.kernel_parts import nonzero
 from longreach.ops.operators import differentiable, operator
-from longreach.ops.recompute import recomputable
-from longreach.ops.split.kernel import destination
+from longreach.ops.split.kernel import Destination, destination
 
 _BACKWARD_PROGRAMS = 1024
 _PAIRS = 4  # of differential heads, in a program
@@ -52,7 +56,7 @@ def _gain(weight, GAIN: tl.constexpr, STRIDE: tl.constexpr, in_group, TILE: tl.c
 
 @triton.jit(do_not_specialize=["tokens"])
 def _normalize(
-    x, update, gate, weight, bias, y, total, tokens, multiplier, eps,
+    x, update, gate, weight, bias, y, total, scales, tokens, multiplier, eps,
     X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
     ROWS: tl.constexpr, TILE: tl.constexpr, GAIN: tl.constexpr, GAIN_STRIDE: tl.constexpr,
     LATE: tl.constexpr, OVERLAP: tl.constexpr,
@@ -62,6 +66,8 @@ def _normalize(
     column = tl.program_id(1) * WIDTH + tl.arange(0, TILE)[None, :]
     inside, place = (row < tokens) & in_group, row * (GROUPS * WIDTH) + column
     gain = _gain(weight, GAIN, GAIN_STRIDE, in_group, TILE)
+    if scales is not None:
+        gain = nonzero(gain)
     if bias is not None:
         shift = tl.load(bias + column, in_group, 0.0).to(tl.float32)
     await_inputs(OVERLAP)
@@ -74,8 +80,11 @@ def _normalize(
         if LATE:
             gain = gain * z * sigmoid(z)
         else:
-            value *= z * sigmoid(z)
-    normed = _standardize(value, inside, eps, WIDTH, bias is not None)[0] * gain
+            value *= (z if scales is None else nonzero(z)) * sigmoid(z)
+    normed, scale = _standardize(value, inside, eps, WIDTH, bias is not None)
+    if scales is not None:
+        tl.store(scales + row * GROUPS + tl.program_id(1), scale, row < tokens)
+    normed *= gain
     if bias is not None:
         normed += shift
     tl.store(y + place, normed, inside)
@@ -83,17 +92,18 @@ def _normalize(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _normalize_back(
-    x, gate, weight, dy, dtotal, dx, dupdate, dgate, dweight, dbias, tokens, multiplier, eps,
-    DX_STRIDE: tl.constexpr, DGATE_STRIDE: tl.constexpr,
+    x, scales, gate, weight, dy, dtotal, dx, dupdate, dgate, dweight, dbias, tokens, multiplier,
+    eps, DX_STRIDE: tl.constexpr, DGATE_STRIDE: tl.constexpr,
     X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
     ROWS: tl.constexpr, TILE: tl.constexpr, GAIN: tl.constexpr, GAIN_STRIDE: tl.constexpr,
     LATE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """Here x already includes the update."""
+    """Here x already includes the update. With `scales`, it is the norm's output."""
     await_inputs(OVERLAP)
     in_group = tl.arange(0, TILE)[None, :] < WIDTH
     column = tl.program_id(1) * WIDTH + tl.arange(0, TILE)[None, :]
     gain = _gain(weight, GAIN, GAIN_STRIDE, in_group, TILE)
+    undo_gain = 1.0 / nonzero(gain)
     dgain, dshift = tl.zeros([ROWS, TILE], tl.float32), tl.zeros([ROWS, TILE], tl.float32)
     for first in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
         row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
@@ -109,7 +119,12 @@ def _normalize_back(
             slope = opening * (1.0 + z * (1.0 - opening))
             if not LATE:
                 value *= z * opening
-        normed, scale = _standardize(value, inside, eps, WIDTH, dbias is not None)
+        if scales is None:
+            normed, scale = _standardize(value, inside, eps, WIDTH, dbias is not None)
+        else:
+            scale = tl.load(scales + row * GROUPS + tl.program_id(1), row < tokens, 1.0)
+            normed = raw * undo_gain
+            value = normed * (1.0 / scale)
         if LATE:
             tl.store(dgate + row * DGATE_STRIDE + column, dout * normed * gain * slope, inside)
             dout *= z * opening
@@ -121,7 +136,8 @@ def _normalize_back(
             dvalue -= tl.sum(dnormed, 1, keep_dims=True) / WIDTH
         dvalue *= scale
         if gate is not None and not LATE:
-            tl.store(dgate + row * DGATE_STRIDE + column, dvalue * raw * slope, inside)
+            by_gate = raw * slope if scales is None else value * (1.0 / nonzero(z) + 1.0 - opening)
+            tl.store(dgate + row * DGATE_STRIDE + column, dvalue * by_gate, inside)
             dvalue *= z * opening
         if dtotal is not None:
             dvalue += passed
@@ -142,6 +158,7 @@ class _Settings(NamedTuple):
     multiplier: float = 1.0
     late: bool = False
     gain: float = 1.0
+    from_output: bool = False
 
     def constants(self, x: Tensor, gate: Tensor | None, weight: Tensor | None) -> dict[str, Any]:
         width = x.shape[1] // self.groups
@@ -154,28 +171,30 @@ class _Settings(NamedTuple):
         }  # fmt: skip
 
 
-def _saves(inputs: tuple[Any, ...], outputs: tuple[Tensor, Tensor | None]) -> tuple[Any, ...]:
-    """The sum takes the place of x and the update."""
-    x, update, gate, weight, bias, settings = inputs
-    total, update_dtype = (x, None) if update is None else (outputs[1], update.dtype)
-    return total, update_dtype, gate, weight, bias is not None, settings
+def _saves(inputs: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> tuple[Any, ...]:
+    """The output, or else the sum, takes the place of x and the update."""
+    (x, update, gate, weight, bias, settings), (y, total, scales) = inputs, outputs
+    kept = y if settings.from_output else x if update is None else total
+    update_dtype = None if update is None else update.dtype
+    return kept, scales, destination(x), update_dtype, gate, weight, bias is not None, settings
 
 
 def _gradients(
-    x: Tensor, update_dtype: torch.dtype | None, gate: Tensor | None, weight: Tensor | None,
-    centered: bool, settings: _Settings, dy: Tensor, dtotal: Tensor | None,
+    x: Tensor, scales: Tensor | None, new_dx: Destination, update_dtype: torch.dtype | None,
+    gate: Tensor | None, weight: Tensor | None, centered: bool, settings: _Settings,
+    dy: Tensor, dtotal: Tensor | None, dscales: None,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
     (tokens, width), constants = x.shape, settings.constants(x, gate, weight)
     most = tile_count(_BACKWARD_PROGRAMS, settings.groups)
     programs = min(tile_count(tokens, constants["ROWS"]), most)
-    dx = destination(x)()
+    dx = new_dx()
     dupdate = None if update_dtype is None else x.new_empty(x.shape, dtype=update_dtype)
     dgate = None if gate is None else destination(gate)()
     dweight = x.new_empty(programs, width, dtype=torch.float32)
     dbias = torch.empty_like(dweight) if centered else None
     launch(
         _normalize_back, (programs, settings.groups),
-        x, gate, weight, dy.contiguous(), dense(dtotal), dx, dupdate, dgate, dweight, dbias,
+        x, scales, gate, weight, dy.contiguous(), dense(dtotal), dx, dupdate, dgate, dweight, dbias,
         tokens, settings.multiplier, settings.eps, dx.stride(0), token_stride(dgate), **constants,
     )  # fmt: skip
     dgain = None if weight is None else dweight.view(-1, len(weight)).sum(0)
@@ -186,28 +205,31 @@ def _gradients(
 def _norm(
     x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor | None,
     bias: Tensor | None, settings: _Settings,
-) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    """y, and the sum of x and the update if there is one."""
+) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
+    """y, the sum of x and the update if there is one, and the scales if they are to be kept."""
     y = x.new_empty(x.shape, dtype=settings.dtype)
     total = None if update is None else x.new_empty(x.shape)
     tokens, constants = x.shape[0], settings.constants(x, gate, weight)
+    scales = None
+    if settings.from_output:
+        scales = x.new_empty(tokens, settings.groups, dtype=torch.float32)
     launch(
         _normalize, (tile_count(tokens, constants["ROWS"]), settings.groups),
-        x, update, gate, weight, bias, y, total, tokens, settings.multiplier, settings.eps,
+        x, update, gate, weight, bias, y, total, scales, tokens, settings.multiplier, settings.eps,
         **constants,
     )  # fmt: skip
-    return y, total
+    return y, total, scales
 
 
 def triton_add_norm(
     residual: Tensor, update: Tensor | None, multiplier: float, weight: Tensor, bias: Tensor | None,
     eps: float,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    settings = _Settings(eps, compute_dtype(weight), 1, float(multiplier))
-    residual, update = token_rows(residual), dense(update)
-    y, total = _norm(residual, update, None, weight, bias, settings)
-    total = residual if total is None else total
-    return recomputable(y, lambda: _norm(total, None, None, weight, bias, settings)[0]), total
+    dtype = compute_dtype(weight)
+    from_output = bias is None and dtype != torch.float16 and torch.is_grad_enabled()
+    settings = _Settings(eps, dtype, 1, float(multiplier), from_output=from_output)
+    y, total, _ = _norm(token_rows(residual), dense(update), None, weight, bias, settings)
+    return y, residual if total is None else total
 
 
 def triton_rms_norm(
@@ -219,9 +241,10 @@ def triton_rms_norm(
     else:
         rows = token_rows(x.reshape(-1, x.shape[-1]))
     gate = None if gate is None else token_rows(gate.reshape(rows.shape))
-    settings = _Settings(eps, x.dtype, groups, late=late, gain=gain)
-    arguments = (rows, None, gate, dense(weight), None, settings)
-    return recomputable(_norm(*arguments)[0], lambda: _norm(*arguments)[0]).view(x.shape)
+    gated_first = gate is not None and not late
+    from_output = gated_first and x.dtype != torch.float16 and torch.is_grad_enabled()
+    settings = _Settings(eps, x.dtype, groups, late=late, gain=gain, from_output=from_output)
+    return _norm(rows, None, gate, dense(weight), None, settings)[0].view(x.shape)
 
 
 @triton.jit(do_not_specialize=["count"])
