@@ -20,12 +20,13 @@ def random(dtype, **shapes):
 
 @dtypes
 @pytest.mark.parametrize(
-    ("width", "bias", "update"), [(20, True, True), (1100, False, True), (8, False, False)]
+    ("width", "without"),
+    [(20, ""), (1100, "bias rho"), (768, "bias"), (8, "bias update"), (8, "bias update rho")],
 )
-def test_residual_sum_and_norm(width, bias, update, dtype, kernel_device):
-    inputs = random(dtype, weight=width, bias=width, update=(37, width))
+def test_residual_sum_and_norm(width, without, dtype, kernel_device):
+    inputs = random(dtype, weight=width, bias=width, update=(37, width), rho=width)
     inputs["residual"] = torch.randn(37, width) + 1
-    absent = {name: None for name, used in (("bias", bias), ("update", update)) if not used}
+    absent = dict.fromkeys(without.split())
     inputs = {name: tensor for name, tensor in inputs.items() if name not in absent}
     options = absent | {"multiplier": 0.3, "eps": 1e-5}
     assert_matches_float64(add_norm, inputs, kernel_device, TOLERANCE[dtype], **options)

@@ -27,6 +27,8 @@ class ResidualNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(width))
         self.bias = nn.Parameter(torch.zeros(width)) if layer_norm else None
 
-    def forward(self, residual: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Returns the normalised sum and the sum."""
-        return add_norm(residual, update, self.multiplier, self.weight, self.bias, self.eps)
+    def forward(
+        self, residual: Tensor, update: Tensor | None, rho: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the normalised sum and the sum times the learned residual scale ρ."""
+        return add_norm(residual, update, self.multiplier, self.weight, self.bias, self.eps, rho)

@@ -30,9 +30,8 @@ class Stream(NamedTuple):
         self, layer: Layer, norm: ResidualNorm, scale: Tensor | None, context: Context
     ) -> "Stream":
         """ρ ⊙ x + r · layer(norm(x)), in the wanted rows."""
-        x, residual = norm(self.residual, self.update)
-        update, residual = context.wanted(layer(x, context)), context.wanted(residual)
-        return Stream(residual if scale is None else residual * scale, update, context.shared)
+        x, residual = norm(self.residual, self.update, scale)
+        return Stream(context.wanted(residual), context.wanted(layer(x, context)), context.shared)
 
 
 def residual_norm(spec: ModelSpec) -> ResidualNorm:

@@ -19,26 +19,28 @@ def add_norm(
     weight: Tensor,
     bias: Tensor | None,
     eps: float,
+    rho: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """r = residual + multiplier · update, for (T, width) tensors. Returns norm(r) and r.
+    """r = residual + multiplier · update, for (T, width) tensors. Returns norm(r) and ρ ⊙ r.
 
-    With a bias the norm is LayerNorm, and RMSNorm without.
+    With a bias the norm is LayerNorm, and RMSNorm without. ρ is (width,), or None for 1.
     """
     if loops_suit(residual, update, weight, bias):
         from longreach.ops.norm.cpu import cpu_add_norm
 
-        return cpu_add_norm(residual, update, multiplier, weight, bias, eps)
+        normed, residual = cpu_add_norm(residual, update, multiplier, weight, bias, eps)
+        return normed, residual if rho is None else residual * rho
     if fuses_by_hand(residual):
         from longreach.ops.norm.kernel import triton_add_norm
 
-        return triton_add_norm(residual, update, multiplier, weight, bias, eps)
+        return triton_add_norm(residual, update, multiplier, weight, bias, eps, rho)
     if update is not None:
         residual = torch.add(residual, update, alpha=multiplier)
     if bias is None:
         normed = F.rms_norm(residual, weight.shape, upcast(weight), eps)
     else:
         normed = F.layer_norm(residual, weight.shape, upcast(weight), upcast(bias), eps)
-    return normed.to(compute_dtype(weight)), residual
+    return normed.to(compute_dtype(weight)), residual if rho is None else residual * rho
 
 
 def rms_norm(

@@ -56,7 +56,7 @@ def _gain(weight, GAIN: tl.constexpr, STRIDE: tl.constexpr, in_group, TILE: tl.c
 
 @triton.jit(do_not_specialize=["tokens"])
 def _normalize(
-    x, update, gate, weight, bias, y, total, scales, tokens, multiplier, eps,
+    x, update, gate, weight, bias, rho, y, total, scales, tokens, multiplier, eps,
     X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
     ROWS: tl.constexpr, TILE: tl.constexpr, GAIN: tl.constexpr, GAIN_STRIDE: tl.constexpr,
     LATE: tl.constexpr, OVERLAP: tl.constexpr,
@@ -70,11 +70,13 @@ def _normalize(
         gain = nonzero(gain)
     if bias is not None:
         shift = tl.load(bias + column, in_group, 0.0).to(tl.float32)
+    carried = _gain(rho, 1.0, WIDTH, in_group, TILE)
     await_inputs(OVERLAP)
     value = tl.load(x + row * X_STRIDE + column, inside, 0.0).to(tl.float32)
     if update is not None:
         value += multiplier * tl.load(update + place, inside, 0.0).to(tl.float32)
-        tl.store(total + place, value, inside)
+    if total is not None:
+        tl.store(total + place, value * carried, inside)
     if gate is not None:
         z = tl.load(gate + row * GATE_STRIDE + column, inside, 0.0).to(tl.float32)
         if LATE:
@@ -92,8 +94,8 @@ def _normalize(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _normalize_back(
-    x, scales, gate, weight, dy, dtotal, dx, dupdate, dgate, dweight, dbias, tokens, multiplier,
-    eps, DX_STRIDE: tl.constexpr, DGATE_STRIDE: tl.constexpr,
+    x, scales, gate, weight, rho, dy, dtotal, dx, dupdate, dgate, dweight, dbias, drho, tokens,
+    multiplier, eps, DX_STRIDE: tl.constexpr, DGATE_STRIDE: tl.constexpr,
     X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
     ROWS: tl.constexpr, TILE: tl.constexpr, GAIN: tl.constexpr, GAIN_STRIDE: tl.constexpr,
     LATE: tl.constexpr, OVERLAP: tl.constexpr,
@@ -103,7 +105,8 @@ def _normalize_back(
     in_group = tl.arange(0, TILE)[None, :] < WIDTH
     column = tl.program_id(1) * WIDTH + tl.arange(0, TILE)[None, :]
     gain = _gain(weight, GAIN, GAIN_STRIDE, in_group, TILE)
-    undo_gain = 1.0 / nonzero(gain)
+    undo_gain, carried = 1.0 / nonzero(gain), _gain(rho, 1.0, WIDTH, in_group, TILE)
+    dcarried = tl.zeros([ROWS, TILE], tl.float32)
     dgain, dshift = tl.zeros([ROWS, TILE], tl.float32), tl.zeros([ROWS, TILE], tl.float32)
     for first in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
         row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
@@ -140,7 +143,8 @@ def _normalize_back(
             tl.store(dgate + row * DGATE_STRIDE + column, dvalue * by_gate, inside)
             dvalue *= z * opening
         if dtotal is not None:
-            dvalue += passed
+            dvalue += passed * carried
+            dcarried += passed * value
         tl.store(dx + row * DX_STRIDE + column, dvalue, inside)
         if dupdate is not None:
             tl.store(dupdate + place, multiplier * dvalue, inside)
@@ -149,6 +153,8 @@ def _normalize_back(
         tl.store(dweight + own, tl.sum(dgain, 0, keep_dims=True), in_group)
     if dbias is not None:
         tl.store(dbias + own, tl.sum(dshift, 0, keep_dims=True), in_group)
+    if rho is not None:
+        tl.store(drho + own, tl.sum(dcarried, 0, keep_dims=True), in_group)
 
 
 class _Settings(NamedTuple):
@@ -173,16 +179,16 @@ class _Settings(NamedTuple):
 
 def _saves(inputs: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> tuple[Any, ...]:
     """The output, or else the sum, takes the place of x and the update."""
-    (x, update, gate, weight, bias, settings), (y, total, scales) = inputs, outputs
+    (x, update, gate, weight, bias, rho, settings), (y, total, scales) = inputs, outputs
     kept = y if settings.from_output else x if update is None else total
-    update_dtype = None if update is None else update.dtype
-    return kept, scales, destination(x), update_dtype, gate, weight, bias is not None, settings
+    update_dtype, centered = None if update is None else update.dtype, bias is not None
+    return kept, scales, destination(x), update_dtype, gate, weight, centered, rho, settings
 
 
 def _gradients(
     x: Tensor, scales: Tensor | None, new_dx: Destination, update_dtype: torch.dtype | None,
-    gate: Tensor | None, weight: Tensor | None, centered: bool, settings: _Settings,
-    dy: Tensor, dtotal: Tensor | None, dscales: None,
+    gate: Tensor | None, weight: Tensor | None, centered: bool, rho: Tensor | None,
+    settings: _Settings, dy: Tensor, dtotal: Tensor | None, dscales: None,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
     (tokens, width), constants = x.shape, settings.constants(x, gate, weight)
     most = tile_count(_BACKWARD_PROGRAMS, settings.groups)
@@ -192,43 +198,48 @@ def _gradients(
     dgate = None if gate is None else destination(gate)()
     dweight = x.new_empty(programs, width, dtype=torch.float32)
     dbias = torch.empty_like(dweight) if centered else None
+    drho = None if rho is None else torch.empty_like(dweight)
     launch(
         _normalize_back, (programs, settings.groups),
-        x, scales, gate, weight, dy.contiguous(), dense(dtotal), dx, dupdate, dgate, dweight, dbias,
-        tokens, settings.multiplier, settings.eps, dx.stride(0), token_stride(dgate), **constants,
+        x, scales, gate, weight, rho, dy.contiguous(), dense(dtotal),
+        dx, dupdate, dgate, dweight, dbias, drho, tokens, settings.multiplier, settings.eps,
+        dx.stride(0), token_stride(dgate), **constants,
     )  # fmt: skip
     dgain = None if weight is None else dweight.view(-1, len(weight)).sum(0)
-    return dx, dupdate, dgate, dgain, None if dbias is None else dbias.sum(0)
+    return dx, dupdate, dgate, dgain, *(None if d is None else d.sum(0) for d in (dbias, drho))
 
 
 @differentiable(_gradients, _saves)
 def _norm(
     x: Tensor, update: Tensor | None, gate: Tensor | None, weight: Tensor | None,
-    bias: Tensor | None, settings: _Settings,
+    bias: Tensor | None, rho: Tensor | None, settings: _Settings,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:  # fmt: skip
-    """y, the sum of x and the update if there is one, and the scales if they are to be kept."""
+    """y; ρ ⊙ (x + multiplier · update), unless that is x; and the scales, if they are kept."""
     y = x.new_empty(x.shape, dtype=settings.dtype)
-    total = None if update is None else x.new_empty(x.shape)
+    total = None if update is None and rho is None else x.new_empty(x.shape)
     tokens, constants = x.shape[0], settings.constants(x, gate, weight)
     scales = None
     if settings.from_output:
         scales = x.new_empty(tokens, settings.groups, dtype=torch.float32)
     launch(
         _normalize, (tile_count(tokens, constants["ROWS"]), settings.groups),
-        x, update, gate, weight, bias, y, total, scales, tokens, settings.multiplier, settings.eps,
-        **constants,
+        x, update, gate, weight, bias, rho, y, total, scales, tokens,
+        settings.multiplier, settings.eps, **constants,
     )  # fmt: skip
     return y, total, scales
 
 
 def triton_add_norm(
     residual: Tensor, update: Tensor | None, multiplier: float, weight: Tensor, bias: Tensor | None,
-    eps: float,
+    eps: float, rho: Tensor | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     dtype = compute_dtype(weight)
     from_output = bias is None and dtype != torch.float16 and torch.is_grad_enabled()
+    if rho is not None and torch.is_grad_enabled() and not from_output:  # It keeps the plain sum.
+        y, residual = triton_add_norm(residual, update, multiplier, weight, bias, eps, None)
+        return y, residual * rho
     settings = _Settings(eps, dtype, 1, float(multiplier), from_output=from_output)
-    y, total, _ = _norm(token_rows(residual), dense(update), None, weight, bias, settings)
+    y, total, _ = _norm(token_rows(residual), dense(update), None, weight, bias, rho, settings)
     return y, residual if total is None else total
 
 
@@ -244,7 +255,7 @@ def triton_rms_norm(
     gated_first = gate is not None and not late
     from_output = gated_first and x.dtype != torch.float16 and torch.is_grad_enabled()
     settings = _Settings(eps, x.dtype, groups, late=late, gain=gain, from_output=from_output)
-    return _norm(rows, None, gate, dense(weight), None, settings)[0].view(x.shape)
+    return _norm(rows, None, gate, dense(weight), None, None, settings)[0].view(x.shape)
 
 
 @triton.jit(do_not_specialize=["count"])
