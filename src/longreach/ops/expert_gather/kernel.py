@@ -2,7 +2,7 @@
 
 `_through` holds one token and streams its picked rows, a few at a time: it takes products with one
 table's rows and adds up the other's. The backward pass is the same walk with the tables swapped.
-Rows are read in the table's own type, so under autocast a table is never cast.
+Its time is that of reading the rows, so under autocast a table is cast if they are read often.
 
 `_spread` forms a table's gradient from the picks sorted by expert, with no atomics, so a seeded run
 repeats bit for bit. Neighbouring experts own neighbouring picks, and a program sums theirs as one
@@ -22,6 +22,7 @@ from longreach.ops.operators import operator
 
 _ROWS = 4
 _CHANNELS_PER_WARP = 256
+_READS_TO_CAST = 8  # of the mean row
 # Experts, picks, channels and warps of a `_spread` program. With few picks an expert, a program
 # mostly waits for a chain of three loads, so it is small, and many wait together.
 _SPARSE_TILE = (16, 16, 256, 2)
@@ -115,6 +116,8 @@ def _walk(
     out: Tensor, gradients: tuple[Tensor, Tensor, Tensor] | None, gelu: bool,
 ) -> None:  # fmt: skip
     tokens, width = x.shape
+    if x.itemsize < probed.itemsize and picks.numel() >= _READS_TO_CAST * len(probed):
+        probed, summed = probed.to(x.dtype), summed.to(x.dtype)
     warps = min(16, padded(tile_count(width, _CHANNELS_PER_WARP), 1))
     launch(
         _through, (tokens,), x.contiguous(), probed.contiguous(), summed.contiguous(),

@@ -16,8 +16,9 @@ def group(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
     Key e fills the places `offsets[e]:offsets[e + 1]` of that order.
     """
-    ordered, order = keys.flatten().int().sort(stable=True)
-    edges = torch.arange(count + 1, dtype=torch.int32, device=keys.device)
+    narrow = torch.int16 if count < 2**15 else torch.int32  # A radix sort takes a pass a byte.
+    ordered, order = keys.flatten().to(narrow).sort(stable=True)
+    edges = torch.arange(count + 1, dtype=narrow, device=keys.device)
     return order, torch.searchsorted(ordered, edges)
 
 
