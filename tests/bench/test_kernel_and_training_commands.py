@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from longreach.bench import kernels
+from longreach.bench.plain_llama import PlainLlama, llama_layers
 from longreach.bench.training import PEER_SHAPES
-from longreach.objectives import block_diffusion
-from longreach.testing import assert_close
+from longreach.objectives import Batch, NextToken, block_diffusion
+from longreach.spec import ModelSpec
+from longreach.testing import assert_close, random_model
 
 MICRO = ["--size", "100k", "--batch", 2, "--length", 32, "--steps", 1, "--device", "cpu", "--json"]
 
@@ -58,10 +60,41 @@ def test_a_peer_computes_what_we_compute(name):
     assert_close(ours, theirs[0].transpose(0, 1), name, 1e-2)
 
 
-def test_bench_train_reports_each_model_and_its_peer(cli):
-    result = cli("bench", "train", "--arch", "transformer", "--peer", *MICRO)
+@pytest.fixture
+def uncompiled():
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_plain_llama_computes_what_ours_does(tied, uncompiled):
+    mixer = {"kind": "attention", "heads": 4, "kv_heads": 2, "head_dim": 8, "rope": {}}
+    blocks = [{"mixer": mixer, "ffn": {"kind": "mlp", "hidden": 24}}] * 2
+    shape = {"width": 16, "vocab_size": 256, "tie_embeddings": tied}
+    spec = ModelSpec.parse(shape | {"blocks": blocks})
+    network, plain = random_model(spec).network, PlainLlama(spec, *llama_layers(spec))
+    ours = [network.embedding.weight]
+    for block in network.blocks:
+        parts = block.mixer_norm, block.mixer, block.ffn_norm, block.ffn
+        ours += [weight for part in parts for weight in part.parameters()]
+    ours += [network.norm.weight, *network.head.parameters()]
+    for theirs, weight in zip(plain.parameters(), ours, strict=True):
+        theirs.data = weight.data
+    ids = torch.randint(256, (2, 9))
+    inputs = NextToken().collate(Batch(list(ids), [0, 0]), ids.device)
+    assert_close(plain(ids), NextToken().loss(network, inputs).total / 16, "the loss", 1e-5)
+    for other in ({"qk_norm": True}, {"window": 4}, {"rope": {"fraction": 0.5}}):
+        unlike = [blocks[0], blocks[0] | {"mixer": mixer | other}]
+        assert llama_layers(ModelSpec.parse(shape | {"blocks": unlike})) is None
+
+
+@pytest.mark.parametrize(
+    ("arch", "peer"), [("transformer", "compiled torch"), ("mamba", "transformers")]
+)
+def test_bench_train_reports_each_model_and_its_peer(arch, peer, cli, uncompiled):
+    result = cli("bench", "train", "--arch", arch, "--peer", *MICRO)
     models = json.loads(result.out)["models"]
-    assert [model["name"] for model in models] == ["transformer", "transformer, transformers"]
+    assert [model["name"] for model in models] == [arch, f"{arch}, {peer}"]
     for model in models:
         assert model["tokens_per_second"] == pytest.approx(64e3 / model["step_ms"])
 

@@ -7,9 +7,10 @@ from statistics import median
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from longreach.bench.peers import transformers_model
+from longreach.bench.peers import transformers_config, transformers_model
+from longreach.bench.plain_llama import PlainLlama, llama_layers
 from longreach.bench.timing import peak_since_last, release_memory, seconds
 from longreach.network.adapters import first_factors
 from longreach.objectives import Batch, DiffusionForm, objective_for
@@ -75,16 +76,40 @@ def our_step(
     return step
 
 
-def transformers_step(spec: ModelSpec, device: torch.device) -> Stepper:
+def peer(spec: ModelSpec, device: torch.device) -> dict[str, Callable[[], Stepper]]:
+    """The best other way to train `spec`, by its name. Raises at once if there is none."""
+    if layers := llama_layers(spec):
+        return {"compiled torch": partial(_plain_llama_step, spec, *layers, device)}
+    transformers_config(spec)
+    return {"transformers": partial(_transformers_step, spec, device)}
+
+
+def _plain_llama_step(spec: ModelSpec, mixer: Attention, ffn: MLP, device: torch.device) -> Stepper:
+    with device:
+        model = PlainLlama(spec, mixer, ffn)
+    return _adam_step(model, model, device)
+
+
+def _transformers_step(spec: ModelSpec, device: torch.device) -> Stepper:
     with device:
         model = transformers_model(spec).train()
+
+    def loss(ids: Tensor) -> Tensor:
+        ids = ids[:, 1:].contiguous()
+        return model(ids, labels=ids, use_cache=False).loss
+
+    return _adam_step(model, loss, device)
+
+
+def _adam_step(
+    model: nn.Module, loss_of: Callable[[Tensor], Tensor], device: torch.device
+) -> Stepper:
     adam = torch.optim.AdamW(model.parameters(), _LEARNING_RATE, fused=True)
     bf16 = has_bf16(device)
 
     def step(ids: Tensor) -> None:
-        ids = ids[:, 1:].to(device)
         with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
-            loss = model(ids, labels=ids, use_cache=False).loss
+            loss = loss_of(ids.to(device))
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         adam.step()

@@ -35,14 +35,14 @@ def train(
         int | None, typer.Option(min=1, metavar="RANK", help="Train only adapters of this rank.")
     ] = None,
     peer: Annotated[
-        bool, typer.Option("--peer", help="Also time transformers' model of each shape.")
+        bool,
+        typer.Option("--peer", help="Also time a compiled Llama, or else transformers."),
     ] = False,
     device: DeviceOption = "auto",
     as_json: JsonOption = False,
 ) -> None:
     """Time whole training steps on random tokens: bf16 autocast if the GPU has it, else fp32."""
     from longreach.bench import training
-    from longreach.bench.peers import transformers_config
     from longreach.bench.timing import hardware, matrix_rate
     from longreach.objectives import DiffusionForm, training_flops
     from longreach.ops.placement import resolve_device, resolve_dtype
@@ -61,23 +61,20 @@ def train(
     tuning = Optimizer.parse({"kind": optimizer}, lambda _: "--optimizer"), Lora(rank=lora)
     if peer and (lora or optimizer != "adamw"):
         raise LongreachError("--peer trains every weight with AdamW, so it is no match for these")
-    for spec in specs if peer else ():  # Refused now, before any timing is lost.
-        transformers_config(spec)
+    peers = [training.peer(spec, place) if peer else {} for spec in specs]  # Refused before timing.
     precision = "bf16" if has_bf16(place) else "fp32"
     manner = {"compile": compiled, "graphs": graphs, "recompute": recompute}
     system = System.parse({"precision": precision, **manner})
     matrix = matrix_rate(place, resolve_dtype(precision, place))
     rows = []
-    for spec in specs:
+    for spec, others in zip(specs, peers, strict=True):
         ways = {
             name if spec.objective == "diffusion" else "": partial(
                 training.our_step, spec, place, system, name, *tuning
             )
             for name in forms
         }
-        if peer:
-            ways["transformers"] = partial(training.transformers_step, spec, place)
-        for way, make in ways.items():
+        for way, make in (ways | others).items():
             label = ", ".join(filter(None, [spec.name, way]))
             with stderr.status(f"Training {label}"):
                 found = training.measure(spec, make, place, batch, length, steps)
