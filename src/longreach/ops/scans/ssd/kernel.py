@@ -424,7 +424,8 @@ class _Scan(SegmentedScan):
             across_chunks, (self.chunks * tiles, shares),
             *common, records, dstates, dscores, dB, dC, outer, shares, *strides,
             dB.stride(0), dC.stride(0),
-            TILE_P=Q, TILE_N=tile_n, **self.constants, num_stages=self._stages(3),
+            TILE_P=Q, TILE_N=tile_n, **self.constants,
+            num_stages=self._stages(1 if G == H else 3),  # One head has no loop to pipeline.
         )  # fmt: skip
         ddt, totals = torch.empty_like(self.dt), self.A.new_empty(self.chunks, 2, H)
         launch(
