@@ -21,6 +21,7 @@ from torch import Tensor
 from longreach.ops.backend import compute_dtype
 from longreach.ops.gpu import (
     await_inputs,
+    card,
     dense,
     launch,
     padded,
@@ -33,7 +34,6 @@ from longreach.ops.gpu.kernel_parts import nonzero
 from longreach.ops.operators import differentiable, operator
 from longreach.ops.split.kernel import Destination, destination
 
-_BACKWARD_PROGRAMS = 1024
 _PAIRS = 4  # of differential heads, in a program
 
 
@@ -191,7 +191,8 @@ def _gradients(
     settings: _Settings, dy: Tensor, dtotal: Tensor | None, dscales: None,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
     (tokens, width), constants = x.shape, settings.constants(x, gate, weight)
-    most = tile_count(_BACKWARD_PROGRAMS, settings.groups)
+    # As many as the registers hold at once, or twice that: a last, partial wave would run alone.
+    most = max(1, card(x.device).multiprocessors * (6 if rho is None else 4) // settings.groups)
     programs = min(tile_count(tokens, constants["ROWS"]), most)
     dx = new_dx()
     dupdate = None if update_dtype is None else x.new_empty(x.shape, dtype=update_dtype)
