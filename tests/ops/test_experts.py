@@ -10,7 +10,7 @@ from longreach.ops.product_keys import retrieve
 from longreach.testing import assert_close
 
 
-def check_retrieval(side, k, dtype, device, tokens=2):
+def check_retrieval(side, k, dtype, device, tokens=3):
     scores = (
         (torch.randn(4, tokens, side) - 2).to(device, dtype).transpose(0, 1).unflatten(1, (2, 2))
     )
@@ -126,7 +126,12 @@ def test_every_tile_of_grouped_products_is_right(sizes, dtype, tolerance):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("side", "k", "dtype"),
-    [(512, 8, torch.bfloat16), (128, 64, torch.float32), (1100, 4, torch.float16)],
+    [
+        *((side, 8, torch.bfloat16) for side in (64, 128, 200)),
+        (512, 8, torch.bfloat16),
+        (128, 64, torch.float32),
+        (1100, 4, torch.float16),
+    ],
 )
 def test_retrieval_is_exact_on_the_gpu(side, k, dtype):
-    check_retrieval(side, k, dtype, "cuda", tokens=64)
+    check_retrieval(side, k, dtype, "cuda", tokens=63)

@@ -1,7 +1,8 @@
-"""Retrieval for one token and head a warp, with its scores in registers.
+"""Retrieval with each token's and head's scores in one warp's registers.
 
 Each score becomes one integer, its value above its index, so that a maximum finds both at once, no
 two are equal, and even NaN yields a valid id. For so few picks, repeated maxima beat any sort.
+Short `ROWS` share a warp, whose shuffles then serve them all.
 """
 
 from typing import Any
@@ -35,56 +36,66 @@ def _unpack(entry):
 
 
 @triton.jit
+def _rows(count, ROWS: tl.constexpr):
+    """This program's pairs of a token and a head. Those past the last repeat it."""
+    return tl.minimum(tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], count - 1)
+
+
+@triton.jit
 def _by_rank(scores, ranks, SIDE: tl.constexpr, K: tl.constexpr):
     """The value and the index of the score that has each of `ranks`."""
-    index = tl.arange(0, triton.next_power_of_2(SIDE))
+    index = tl.arange(0, triton.next_power_of_2(SIDE))[None, :]
     entries = _pack(tl.load(scores + index, index < SIDE), index)
     entries = tl.where(index < SIDE, entries, _LEAST)
     short: tl.constexpr = scores.dtype.element_ty == tl.bfloat16 and SIDE < 2**16
     if short:  # Half of the value's bits are free, and a maximum of 32 bits is one instruction.
         entries = ((entries >> 48) << 16 | entries & 0xFFFF).to(tl.int32)
-    found = tl.zeros(ranks.shape, entries.dtype)
+    found = tl.zeros((scores.shape[0], ranks.shape[1]), entries.dtype)
     for rank in range(min(K, SIDE)):
-        best = tl.max(entries)
+        best = tl.max(entries, 1, keep_dims=True)
         found = tl.where(ranks == rank, best, found)
         entries = tl.where(entries == best, -(2**31) if short else _LEAST, entries)
     index = found & (0xFFFF if short else 0x7FFFFFFF)
     return tl.load(scores + index).to(tl.float32), index.to(tl.int64)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _best_sums(
-    scores, ranks, sums, picks, token_stride, head_stride, half_stride,
+    scores, ranks, sums, picks, count, token_stride, head_stride, half_stride,
     HEADS: tl.constexpr, SIDE: tl.constexpr, K: tl.constexpr, PAIRS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
-    own = tl.program_id(0).to(tl.int64)
+    own = _rows(count, ROWS)
     scores += own // HEADS * token_stride + own % HEADS * head_stride
-    pair = tl.arange(0, triton.next_power_of_2(PAIRS))
+    pair = tl.arange(0, triton.next_power_of_2(PAIRS))[None, :]
     alpha, row = _by_rank(scores, tl.load(ranks + pair, pair < PAIRS, 0), SIDE, K)
     beta, column = _by_rank(
         scores + half_stride, tl.load(ranks + PAIRS + pair, pair < PAIRS, 0), SIDE, K
     )
     entries = tl.where(pair < PAIRS, _pack(alpha + beta, row * SIDE + column), _LEAST)
+    found = tl.zeros_like(entries)
     for rank in range(K):
-        best = tl.max(entries)
-        value, expert = _unpack(best)
-        tl.store(sums + own * K + rank, value)
-        tl.store(picks + own * K + rank, expert)
+        best = tl.max(entries, 1, keep_dims=True)
+        found = tl.where(pair == rank, best, found)
         entries = tl.where(entries == best, _LEAST, entries)
+    value, expert = _unpack(found)
+    tl.store(sums + own * K + pair, value, pair < K)
+    tl.store(picks + own * K + pair, expert, pair < K)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _score_gradients(
-    dsums, picks, out,
-    HEADS: tl.constexpr, SIDE: tl.constexpr, K: tl.constexpr, OVERLAP: tl.constexpr,
+    dsums, picks, out, count,
+    HEADS: tl.constexpr, SIDE: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """`out` is (heads, 2, T, n), as the products that made the scores want it."""
     await_inputs(OVERLAP)
-    own, tokens = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64) // HEADS
-    index = tl.arange(0, triton.next_power_of_2(SIDE))
-    rows, columns = tl.zeros(index.shape, tl.float32), tl.zeros(index.shape, tl.float32)
+    own, tokens = _rows(count, ROWS), count.to(tl.int64) // HEADS
+    index = tl.arange(0, triton.next_power_of_2(SIDE))[None, :]
+    rows = tl.zeros((ROWS, index.shape[1]), tl.float32)
+    columns = tl.zeros_like(rows)
     for rank in range(K):
         expert = tl.load(picks + own * K + rank).to(tl.int32)
         share = tl.load(dsums + own * K + rank)
@@ -96,8 +107,9 @@ def _score_gradients(
 
 
 def _constants(heads: int, side: int, k: int) -> dict[str, int]:
+    rows = max(1, 512 // padded(max(side, 8 * k), 64))
     warps = min(8, padded(tile_count(side, 1024), 1))
-    return {"HEADS": heads, "SIDE": side, "K": k, "num_warps": warps}
+    return {"HEADS": heads, "SIDE": side, "K": k, "ROWS": rows, "num_warps": warps}
 
 
 def _empty_dscores(dsums: Tensor, picks: Tensor, side: int, dtype: torch.dtype) -> Tensor:
@@ -108,7 +120,8 @@ def _empty_dscores(dsums: Tensor, picks: Tensor, side: int, dtype: torch.dtype) 
 def _dscores(dsums: Tensor, picks: Tensor, side: int, dtype: torch.dtype) -> Tensor:
     (tokens, heads, k), out = picks.shape, _empty_dscores(dsums, picks, side, dtype)
     constants = _constants(heads, side, k)
-    launch(_score_gradients, (tokens * heads,), dsums.contiguous(), picks, out, **constants)
+    grid = (tile_count(tokens * heads, constants["ROWS"]),)
+    launch(_score_gradients, grid, dsums.contiguous(), picks, out, tokens * heads, **constants)
     return out
 
 
@@ -133,8 +146,9 @@ def triton_retrieve(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     scores = scores if scores.stride(-1) == 1 else scores.contiguous()
     tokens, heads, _, side = scores.shape
     (sums, picks), ranks = _outputs(scores, k), candidates(k, side, scores.device)
+    count, constants = tokens * heads, _constants(heads, side, k)
     launch(
-        _best_sums, (tokens * heads,), scores, ranks, sums, picks, *scores.stride()[:3],
-        PAIRS=ranks.shape[1], **_constants(heads, side, k),
+        _best_sums, (tile_count(count, constants["ROWS"]),), scores, ranks, sums, picks, count,
+        *scores.stride()[:3], PAIRS=ranks.shape[1], **constants,
     )  # fmt: skip
     return sums, picks
