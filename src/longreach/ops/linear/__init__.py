@@ -14,7 +14,6 @@ from longreach.ops.quantized import Matrix, Quantized, dequantize, inference
 _WIDEST = 2**15  # The kernel holds whole rows of the weight in registers.
 _MOST_ROWS = 64  # Beyond these, arithmetic counts, and cuBLAS is better at it.
 _LEAST_WEIGHTS = 2**21  # Fewer would not keep a GPU's memory busy.
-_MOST_INT8_ROWS = 512  # Beyond these, cuBLAS gains more than widening the weights costs.
 _MOST_CPU_ROWS = 16
 _WIDENED = {"cuda": 2**26, "cpu": 2**21}  # The weights in a piece.
 
@@ -59,7 +58,7 @@ def _int8_linear(x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None) 
         raise RuntimeError(f"rows of {width} cannot multiply a matrix of {values.shape[1]} inputs")
     if count == 0:
         return x.new_empty(0, height)
-    if pick(x) == "triton" and count <= _MOST_INT8_ROWS:
+    if pick(x) == "triton" and count <= _MOST_ROWS:
         from longreach.ops.linear.kernel_int8 import triton_row_product, triton_rows_product
 
         alone = count == 1 and width <= _WIDEST

@@ -163,8 +163,9 @@ def rows_tile(x: Tensor, height: int, groups: int) -> Tile:
     """Every program reads all of its rows' inputs, so it takes 128 outputs to make that the lesser
     part of its reading. If that would leave half of the GPU idle, the inputs are split as well."""
     gpu, wide = card(x.device), x.itemsize > 2
-    rows = min(padded(tile_count(len(x), groups)), 32 if wide else 128)
-    outputs, inputs, warps = (64, 64, 4) if wide else (128, 128 if rows < 128 else 64, 8)
+    # On an H100 with Triton 3.6, tiles of 128 rows and 64 inputs gave wrong sums when split.
+    rows = min(padded(tile_count(len(x), groups)), 32 if wide else 64)
+    outputs, inputs, warps = (64, 64, 4) if wide else (128, 128, 8)
     programs = tile_count(height, outputs) * max(groups, tile_count(len(x), rows))
     splits = min(max(1, gpu.multiprocessors // programs), MOST_SPLITS) if groups == 1 else 1
     # All programs should run at once, so two share a multiprocessor if there are more of them.
