@@ -20,14 +20,14 @@ from tests.ops.cards import CARDS
 from tests.ops.compiler import Driver
 from tests.ops.launches import delta_launches
 
-_INSTRUCTION = re.compile(r"/\*(\w+)\*/\s+(?:@\S+ )?(\S+) ([^;]*);")
+INSTRUCTION = re.compile(r"/\*(\w+)\*/\s+(?:@\S+ )?(\S+) ([^;]*);")
 _FOREIGN = re.compile(r"c\[0x0\]|SR_CTAID")  # A kernel's arguments, and its place in the grid.
 
 
 def unset_descriptors(assembly):
     """The addresses of the products whose descriptors come from registers not set for them."""
     known, found = set(), []
-    for address, operation, operands in _INSTRUCTION.findall(assembly):
+    for address, operation, operands in INSTRUCTION.findall(assembly):
         first, *others = [int(n) for n in re.findall(r"UR(\d+)", operands)] or [-1]
         if operation.startswith("HGMMA"):
             both_shared = "gdesc" in operands.split(",")[1]

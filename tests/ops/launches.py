@@ -95,7 +95,7 @@ def _exports(block: BlockSpec):
 
 def launches_of(specs, dtype):
     """Every launch of training, prefill, short cached steps and sampling, for the current card."""
-    with _recording() as launches, forced("triton"):
+    with recording() as launches, forced("triton"):
         for spec in without_repeats(specs):
             with META:
                 network = Network(spec).to(dtype)
@@ -107,13 +107,13 @@ def launches_of(specs, dtype):
 
 def delta_launches(sizes, dtype):
     """Every launch of the gated delta rule for heads of these `sizes`, for the current card."""
-    with _recording() as launches, forced("triton"):
+    with recording() as launches, forced("triton"):
         _delta_rule(*sizes, dtype)
     return launches
 
 
 @contextmanager
-def _recording():
+def recording():
     launches = []
 
     def record(kernel, *arguments, grid, warmup, **options):

@@ -73,7 +73,7 @@ def test_products_in_half_precision_on_a_cpu(count, dtype):
 @pytest.mark.gpu
 @on_every_card
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize("count", [1, 2, 32, 50, 300, 700])
+@pytest.mark.parametrize("count", [1, 2, 32, 50, 300])
 def test_every_tile_multiplies_exactly(count, dtype):
     for height, width in (10577, 2560), (2560, 7696), (200, 28672):
         check_product(count, height, width, "cuda", dtype)

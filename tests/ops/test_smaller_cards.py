@@ -95,3 +95,21 @@ def test_a_descriptor_from_unset_registers_is_found():
 @pytest.mark.parametrize("sizes", [*DELTA_HEADS, (16, 16, 128, 128), (4, 4, 32, 32)], ids=str)
 def test_hopper_gets_the_delta_rules_descriptors_right(sizes):
     assert printed_by("tests.ops.descriptors", *map(str, sizes)) == []
+
+
+def test_a_write_to_a_running_products_operand_is_found():
+    from tests.ops.operands import overwritten_operands
+
+    assembly = """
+    .L_x_1:
+        /*0010*/ LDS.U16 R89, [R20] ;
+        /*0020*/ HGMMA.64x32x16.F32.BF16 R24, R88, gdesc[UR4], R24, gsb0 ;
+        /*0030*/ WARPGROUP.DEPBAR.LE gsb0, 0x1 ;
+        /*0040*/ @!P0 BRA `(.L_x_1) ;"""
+    assert overwritten_operands(assembly) == ["0010"]
+    assert overwritten_operands(assembly.replace("0x1", "0x0")) == []
+
+
+@pytest.mark.slow
+def test_hopper_leaves_the_int8_products_operands_alone():
+    assert printed_by("tests.ops.operands") == []

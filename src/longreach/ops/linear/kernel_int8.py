@@ -19,8 +19,8 @@ from longreach.ops.gpu.kernel_parts import load_float, prefetch
 from longreach.ops.linear.kernel_rows import MOST_SPLITS, PREFETCHED, add_splits
 
 STEP = tl.constexpr(quantized.STEP)
-_ROWS, _LOADS = 4, 3  # For one row of inputs: a program's rows, and a thread's loads in each.
-_MOST_STAGES = 8
+_ROWS, _LOADS = 2, 5  # For one row of inputs: a program's rows, and a thread's loads in each.
+_STAGED, _MOST_STAGES = 96 * 2**10, 6  # The bytes of a program's tiles in flight, and their number.
 _WIDENED = 4096
 
 
@@ -129,7 +129,7 @@ def _rows_product(
     if first < end:
         rows = first.to(tl.int64) + tl.arange(0, ROWS)[None, :]
         left, right = values + inside * width, x + tl.minimum(rows, end - 1) * width
-        step = tl.load(scale + inside)
+        step = tl.load(scale + inside).to(tl.float32) * STEP
         total = tl.zeros((OUTPUTS, ROWS), tl.float32)
         for column in range(start, tl.minimum(width, start + steps * INPUTS), INPUTS):
             if x_tiles is not None:
@@ -139,10 +139,10 @@ def _rows_product(
                 k = column + inputs
                 tile = tl.load(left + k[None, :], k[None, :] < width, 0)
                 part = tl.load(right + k[:, None], k[:, None] < width, 0.0)
-            total = tl.dot(
-                _as_operand(tile, part.dtype, OVERLAP), part, total, input_precision="tf32x3"
-            )
-        total *= step.to(tl.float32) * STEP
+            # Scaling here makes each step wait for its product. Triton 3.6 would otherwise let it
+            # run on, while the next step overwrites the registers that it reads the weights from.
+            weights = _as_operand(tile, part.dtype, OVERLAP)
+            total += step * tl.dot(weights, part, input_precision="tf32x3")
         if bias is not None:
             total += load_float(bias + outputs, (outputs < height) & (split == 0))
         cells = out + (split * count + rows) * height + outputs
@@ -160,19 +160,17 @@ class Tile(NamedTuple):
 
 
 def rows_tile(x: Tensor, height: int, groups: int) -> Tile:
-    """Every program reads all of its rows' inputs, so it takes 128 outputs to make that the lesser
-    part of its reading. If that would leave half of the GPU idle, the inputs are split as well."""
+    """Two programs share a multiprocessor, so that one widens while the other waits. The inputs
+    are split until there are that many."""
     gpu, wide = card(x.device), x.itemsize > 2
-    # On an H100 with Triton 3.6, tiles of 128 rows and 64 inputs gave wrong sums when split.
-    rows = min(padded(tile_count(len(x), groups)), 32 if wide else 64)
-    outputs, inputs, warps = (64, 64, 4) if wide else (128, 128, 8)
-    programs = tile_count(height, outputs) * max(groups, tile_count(len(x), rows))
-    splits = min(max(1, gpu.multiprocessors // programs), MOST_SPLITS) if groups == 1 else 1
-    # All programs should run at once, so two share a multiprocessor if there are more of them.
-    room = gpu.shared_memory // (1 if programs <= gpu.multiprocessors else 2)
-    stages = min(max(2, room // ((outputs + rows * x.itemsize) * inputs)), _MOST_STAGES)
     described = gpu.capability >= (9, 0) and not wide
-    return Tile(rows, outputs, inputs, warps, 2 if wide else stages, splits, described)
+    rows = min(padded(tile_count(len(x), groups)), 32 if wide else 64)
+    outputs = 128 if rows > 32 else 64  # Each program reads all of its rows' inputs.
+    inputs = 64 if wide else 256 if described and rows <= 32 else 128
+    stages = 2 if wide else min(_STAGED // ((outputs + rows * x.itemsize) * inputs), _MOST_STAGES)
+    programs = tile_count(height, outputs) * tile_count(len(x), rows)
+    splits = min(max(1, 2 * gpu.multiprocessors // programs), MOST_SPLITS) if groups == 1 else 1
+    return Tile(rows, outputs, inputs, outputs // 16, stages, splits, described)
 
 
 def triton_rows_product(
