@@ -129,6 +129,8 @@ def _decoding(
         lambda: list(map(linear, vectors, matrices)),
     )
     rounds = [[seconds(work, _CPU) for work in works] for _ in range(_DECODED_TOKENS)]
+    if not all(engine.busy for engine in engines):
+        raise RuntimeError("a request failed while it was being timed")
     speeds = [1 / median(times) for times in zip(*rounds, strict=True)]
     return speeds[: len(models)], max(speeds[len(models) :])
 

@@ -23,6 +23,7 @@ from longreach.errors import LongreachError
 from longreach.network import Network
 from longreach.network.network import Output, build_parts
 from longreach.network.quantization import quantized
+from longreach.ops.compiled.recording import PATIENCE
 from longreach.spec.attention import CrossAttention
 from longreach.spec.layer import Page
 from longreach.spec.model import ModelSpec
@@ -84,7 +85,8 @@ class DecodingBench:
         self._per_block = wished if spec.block_size > 1 else 1
         self._timed = method.steps + -method.steps % self._per_block
         # The first commit comes a block in, and has a graph of its own to capture.
-        self._untimed = self._per_block + _SETTLING_STEPS
+        settling = _SETTLING_STEPS if network.device.type == "cuda" else PATIENCE
+        self._untimed = self._per_block + settling
         self._new_tokens = ((self._untimed + self._timed) // self._per_block + 2) * spec.block_size
 
     def sweep(

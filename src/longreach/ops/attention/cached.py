@@ -73,6 +73,7 @@ def cached_attention(
         places = step.derive(
             ("query places", len(q)), lambda: (positions.int(), queries.locate(len(q))[0].int())
         )
+        k, v = (new if new.stride(2) == 1 else new.contiguous() for new in (k, v))
         cpu.attend(
             (v.shape[1], len(q)), q, k, v, held_k, held_v, out, *places, *layout,
             source.window or 0, source.sinks, step.block_size, scale,

@@ -1,12 +1,58 @@
 """Cached attention for a few queries on a CPU, which reads the cache where it lies.
 
 `table` has each sequence's pages, or with a window its slot. `cached.KeyValues` has the layout.
+A head's channels must be contiguous.
 """
 
-from longreach.ops.compiled.arrays import Floats, Ints, Tiles, new_tile, totals
-from longreach.ops.compiled.launching import loop
+import math
+
+from longreach.ops.compiled.arrays import (
+    Floats,
+    Ints,
+    Tile,
+    Tiles,
+    new_tile,
+    prefetch,
+    totals,
+    whole,
+)
+from longreach.ops.compiled.launching import inlined, loop
 from longreach.ops.compiled.maths import exp
-from longreach.ops.compiled.vectors import LANES, splat, where
+from longreach.ops.compiled.vectors import LANES, Vector, largest, splat, total, where
+
+
+@inlined
+def _scores(q: Floats, keys: Floats, first: int, count: int, head: int) -> Vector:
+    """The products of q with `count` keys, and −∞ in the other lanes."""
+    sums = new_tile()
+    if count == LANES and len(q) % LANES == 0:  # With no tests, the sums stay in registers.
+        for j in range(LANES):
+            sums[j] = 0
+        for c in range(0, len(q), LANES):
+            asked = q[c:]
+            for j in range(LANES):
+                sums[j] += asked * whole(keys, (first + j, head, c))
+        return totals(sums)
+    few = new_tile()
+    for j in range(LANES):
+        few[j] = 0 if j < count else -math.inf
+        for c in range(0, len(q) if j < count else 0, LANES):
+            few[j] += q[c:] * keys[first + j, head, c:]
+    return totals(few)
+
+
+@inlined
+def _mixed(weights: Tile, values: Floats, first: int, count: int, head: int, c: int) -> Vector:
+    """The weighted sum of `count` values, in the sixteen channels from c on."""
+    even = odd = splat(0)
+    if count == LANES and c + LANES <= values.shape[2]:
+        for j in range(0, LANES, 2):
+            even += weights[0, j] * whole(values, (first + j, head, c))
+            odd += weights[0, j + 1] * whole(values, (first + j + 1, head, c))
+    else:
+        for j in range(count):
+            even += weights[0, j] * values[first + j, head, c:]
+    return even + odd
 
 
 @loop
@@ -19,13 +65,13 @@ def attend(
     """One query and one value head, with all the query heads that read it.
 
     Keys come sixteen at a time. `running` has a tile for each query head, with its largest score so
-    far and the sum of its weights. `sums` has a tile for every 256 channels of each head's output.
+    far and each lane's sum of weights. `sums` has a tile for every 256 channels of each output.
     """
     group, sharing, span = q.shape[1] // v.shape[1], q.shape[1] // k.shape[1], held_k.shape[1]
     s, block = owners[query], positions[query] // block_size * block_size
     at, oldest = 0, block - window + 1 if window else 0
     end = min(block + block_size, lengths[s] + cu_seqlens[s + 1] - cu_seqlens[s])
-    products, tiles = new_tile(), -(-out.shape[2] // LANES**2)
+    weights, tiles = new_tile(), -(-out.shape[2] // LANES**2)
     for g in range(group):
         running[g, 0], running[g, 1] = -3e38, 0
         for c in range(0, out.shape[2], LANES):
@@ -43,28 +89,21 @@ def attend(
             first, count = cu_seqlens[s] + at - lengths[s], min(LANES, stop - at)
         for g in range(group):
             reader = head * group + g
-            source = reader // sharing
-            for j in range(LANES):
-                product = splat(0)
-                for c in range(0, q.shape[2] if j < count else 0, LANES):
-                    product += q[query, reader, c:] * keys[first + j, source, c:]
-                products[j] = product
-            scores, top = totals(products) * scale, running[g, 0]
-            for j in range(count):
-                top = where(top < scores[j], scores[j], top)
-            weights, fading = exp(scores - top), exp(running[g, 0] - top)
-            mass = running[g, 1] * fading
-            for j in range(count):
-                mass += weights[j]
-            running[g, 0], running[g, 1] = top, mass
+            source, own = reader // sharing, g * tiles
+            scores = _scores(q[query, reader, ...], keys, first, count, source) * scale
+            top = where(running[g, 0] < largest(scores), largest(scores), running[g, 0])
+            weights[0], fading = exp(scores - top), exp(running[g, 0] - top)
+            running[g, 0], running[g, 1] = top, running[g, 1] * fading + weights[0]
             for c in range(0, out.shape[2], LANES):
-                mixed = sums[g * tiles, c // LANES] * fading
-                for j in range(count):
-                    mixed += weights[j] * values[first + j, head, c:]
-                sums[g * tiles, c // LANES] = mixed
-                if at + count == end:
-                    out[query, reader, c:] = mixed / mass
+                # The next keys lie too far apart to be fetched unasked. Each head asks for some.
+                for j in range(first + LANES + g, first + LANES + count, group):
+                    prefetch((keys, values), (j, head, c))
+                mixed = _mixed(weights, values, first, count, head, c)
+                sums[own, c // LANES] = sums[own, c // LANES] * fading + mixed
         at += count
+    for g in range(group):
+        for c in range(0, out.shape[2], LANES):
+            out[query, head * group + g, c:] = sums[g * tiles, c // LANES] / total(running[g, 1])
 
 
 @loop

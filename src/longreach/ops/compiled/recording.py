@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 
 T = TypeVar("T")
 
-_PATIENCE = 8  # Recording costs about as much as this many calls waste.
+PATIENCE = 8  # Recording costs about as much as this many calls waste.
 _aten = torch.ops.aten
 _ALLOCATIONS = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty}
 _LEAKS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr}
@@ -96,7 +96,7 @@ class Replayer(Generic[T]):
             for call in recording.calls:
                 call()
             return result
-        if self._repeats != _PATIENCE:
+        if self._repeats != PATIENCE:
             return function(argument)
         held, recording = argument.clone(), Recording()
         token = current.set(recording)

@@ -146,6 +146,19 @@ def total(typing: Any, lanes: Any) -> Any:
 
 
 @intrinsic
+def largest(typing: Any, lanes: Any) -> Any:
+    """The largest of a vector's lanes. A NaN among them may be passed over."""
+
+    def emit(builder: Any, tops: Any) -> Any:
+        for half in (8, 4, 2, 1):
+            partners = _shuffled(builder, tops, tops, [lane ^ half for lane in range(LANES)])
+            tops = builder.select(builder.fcmp_ordered(">", partners, tops), partners, tops)
+        return builder.extract_element(tops, ir.IntType(32)(0))
+
+    return types.float32(vector), _lanewise(emit)
+
+
+@intrinsic
 def as_exponent(typing: Any, lanes: Any) -> Any:
     """The floats whose exponent fields are the lowest eight bits of these."""
 

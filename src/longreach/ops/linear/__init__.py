@@ -14,7 +14,7 @@ from longreach.ops.quantized import Matrix, Quantized, dequantize, inference
 _WIDEST = 2**15  # The kernel holds whole rows of the weight in registers.
 _MOST_ROWS = 64  # Beyond these, arithmetic counts, and cuBLAS is better at it.
 _LEAST_WEIGHTS = 2**21  # Fewer would not keep a GPU's memory busy.
-_MOST_CPU_ROWS = 16
+_MOST_CPU_ROWS, _MOST_INT8_CPU_ROWS = 16, 32
 _WIDENED = {"cuda": 2**26, "cpu": 2**21}  # The weights in a piece.
 
 
@@ -64,10 +64,11 @@ def _int8_linear(x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None) 
         alone = count == 1 and width <= _WIDEST
         multiply = triton_row_product if alone else triton_rows_product
         return multiply(x.contiguous(), values, scale, bias)
-    if count <= _MOST_CPU_ROWS and x.is_cpu and x.dtype == torch.float16:  # The loops lack it.
+    few_on_cpu = x.is_cpu and count <= _MOST_INT8_CPU_ROWS
+    if few_on_cpu and x.dtype == torch.float16:  # The loops lack that type.
         wide = None if bias is None else bias.float()
         return _int8_linear(x.float(), values, scale.float(), wide).half()
-    if count <= _MOST_CPU_ROWS and loops_suit(x, scale, bias):
+    if few_on_cpu and loops_suit(x, scale, bias):
         from longreach.ops.linear.cpu import cpu_product
 
         return cpu_product(x, values, scale, bias)

@@ -14,18 +14,10 @@ from torch import Tensor
 from longreach.ops.compiled.arrays import Floats, Ints, Tile, Tiles, new_tile
 from longreach.ops.compiled.launching import called, inlined, loop
 from longreach.ops.compiled.maths import exp
-from longreach.ops.compiled.vectors import LANES, Vector, splat, total, vectors_in, where
+from longreach.ops.compiled.vectors import LANES, Vector, largest, splat, total, vectors_in, where
 
 _LOWEST = -3e38
 _MARGIN = 0.999  # For the rounding of w.
-
-
-@inlined
-def _largest(lanes: Vector) -> float:
-    top = lanes[0]
-    for j in range(1, LANES):
-        top = max(top, lanes[j])
-    return top
 
 
 @called
@@ -40,7 +32,7 @@ def _measure(
         sums += where(out, 0, weights[n] if weighted else splat(1))
         kept, dropped = where(out, math.inf, x), where(out, x, -math.inf)
         above, below = where(kept < above, kept, above), where(dropped > below, dropped, below)
-    return total(sums), -_largest(-above), _largest(below)
+    return total(sums), -largest(-above), largest(below)
 
 
 @called
@@ -101,7 +93,7 @@ def _sample(
         scores[0, i] = -math.inf
     for n in range(count):
         tops = where(scores[n] > tops, scores[n], tops)
-    top, sums, token = _largest(tops), splat(0), 0
+    top, sums, token = largest(tops), splat(0), 0
     for n in range(count):
         weights[n] = weight = exp(scores[n] - top)
         sums += weight

@@ -98,6 +98,24 @@ def _advance_pair(
     return totals(earlier), totals(later)
 
 
+@inlined
+def _advance_once(
+    state: Floats, first: int, decay: Vector, written: Tile, B: Floats, C: Floats, kept: bool
+) -> Vector:
+    """A lone token with one decay, on the state where it lies: copying it would take longer."""
+    sums = new_tile()
+    for j in range(LANES):
+        read = splat(0)
+        for n in range(0, len(B) if first + j < len(state) else 0, LANES):
+            prefetch((state,), (first + j + LANES, n))
+            moved = decay * state[first + j, n:] + written[0, j] * B[n:]
+            read += moved * C[n:]
+            if kept:
+                state[first + j, n:] = moved
+        sums[j] = read
+    return totals(sums)
+
+
 @loop
 def _forward(
     block: int, s: int,
@@ -117,7 +135,9 @@ def _forward(
     direction = -1 if reverse_block else 1
     state, skip, offset = states[slots[s], head, ...], D[head, first:], dt_bias[head, first:]
     xs, steps, written, shared, reads = new_tile(), new_tile(), new_tile(), new_tile(), new_tile()
-    _load(state, first, h)
+    lone = per_head and length == 1 and not reverse_block
+    if not lone:
+        _load(state, first, h)
     if not per_head:
         _load(A[head, ...], first, rates)
     done = 0
@@ -148,6 +168,9 @@ def _forward(
             prefetch((x, dt, y), (t + direction * SPAN, head, first))
             if not per_head:
                 reads[i] = _advance(h, rates, steps, written, i, B[t, group, ...], C[t, group, ...])
+            elif lone:
+                b, c = B[t, group, ...], C[t, group, ...]
+                reads[0] = _advance_once(state, first, shared[0], written, b, c, keep[s] > 0)
             elif i % 2 == 0:
                 u = t + direction if i + 1 < count else t
                 for k in range(tiles):
@@ -157,7 +180,7 @@ def _forward(
                 reads[i], reads[i + 1] = _advance_pair(h, tiles, shared, written, i, pair)
             y[t, head, first:] = reads[i] + skip * xs[i]
         done += count
-        if done == keep[s] and not reverse_block:
+        if done == keep[s] and not (reverse_block or lone):
             _store(h, state, first)
 
 
