@@ -10,9 +10,12 @@ import torch
 import longreach
 from longreach.convert import conversion, outline
 from longreach.convert.config import ConvertConfig
-from longreach.convert.report import Report
+from longreach.convert.report import _PASSKEY, Report
 from longreach.data import Corpus
 from longreach.data.stored import read_record
+from longreach.evals.solver import ModelSolver, measure_accuracy
+from longreach.evals.tasks import Materials
+from tests.hub import SMOL, require
 from tests.models import micro_model
 
 SMALL = {
@@ -167,3 +170,13 @@ def test_a_conversion_of_version_1_resumes_with_its_teacher_alone(
 @pytest.mark.parametrize("path", sorted(Path("configs/convert").glob("*.yaml")), ids=str)
 def test_a_committed_config_is_valid(path):
     assert ConvertConfig.read(path, {"data.path": "prose.txt"}).resolved("cuda").steps
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_a_real_teacher_finds_the_reports_passkeys():
+    require(SMOL, "model.safetensors")
+    teacher = longreach.load(SMOL)
+    solver, materials = ModelSolver(teacher), Materials(teacher.tokenizer)
+    [cell] = measure_accuracy(solver, _PASSKEY, materials, [512], samples=5)
+    assert cell.accuracy.mean == 1

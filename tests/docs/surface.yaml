@@ -296,7 +296,7 @@ keys:
     distractors=False]
   task needle: [name=needle, keys=1, values=1, asked=1, key_spelling=words, value_spelling=digits,
     distractors=False]
-  task passkey: [name=passkey, digits=5]
+  task passkey: [name=passkey, digits=5, cued=False]
   task phonebook: [name=phonebook, digits=10, examples=2]
   task variable-tracking: [name=variable-tracking, chains=1, hops=4]
 server:

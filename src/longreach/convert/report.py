@@ -30,6 +30,7 @@ _QUESTIONS = (
 )
 _OPENINGS = ("The capital of France is", "The sky is blue because", "def add(a, b):")
 _SAMPLE_TOKENS = 64
+_PASSKEY = task_named("passkey", {"cued": True})
 
 
 class TextScore(Record):
@@ -114,9 +115,7 @@ class Report(Record):
 
 def check_report(config: ConvertConfig, tokenizer: Tokenizer) -> None:
     try:
-        check_grid(
-            task_named("passkey"), Materials(tokenizer), config.report.passkey_lengths or (), ()
-        )
+        check_grid(_PASSKEY, Materials(tokenizer), config.report.passkey_lengths or (), ())
     except LongreachError as error:
         raise LongreachError(f"report.passkey_lengths: {error}") from None
 
@@ -155,7 +154,7 @@ def _side(name: str, model: Model, config: ConvertConfig, bandwidth: float) -> S
     spec, tokenizer, settings = model.spec, model.tokenizer, config.report
     cells = measure_accuracy(
         ModelSolver(model, cast(int, settings.passkeys)),
-        task_named("passkey"),
+        _PASSKEY,
         Materials(tokenizer),
         settings.passkey_lengths or (),
         samples=cast(int, settings.passkeys),

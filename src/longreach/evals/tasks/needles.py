@@ -16,8 +16,14 @@ from longreach.evals.tasks.task import Draft, Haystack, TextTask
 
 
 class Passkey(TextTask):
+    """A small pretrained model takes the bare question for one about the word, and defines it.
+
+    With `cued`, the text says that a number is asked for.
+    """
+
     name: str = "passkey"
     digits: words.Digits = 5
+    cued: bool = False
 
     has_depth: ClassVar[bool] = True
     maps_depths: ClassVar[bool] = True
@@ -26,8 +32,10 @@ class Passkey(TextTask):
 
     def draft(self, rng: Random, haystack: Haystack, depth: float) -> Draft:
         key = words.number(rng, self.digits)
-        needles = [(depth, f"The passkey is {key}.")]
-        question = "\nWhat is the passkey? The passkey is"
+        lead, question = "The passkey is", "What is the passkey?"
+        if self.cued:
+            lead, question = "Passkey number:", "What was the passkey number?"
+        needles, question = [(depth, f"{lead} {key}.")], f"\n{question} {lead}"
         return Draft("", haystack.read(rng), needles, question, f" {key}.", [key])
 
 
