@@ -61,7 +61,8 @@ def measure_divergence(
         by_token = divergences(student.network, hidden, teacher.network, taught)
         by_window = [torch.stack([t.double().sum() for t in x.split(lengths)]) for x in by_token]
         first = (seed << 40) + len(counts) * _DRAWS
-        sums.append(torch.stack([*by_window, *(_losses(n, group, first) for n in pair)]).cpu())
+        losses = (_losses(n, group, h, first) for n, h in zip(pair, (hidden, taught), strict=True))
+        sums.append(torch.stack([*by_window, *losses]).cpu())
         counts += lengths
         progress(sum(lengths))
     if not counts:
@@ -107,12 +108,15 @@ def _predicting(network: Network, windows: Sequence[Tensor]) -> Tensor:
     return torch.cat([own[1 : len(ids)] for own, ids in zip(rows, windows, strict=True)])
 
 
-def _losses(network: Network, windows: Sequence[Tensor], seed: int) -> Tensor:
-    """Each window's loss under the model's own objective."""
+def _losses(network: Network, windows: Sequence[Tensor], hidden: Tensor, seed: int) -> Tensor:
+    """Each window's loss. The `hidden` rows give it, but diffusion's bound needs noise."""
     objective = objective_for(network.spec)
+    if not objective.upper_bound:
+        inputs = objective.collate(Batch(windows, [0] * len(windows)), network.device)
+        return inputs.by_document(network.cross_entropy(hidden, inputs.targets, inputs.weights)[1])
     scored = [torch.arange(len(ids)) > 0 for ids in windows]
     totals = []
-    for draw in range(_DRAWS if objective.upper_bound else 1):
+    for draw in range(_DRAWS):
         seeds = range(seed + draw, seed + _DRAWS * len(windows), _DRAWS)
         inputs = objective.collate(Batch(windows, seeds, scored), network.device)
         totals.append(inputs.by_document(objective.loss(network, inputs).terms))
