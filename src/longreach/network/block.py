@@ -26,6 +26,12 @@ class Stream(NamedTuple):
     update: Tensor | None
     shared: dict[str, Any]
 
+    def summed(self, multiplier: float) -> Tensor:
+        """x itself, for a reader that is not the next norm."""
+        if self.update is None:
+            return self.residual
+        return self.residual.add(self.update, alpha=multiplier)
+
     def add(
         self, layer: Layer, norm: ResidualNorm, scale: Tensor | None, context: Context
     ) -> "Stream":

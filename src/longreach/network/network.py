@@ -149,8 +149,7 @@ class Network(nn.Module):
         def after_block(block: nn.Module, inputs: tuple[Stream], output: tuple[Stream]) -> None:
             if block is self.blocks[0]:
                 found.append(inputs[0].residual)
-            residual, update, _ = output[0]
-            found.append(residual.add(cast(Tensor, update), alpha=self.norm.multiplier))
+            found.append(output[0].summed(self.norm.multiplier))
 
         with ExitStack() as hooks:
             for block in self.blocks:

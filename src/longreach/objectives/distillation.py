@@ -107,17 +107,21 @@ class Alignment(Taught):
         counts = inputs.by_document(weights).clamp(min=1)
         document, shared, errors = step.sequences.locate(step.tokens)[0], dict[str, Any](), []
         streams = block_streams(self.teacher, inputs.ids, step)
-        for index, (before, after) in enumerate(streams[: changed[-1] + 1]):
-            block = cast(Block, network.blocks[index])
-            if block.mixer is None or not (index in changed or _exports(network.spec, index)):
+        multiplier, sites = network.norm.multiplier, network.spec.sites()
+        for (before, after), (spec, site) in zip(streams[: changed[-1] + 1], sites, strict=False):
+            block, new = cast(Block, network.blocks[site.index]), site.index in changed
+            exports = any(layer.exports(site) for layer in spec.layers().values())
+            if block.mixer is None or not (new or exports):
                 continue
             block.mixer.prepare(network.like, step, None)
             ours, _ = block(before._replace(shared=shared), step, {}, None)
             shared = ours.shared
-            if index in changed:
-                start, target, found = (
-                    stream.residual if summed else _sum(stream, network)
-                    for stream, summed in ((before, False), (after, block.ffn), (ours, block.ffn))
+            if new:
+                # A feed-forward layer's norm has already added the mixer's update.
+                start = before.summed(multiplier)
+                target, found = (
+                    stream.residual if block.ffn else stream.summed(multiplier)
+                    for stream in (after, ours)
                 )
                 sizes = inputs.by_document((target - start).square().sum(1) * weights) / counts
                 size = sizes.float().clamp(min=1e-12)[document]
@@ -143,14 +147,3 @@ def block_streams(network: Network, ids: Tensor, step: Step) -> list[tuple[Strea
             )
         network(ids, replace(step, wanted=None))
     return streams
-
-
-def _exports(spec: ModelSpec, index: int) -> bool:
-    block, site = list(spec.sites())[index]
-    return any(layer.exports(site) for layer in block.layers().values())
-
-
-def _sum(stream: Stream, network: Network) -> Tensor:
-    if stream.update is None:
-        return stream.residual
-    return stream.residual.add(stream.update, alpha=network.norm.multiplier)
