@@ -28,6 +28,7 @@ EncodingOption = Annotated[
 TokenizerOption = Annotated[
     str | None, typer.Option(help="bytes, bpe:SIZE, or a Hugging Face tokenizer. [default: bytes]")
 ]
+CheckpointEveryOption = Annotated[int | None, typer.Option(metavar="N", help="Save every N steps.")]
 # For commands in which a file may name the device instead.
 DeviceOverride = Annotated[
     str | None, typer.Option(help="cpu, cuda, cuda:N, or auto for a GPU if any. [default: auto]")

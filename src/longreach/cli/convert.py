@@ -9,10 +9,17 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.table import Table
 
-from longreach.cli.common import DeviceOverride, JsonOption, print_json, stderr, stdout
+from longreach.cli.common import (
+    CheckpointEveryOption,
+    DeviceOverride,
+    JsonOption,
+    print_json,
+    stderr,
+    stdout,
+)
 from longreach.cli.inspect import show_architecture
 from longreach.cli.plugins import command_line
-from longreach.cli.values import given, parse_settings
+from longreach.cli.values import given, parse_settings, tune_heap
 from longreach.spec.summary import summarize
 
 if TYPE_CHECKING:
@@ -43,9 +50,7 @@ def command(
     resume: Annotated[
         bool, typer.Option("--resume", help="Continue what is in --out, or start if it is new.")
     ] = False,
-    checkpoint_every: Annotated[
-        int | None, typer.Option(metavar="N", help="Save every N steps.")
-    ] = None,
+    checkpoint_every: CheckpointEveryOption = None,
     device: DeviceOverride = None,
     assignments: Annotated[
         list[str] | None,
@@ -58,8 +63,6 @@ def command(
     from longreach.cli.progress import TrainingProgress
     from longreach.convert.config import ConvertConfig
     from longreach.convert.conversion import ConversionObserver, convert
-    from longreach.ops.compiled.memory import keep_freed_memory
-    from longreach.ops.placement import resolve_device
 
     options = {
         "teacher.model": model,
@@ -73,8 +76,7 @@ def command(
     }
     overrides = given(options) | parse_settings(assignments)
     settings = ConvertConfig.read(config, overrides)
-    if resolve_device(settings.system.device).type == "cpu":
-        keep_freed_memory()
+    tune_heap(settings.system.device)
 
     class Progress(TrainingProgress, ConversionObserver):
         outlined = staticmethod(_print_outline)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from longreach.cli.common import (
+    CheckpointEveryOption,
     DeviceOverride,
     JsonOption,
     TokenizerOption,
@@ -16,7 +17,7 @@ from longreach.cli.common import (
     stdout,
 )
 from longreach.cli.plugins import command_line
-from longreach.cli.values import given, parse_settings
+from longreach.cli.values import given, parse_settings, tune_heap
 from longreach.errors import LongreachError
 
 if TYPE_CHECKING:
@@ -69,9 +70,7 @@ def command(
     teacher: Annotated[
         str | None, typer.Option(metavar="MODEL", help="Distil: learn this model's predictions.")
     ] = None,
-    checkpoint_every: Annotated[
-        int | None, typer.Option(metavar="N", help="Save every N steps.")
-    ] = None,
+    checkpoint_every: CheckpointEveryOption = None,
     device: DeviceOverride = None,
     assignments: Annotated[
         list[str] | None,
@@ -107,14 +106,10 @@ def command(
         raise LongreachError(f"{run.path} holds no run to resume")
 
     from longreach.cli.progress import TrainingProgress
-    from longreach.ops.compiled.memory import keep_freed_memory, return_freed_memory
-    from longreach.ops.placement import resolve_device
     from longreach.train import train
     from longreach.train.run import plot_loss
 
-    if resolve_device(settings.system.device).type == "cpu":
-        # Neither can be undone, so `train` leaves them to the command.
-        (return_freed_memory if "WORLD_SIZE" in os.environ else keep_freed_memory)()
+    tune_heap(settings.system.device)
     with TrainingProgress() as progress:
         result = train(settings, run.path, resume=resume, origin=origin, observer=progress)
     if int(os.environ.get("RANK", 0)):

@@ -1,5 +1,6 @@
 """What options mean as people type them: settings, lists, token counts, models and devices."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -74,3 +75,12 @@ def placement(device: str, dtype: str) -> tuple["torch.device", "torch.dtype"]:
 
     place = resolve_device(device)
     return place, resolve_dtype(dtype, place)
+
+
+def tune_heap(device: str) -> None:
+    """Suit the allocator to training there. It cannot be undone, so only a command does it."""
+    from longreach.ops.compiled.memory import keep_freed_memory, return_freed_memory
+    from longreach.ops.placement import resolve_device
+
+    if resolve_device(device).type == "cpu":
+        (return_freed_memory if "WORLD_SIZE" in os.environ else keep_freed_memory)()

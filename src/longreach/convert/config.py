@@ -118,8 +118,7 @@ class ConvertConfig(TrainConfig):
             raise LongreachError("text.share and the settings under data need --data")
         if self.has_data and self.text.share == 1:
             raise LongreachError("text.share is 1, which leaves no rows for --data")
-        chosen = {"system.precision": "bf16" if device == "cuda" else "fp32"}
-        config = self.with_defaults(_DEFAULTS[device] | chosen)
+        config = self.with_defaults(_DEFAULTS[device])
         config = config.with_defaults({"text.share": 0.5 if self.has_data else 1.0})
         rows, length = config.shape
         if self.objective == "diffusion" and length % (size := self.layout.block_size):

@@ -44,7 +44,7 @@ from longreach.train.run import RunFolder
 from longreach.train.sources import open_sources, prepare_sources
 from longreach.train.teacher import teacher_dtype
 from longreach.train.trackers import require_trackers
-from longreach.train.world import World, has_bf16, joined, reseed
+from longreach.train.world import World, default_precision, joined, reseed
 
 _CPU = torch.device("cpu")
 _IDENTITY = "conversion.json"
@@ -88,8 +88,7 @@ def convert(
     with ExitStack() as stack:
         world = stack.enter_context(joined(config.system))
         stack.enter_context(world.watchdog.paused())  # Each stage has a watchdog of its own.
-        if world.device.type == "cuda" and not has_bf16(world.device):
-            config = config.with_defaults({"system.precision": "fp32"})
+        config = config.with_defaults({"system.precision": default_precision(world.device)})
         config = config.resolved(world.device.type)
         watcher = ConversionObserver() if world.rank or observer is None else observer
 

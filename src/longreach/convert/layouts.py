@@ -24,8 +24,8 @@ from longreach.spec import (
 from longreach.spec.attention import QuerySpec, SelfAttentionSpec
 from longreach.spec.layer import Page, ScanSpec
 from longreach.spec.schema import MisplacedError, Record
+from longreach.train.config import Fraction
 
-Share = Annotated[float, Field(ge=0, le=1)]
 Layers = tuple[NonNegativeInt, ...]
 Q = TypeVar("Q", bound=QuerySpec)
 
@@ -78,7 +78,7 @@ class Hybrid(Layout):
 
     name: ClassVar[str] = "hybrid"
 
-    attention: Share | Layers = 0.25
+    attention: Fraction | Layers = 0.25
     recurrence: Literal["rotary-ssd", "gated-deltanet"] = "rotary-ssd"
     window: PositiveInt | None = None
     sinks: NonNegativeInt = _SINKS
@@ -129,10 +129,10 @@ class SambaY(Hybrid):
 
     name: ClassVar[str] = "sambay"
 
-    attention: Share | Layers = 0.5
+    attention: Fraction | Layers = 0.5
     window: PositiveInt = 128
     caches: PositiveInt | Annotated[Layers, Field(min_length=1)] | None = None
-    readers: Share | Layers = 0.5
+    readers: Fraction | Layers = 0.5
 
     @model_validator(mode="after")
     def _lists_need_an_exporter(self) -> Self:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -176,6 +176,10 @@ def assign_shard(target: Tensor, value: Tensor) -> None:
 def has_bf16(device: torch.device) -> bool:
     """A CPU, a T4 and a V100 train in fp32: float16 would need its loss scaled."""
     return runnable(torch.bfloat16, device) == torch.bfloat16
+
+
+def default_precision(device: torch.device) -> Literal["bf16", "fp32"]:
+    return "bf16" if has_bf16(device) else "fp32"
 
 
 @cache

@@ -47,7 +47,7 @@ def train(
     from longreach.objectives import DiffusionForm, training_flops
     from longreach.ops.placement import resolve_device, resolve_dtype
     from longreach.train.config import Lora, Optimizer, System
-    from longreach.train.world import has_bf16
+    from longreach.train.world import default_precision
 
     forms = cast(list[DiffusionForm], form.split(","))
     for name in forms:
@@ -62,7 +62,7 @@ def train(
     if peer and (lora or optimizer != "adamw"):
         raise LongreachError("--peer trains every weight with AdamW, so it is no match for these")
     peers = [training.peer(spec, place) if peer else {} for spec in specs]  # Refused before timing.
-    precision = "bf16" if has_bf16(place) else "fp32"
+    precision = default_precision(place)
     manner = {"compile": compiled, "graphs": graphs, "recompute": recompute}
     system = System.parse({"precision": precision, **manner})
     matrix = matrix_rate(place, resolve_dtype(precision, place))
