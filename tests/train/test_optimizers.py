@@ -7,7 +7,7 @@ from longreach import LongreachError
 from longreach.network import Network
 from longreach.network.matrices import matrix_rows
 from longreach.objectives import Batch, NextToken
-from longreach.spec import preset_names
+from longreach.spec import RotarySSD, preset_names
 from longreach.testing import random_model
 from longreach.train import train
 from longreach.train.config import Optimizer, System
@@ -60,6 +60,13 @@ def test_every_presets_fused_projections_are_taken_apart(name):
             fused = getattr(getattr(block, role), "in_proj", None)
             if fused and layer.kind not in ("gmu", "cross-attention"):
                 assert len(found[fused.weight]) > 1 or layer.activation == "relu2", layer.kind
+
+
+def test_a_rotary_ssds_gate_is_a_matrix_of_its_own():
+    mixer = RotarySSD(heads=2, head_dim=8, state=4, output_gate=True)
+    network = Network(hybrid().replace(blocks=[{"mixer": mixer}]))
+    weight = network.get_parameter("blocks.0.mixer.in_proj.weight")
+    assert matrix_rows(network.blocks)[weight] == [16, 8, 8, 16, 2]
 
 
 def test_a_muon_run_resumes_with_its_momentum_but_not_under_adamw(text, tmp_path):

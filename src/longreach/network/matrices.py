@@ -50,9 +50,8 @@ def _patterns(layer: Any) -> dict[str, Sequence[int]]:
         case GatedDeltaNetMixer():
             return {"in_proj": layer.scans[0].conv_sizes + layer.scans[0].projected_sizes[1:]}
         case RotarySSDMixer():
-            scan, rows = layer.scans[0], layer.in_proj.out_features // len(layer.scans)
-            state = (rows - scan.scan_width - scan.heads) // 2
-            return {"in_proj": [scan.scan_width, state, state, scan.heads]}
+            (convolved, *others), values = layer.scans[0].sizes, layer.scans[0].scan_width
+            return {"in_proj": [values, *[(convolved - values) // 2] * 2, *others]}
         case Routed():
             hidden, width = layer.out_proj.in_features, layer.in_proj.in_features
             return {"in_proj": [hidden], "out_proj": [width]}

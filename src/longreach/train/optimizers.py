@@ -1,7 +1,7 @@
 """What learns and how: AdamW for everything, or Muon for the hidden matrices beside it."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from math import sqrt
 from typing import Any
@@ -14,7 +14,7 @@ from longreach.network import Network, parameter_groups
 from longreach.network.adapters import FACTORS, AdaptedLinear, adaptable
 from longreach.network.matrices import matrix_rows
 from longreach.train.config import Lora, Optimizer
-from longreach.train.world import assign_shard, gathered, local_shard
+from longreach.train.muon import muon_step
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -72,14 +72,15 @@ class Optimizers:
         self._momentum = settings.momentum
         # An orthogonal update of AdamW's size grows with √width, where AdamW's grows with width.
         for_muon = 1 / sqrt(spec.parameterization.width_multiplier(spec.width))
-        self._matrices: list[tuple[Tensor, float, float]] = []
+        self._matrices: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
         members: dict[tuple[float, float], list[Tensor]] = defaultdict(list)
         self.state: dict[Tensor, dict[str, Tensor]] = {}
         for group in parameter_groups(network, settings.learning_rate or 0, settings.weight_decay):
             for weight in group["params"]:
                 rate, decay = group["lr"] * scales.get(weight, 1), group["weight_decay"]
                 if weight in self._rows:
-                    self._matrices.append((weight, rate * for_muon, decay))
+                    alike = weight.shape, tuple(self._rows[weight]), rate * for_muon, decay
+                    self._matrices[alike].append(weight)
                     self.state[weight] = {"momentum": torch.zeros_like(weight)}
                 else:
                     members[rate, decay].append(weight)
@@ -96,27 +97,17 @@ class Optimizers:
     def zero_grad(self, set_to_none: bool) -> None:
         """`nn.Module.zero_grad` would launch a kernel for each weight."""
         self._adam.zero_grad(set_to_none)
-        for weight, *_ in self._matrices:
-            weight.grad = None if set_to_none or weight.grad is None else weight.grad.zero_()
+        if set_to_none:
+            for weight in self._rows:
+                weight.grad = None
+        elif grads := [weight.grad for weight in self._rows if weight.grad is not None]:
+            torch._foreach_zero_(grads)
 
     @torch.no_grad()
     def step(self, rate_factor: float) -> None:
         for group in self._adam.param_groups:
             group["lr"] = group["peak"] * rate_factor
         self._adam.step()
-        for weight, peak, decay in self._matrices:
-            if weight.grad is not None:
-                self._muon_step(weight, peak * rate_factor, decay)
-
-    def _muon_step(self, weight: Tensor, rate: float, decay: float) -> None:
-        """Muon needs whole matrices, so a sharded weight is gathered for the length of its step."""
-        held: Mapping[str, Any] = {"value": weight, "grad": weight.grad} | self.state[weight]
-        whole = {name: gathered(tensor.detach()) for name, tensor in held.items()}
-        values, grads, momenta = (tensor.split(self._rows[weight]) for tensor in whole.values())
-        muon = torch.optim.Muon(values, rate, decay, self._momentum, adjust_lr_fn="match_rms_adamw")
-        for value, grad, momentum in zip(values, grads, momenta, strict=True):
-            value.grad, muon.state[value]["momentum_buffer"] = grad, momentum
-        muon.step()
-        if local_shard(weight) is not weight:
-            for name in ("value", "momentum"):
-                assign_shard(held[name], whole[name])
+        for (_, rows, peak, decay), weights in self._matrices.items():
+            momenta = [self.state[weight]["momentum"] for weight in weights]
+            muon_step(weights, momenta, rows, peak * rate_factor, decay, self._momentum)

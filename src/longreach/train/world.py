@@ -163,14 +163,18 @@ def local_shard(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-@torch.no_grad()
-def assign_shard(target: Tensor, value: Tensor) -> None:
-    """Copy this rank's share of `value`, which every rank has whole."""
-    if isinstance(target, DTensor):
-        value = distribute_tensor(
-            value.detach(), target.device_mesh, target.placements, src_data_rank=None
+def share_of(like: Tensor, whole: Tensor) -> Tensor:
+    """The part of `whole`, which every rank has, that this rank holds of `like`."""
+    if isinstance(like, DTensor):
+        whole = distribute_tensor(
+            whole.detach(), like.device_mesh, like.placements, src_data_rank=None
         )
-    local_shard(target).copy_(local_shard(value))
+    return local_shard(whole)
+
+
+@torch.no_grad()
+def assign_shard(target: Tensor, whole: Tensor) -> None:
+    local_shard(target).copy_(share_of(target, whole))
 
 
 def has_bf16(device: torch.device) -> bool:
