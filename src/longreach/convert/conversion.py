@@ -24,6 +24,7 @@ from longreach.api import Model, load
 from longreach.bench.timing import release_memory
 from longreach.checkpoint import write_model
 from longreach.checkpoint.adapters import address, weights_checksum
+from longreach.checkpoint.weights import Weights
 from longreach.convert.config import ConvertConfig, Stage
 from longreach.convert.outline import Outline, outline
 from longreach.convert.report import OWN_TEXT, Report, measure_report, write_report
@@ -37,7 +38,9 @@ from longreach.engine import Sampling
 from longreach.errors import LongreachError
 from longreach.interop.loading import open_model
 from longreach.objectives import objective_for
+from longreach.spec.model import ModelSpec
 from longreach.spec.schema import Record
+from longreach.text import Tokenizer
 from longreach.train import Observer, train
 from longreach.train.initial import without_memory
 from longreach.train.run import RunFolder
@@ -92,17 +95,21 @@ def convert(
         config = config.resolved(world.device.type)
         watcher = ConversionObserver() if world.rank or observer is None else observer
 
+        if config.teacher.model is None:
+            raise LongreachError("name the MODEL to convert")
+        teacher, tokenizer = open_model(config.teacher.model)
+
         def claim() -> None:
-            planned = outline(config, world)
+            planned = outline(config, teacher, tokenizer, world)
             if not begun:
-                _begin(config, out, watcher)
+                _begin(config, out, teacher, tokenizer, watcher)
             stack.enter_context(locked(out / ".conversion.lock", "converting"))
             if begun:
-                _require_same_teacher(config, out)
+                _require_same_teacher(config, out, teacher)
             watcher.outlined(config, planned)
 
         world.first(claim)
-        conversion = Conversion(config, out, world, watcher)
+        conversion = Conversion(config, out, teacher.spec, tokenizer, world, watcher)
         if not world.first(conversion.model.exists):
             conversion.run_stages()
         return world.first(conversion.report)
@@ -122,18 +129,18 @@ def _reconciled(out: Path, config: ConvertConfig) -> ConvertConfig:
     return saved.overridden(given)
 
 
-def _require_same_teacher(config: ConvertConfig, out: Path) -> None:
+def _require_same_teacher(config: ConvertConfig, out: Path, teacher: Weights) -> None:
     identity = read_record(Identity, out / _IDENTITY)
-    source = open_model(str(config.teacher.model))[0].source
-    if weights_checksum(source) != identity.teacher_checksum:
+    if weights_checksum(teacher.source) != identity.teacher_checksum:
         raise LongreachError(
             f"{out} was started with other weights than {config.teacher.model} has; name the place "
             f"of those that were at {identity.teacher}"
         )
 
 
-def _begin(config: ConvertConfig, out: Path, observer: Observer) -> None:
-    weights, tokenizer = open_model(str(config.teacher.model))
+def _begin(
+    config: ConvertConfig, out: Path, teacher: Weights, tokenizer: Tokenizer, observer: Observer
+) -> None:
     with new_folder(out) as unfinished:
         trained = tested = None
         if config.has_data:
@@ -145,8 +152,8 @@ def _begin(config: ConvertConfig, out: Path, observer: Observer) -> None:
                 observer.preparing,
             )
         identity = Identity(
-            teacher=address(weights.source),
-            teacher_checksum=weights_checksum(weights.source),
+            teacher=address(teacher.source),
+            teacher_checksum=weights_checksum(teacher.source),
             data_fingerprint=trained,
             validation_fingerprint=tested,
         )
@@ -158,11 +165,12 @@ def _begin(config: ConvertConfig, out: Path, observer: Observer) -> None:
 class Conversion:
     """All ranks run the stages. The first alone does what lies between them."""
 
-    def __init__(self, config: ConvertConfig, out: Path, world: World, observer: Observer) -> None:
+    def __init__(
+        self, config: ConvertConfig, out: Path, teacher: ModelSpec, tokenizer: Tokenizer,
+        world: World, observer: Observer,
+    ) -> None:  # fmt: skip
         self._config, self._out, self._world, self._observer = config, out, world, observer
-        self._source = str(config.teacher.model)
-        weights, self._tokenizer = open_model(self._source)
-        self._teacher = weights.spec
+        self._source, self._teacher, self._tokenizer = str(config.teacher.model), teacher, tokenizer
         self.model, self._stages = out / "model", out / "stages"
 
     def run_stages(self) -> None:

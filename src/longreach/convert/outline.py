@@ -5,12 +5,13 @@ from typing import NamedTuple
 import torch
 
 from longreach.checkpoint.memory import free_bytes
+from longreach.checkpoint.weights import Weights
 from longreach.convert.config import ConvertConfig, Stage
 from longreach.convert.report import check_report
 from longreach.errors import LongreachError
-from longreach.interop.loading import open_model
 from longreach.objectives import objective_for, training_flops
 from longreach.spec.model import ModelSpec
+from longreach.text import Tokenizer
 from longreach.train.initial import without_memory
 from longreach.train.optimizers import freeze
 from longreach.train.teacher import teacher_dtype
@@ -31,11 +32,8 @@ class Outline(NamedTuple):
     seconds: float
 
 
-def outline(config: ConvertConfig, world: World) -> Outline:
-    if config.teacher.model is None:
-        raise LongreachError("name the MODEL to convert")
-    weights, tokenizer = open_model(config.teacher.model)
-    weights.stream(_CPU, torch.float32)
+def outline(config: ConvertConfig, weights: Weights, tokenizer: Tokenizer, world: World) -> Outline:
+    weights.stream(_CPU, torch.float32)  # Refuses files that are quantised or do not match.
     teacher, layout, dtype = weights.spec, config.layout, teacher_dtype(config)
     if teacher.objective != "ar":
         raise LongreachError(
