@@ -150,10 +150,6 @@ def check_yaml(block):
         longreach.architecture(path)
     elif "arms" in keys:
         load_plan(path, {}, {})
-    elif "dataset_path" in keys:
-        from lm_eval.config.task import TaskConfig
-
-        TaskConfig(**keys)
     else:
         longreach.train.load_config(path)
 
