@@ -139,7 +139,7 @@ def test_a_transcript_ends_with_a_scored_end_of_text(tmp_path, loss_on, text):
         ({"messages": None}, "line 2, field 'messages': expected a list of messages, found null"),
         ({"messages": []}, "line 2: a conversation is a list of at least one message"),
         ({"messages": [USER, REPLY | {"weight": 0.5}]}, "line 2: a message's weight"),
-        ({"messages": [USER, REPLY], "tools": TOOLS}, "line 2: .* has no use for 'tools'"),
+        ({"messages": [USER, REPLY], "tools": [{"a": 1}]}, "line 2: a tool needs a function"),
         ({"messages": [SYSTEM, USER], "system": "other"}, "line 2, field 'system': .* another"),
         ({"prompt": "a", "completion": None}, "line 2, field 'completion': expected text"),
         ({"prompt": "a", "completion": "\ud83d"}, "line 2, .*surrogate"),

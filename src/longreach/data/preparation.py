@@ -18,13 +18,11 @@ from longreach.errors import LongreachError
 from longreach.text import (
     BadConversation,
     ByteTokenizer,
-    Conversation,
     SubwordTokenizer,
     Tokenizer,
     encode_conversations,
     load_tokenizer,
 )
-from longreach.text.chat import Chat
 
 END_OF_TEXT = "<|endoftext|>"
 _FEWEST_TOKENS = 257  # Every byte, and the end of a text.
@@ -150,9 +148,10 @@ def _conversations(
     """The ids of each, whether the loss counts them, and the bytes of its text."""
     special, everything = bool(reading.special_tokens), reading.loss_on == "all"
     conversations = [dialogue.conversation for dialogue in group]
-    encode = _scored_whole if everything else encode_conversations
     try:
-        encoded = encode(tokenizer, conversations, special=special)
+        encoded = encode_conversations(
+            tokenizer, conversations, special=special, everything=everything
+        )
     except BadConversation as error:
         raise LongreachError(f"{group[error.index].place}: {error}") from None
     for dialogue, (ids, scored) in zip(group, encoded, strict=True):
@@ -162,20 +161,6 @@ def _conversations(
         if not everything:
             scored = _taught(dialogue, scored)
         yield np.array(ids, np.uint32), scored, max(len(dialogue.text.encode()), 1)
-
-
-def _scored_whole(
-    tokenizer: Tokenizer, conversations: Sequence[Conversation], *, special: bool
-) -> Iterator[tuple[list[int], np.ndarray]]:
-    renderings = []
-    for index, (messages, tools, variables) in enumerate(conversations):
-        try:
-            chat = Chat.of(messages, False, {"tools": tools, "chat_template_kwargs": variables})
-            renderings.append(tokenizer.render(chat, special=special))
-        except LongreachError as error:
-            raise BadConversation(str(error), index) from None
-    encoded = tokenizer.encode_rendered(renderings, special=special)
-    return ((ids, np.ones(len(ids), bool)) for ids, _ in encoded)
 
 
 def _taught(dialogue: Dialogue, assistant: np.ndarray) -> np.ndarray:

@@ -1,29 +1,17 @@
 """A chat's prompt, with its tools and their results; and what its reply may hold."""
 
-import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import groupby
 from typing import NamedTuple
 
-from longreach.serve import formats
-from longreach.serve.formats import DESCRIBED, END_THINK, LLAMA, PHI, THINK, as_json
-from longreach.serve.parsing import Expected
-from longreach.serve.protocol import ApiError, ChatBody, Conversation, Json
-from longreach.serve.tools import Grammars, Offer
+from longreach.serve.parsing import END_THINK, THINK, Expected
+from longreach.serve.protocol import ApiError, ChatBody, Json, MessagesBody
+from longreach.serve.tools import GrammarWriter, Offer
 from longreach.text import Chat, Tokenizer, TooManyTokens
-
-# A small model copies its example, so that names a real tool. After a result it repeats its call,
-# unless it has to begin with words. A larger one can go on from those to its next call.
-_DESCRIPTION = """You can call these functions:
-{tools}
-
-Never guess what a function can tell you. Call it, by starting your reply with <tool_call>:
-<tool_call>[{{"name": {name}, "arguments": {{{arguments}}}}}]</tool_call>"""
-_AFTER_RESULTS = "Begin by telling me what this means for my request, in a sentence."
+from longreach.text.tools import DESCRIBED, ToolWriter
 
 
-class Prompt(NamedTuple):
+class ChatPrompt(NamedTuple):
     """`last_marker` is the tag for thoughts that it ends with, if any."""
 
     ids: list[int]
@@ -38,23 +26,14 @@ class Chats:
         self, tokenizer: Tokenizer, separate_reasoning: bool, takes_grammars: bool
     ) -> None:
         self._tokenizer, self._separate = tokenizer, separate_reasoning
-        self.format, self.thinks = formats.call_format(tokenizer), formats.thinks(tokenizer)
+        self._tools = ToolWriter(tokenizer)
+        self.format = self._tools.format
+        self.thinks = bool(tokenizer.template and THINK[1:] in tokenizer.template.source)
         # A model that never learnt the format is held to it, once it has opened a call.
         self._guides_calls = takes_grammars and self.format is DESCRIBED
-        self._grammars = Grammars(tokenizer, self.format)
+        self._grammars = GrammarWriter(tokenizer, self.format)
         markers, names = {THINK, END_THINK, *self.format.markers}, tokenizer.specials.names
         self.spelled = [token for token, name in names.items() if name in markers]
-        template = tokenizer.template
-        self._native_calls = self.format is not DESCRIBED and bool(
-            template and template.knows_tool_calls
-        )
-        # A special token spelled in a message stays text. So in the calls that are written here,
-        # a secret of the same length stands for each marker until the template has run.
-        self._secrets = {
-            marker: secrets.token_hex(len(marker))[: len(marker)]
-            for marker in (self.format.opening, self.format.closing)
-            if tokenizer.spells_special(marker) and template and not self._native_calls
-        }
 
     def notes(self) -> Iterator[str]:
         """What the person who starts the server should know."""
@@ -66,22 +45,21 @@ class Chats:
         if self.thinks and not self._separate:
             yield "the model may think aloud; --separate-reasoning moves that to reasoning_content"
 
-    def prompt(self, body: Conversation, limit: int) -> Prompt:
+    def prompt(self, body: MessagesBody, limit: int) -> ChatPrompt:
         """More than `limit` tokens raise `TooManyTokens`."""
         if len(body.messages) > limit:
             raise TooManyTokens(len(body.messages), limit)
         offer = Offer.of(body)
-        chat = self._with_tools(Chat.of(body.messages, True, self._options(body)), offer.tools)
-        rendering = self._tokenizer.render(chat, limit=limit)
-        for marker, secret in self._secrets.items():
-            rendering = rendering._replace(text=rendering.text.replace(secret, marker))
+        options = self._options(body) | {"tools": offer.tools or None}
+        chat = self._tools.written(Chat.of(body.messages, True, options))
+        rendering = self._tools.revealed(self._tokenizer.render(chat, limit=limit))
         [(ids, _)] = self._tokenizer.encode_rendered([rendering])
         if len(ids) > limit:
             raise TooManyTokens(len(ids), limit)
         ending = rendering.text[-64:].rstrip()
-        return Prompt(ids, offer, next((m for m in (THINK, END_THINK) if ending.endswith(m)), ""))
+        return ChatPrompt(ids, offer, next(filter(ending.endswith, (THINK, END_THINK)), ""))
 
-    def expect(self, body: ChatBody, prompt: Prompt) -> tuple[Expected | None, Json]:
+    def expect(self, body: ChatBody, prompt: ChatPrompt) -> tuple[Expected | None, Json]:
         """How to read the reply, unless it is all content; and the setting that constrains it."""
         offer, schema, form = prompt.offer, body.answer_schema, self.format
         constrained = offer.constrained or schema is not None
@@ -115,7 +93,7 @@ class Chats:
         written = expected if self.thinks else replace(expected, thoughts="none")
         return expected, {"grammar": self._grammars.write(written, offer, schema, words_first)}
 
-    def _options(self, body: Conversation) -> Json:
+    def _options(self, body: MessagesBody) -> Json:
         """What the template gets. Asking a model that cannot think not to do so is harmless."""
         template, variables = self._tokenizer.template, dict(body.chat_template_kwargs)
         if "tools" in variables:
@@ -135,86 +113,3 @@ class Chats:
             "continue_final_message": body.continue_final_message,
             "chat_template_kwargs": variables,
         }
-
-    def _with_tools(self, chat: Chat, tools: Sequence[Json]) -> Chat:
-        """Whatever the template cannot say of tools and calls is written into the messages."""
-        messages, variables = chat.messages, chat.variables
-        called = any("tool_calls" in message for message in messages)
-        if called and self.format is LLAMA:
-            messages = list(_one_call_a_turn(messages))
-        if (called or tools) and self.format is DESCRIBED:
-            messages = list(_results_from_the_user(messages))
-        if called and not self._native_calls:
-            messages = [self._with_written_calls(message) for message in messages]
-        if tools and self.format in (DESCRIBED, PHI):
-            absent = messages[0]["role"] != "system"
-            system, *rest = [{"role": "system", "content": ""}] * absent + messages
-            functions = [_shown(tool["function"]) for tool in tools]
-            if self.format is PHI:
-                system = system | {"tools": as_json(functions)}
-            else:
-                description = _description(functions)
-                system = system | {"content": f"{system['content']}\n\n{description}".lstrip()}
-            messages = [system, *rest]
-        elif tools:
-            variables = variables | {"tools": list(tools)}
-        return replace(chat, messages=messages, variables=variables)
-
-    def _with_written_calls(self, message: Json) -> Json:
-        if "tool_calls" not in message:
-            return message
-        form, hidden = self.format, self._secrets
-        form = replace(
-            form,
-            opening=hidden.get(form.opening, form.opening),
-            closing=hidden.get(form.closing, form.closing),
-        )
-        calls = form.write([call.get("function", call) for call in message["tool_calls"]])
-        others = {key: value for key, value in message.items() if key != "tool_calls"}
-        return others | {"content": f"{message['content']}\n{calls}".lstrip("\n")}
-
-
-def _shown(function: Json) -> Json:
-    return {key: value for key, value in function.items() if key != "strict"}
-
-
-def _description(functions: Sequence[Json]) -> str:
-    required = (functions[0].get("parameters") or {}).get("required")
-    keys = required if isinstance(required, list) else []
-    return _DESCRIPTION.format(
-        tools="\n".join(map(as_json, functions)),
-        name=as_json(functions[0]["name"]),
-        arguments=", ".join(f"{as_json(key)}: ..." for key in keys),
-    )
-
-
-def _results_from_the_user(messages: Sequence[Json]) -> Iterator[Json]:
-    names: dict[str, str] = {}
-    for role, run in groupby(messages, lambda message: message["role"]):
-        if role == "tool":
-            results = [
-                f"{names.get(m.get('tool_call_id', ''), 'The call')} returned: {m['content']}"
-                for m in run
-            ]
-            yield {"role": "user", "content": "\n\n".join([*results, _AFTER_RESULTS])}
-            continue
-        for message in run:
-            for call in message.get("tool_calls", ()):
-                names[str(call.get("id"))] = call.get("function", call)["name"]
-            yield message
-
-
-def _one_call_a_turn(messages: Sequence[Json]) -> Iterator[Json]:
-    """Llama's template refuses parallel calls, so each gets a turn, followed by its result."""
-    waiting: list[Json] = []
-    for message in messages:
-        if message["role"] != "tool":
-            yield from waiting
-            waiting = [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())]
-        elif waiting:
-            ids = [turn["tool_calls"][0].get("id") for turn in waiting[:128]]
-            answered = message.get("tool_call_id")
-            yield waiting.pop(ids.index(answered) if answered in ids else 0)
-        if "tool_calls" not in message:
-            yield message
-    yield from waiting

@@ -14,8 +14,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from longreach.serve.formats import END_THINK, THINK, as_json
 from longreach.serve.protocol import Json
+from longreach.text.tools import as_json
+
+THINK, END_THINK = "<think>", "</think>"
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]

@@ -249,7 +249,7 @@ class CompletionBody(Generation):
         raise LongreachError("must be text, a list of token ids, or a list of either; none empty")
 
 
-class Conversation(Body):
+class MessagesBody(Body):
     """All that decides a chat's prompt. Tools stay as sent, since templates quote them."""
 
     messages: list[Json] = Field(min_length=1)
@@ -281,7 +281,7 @@ class Conversation(Body):
         return kept
 
 
-class ChatBody(Generation, Conversation):
+class ChatBody(Generation, MessagesBody):
     reply_names = ("chatcmpl", "chat.completion", "chat.completion.chunk")
 
     parallel_tool_calls: bool = True
@@ -290,7 +290,7 @@ class ChatBody(Generation, Conversation):
     separate_reasoning: bool | None = None
 
 
-class TokenizeBody(Conversation):
+class TokenizeBody(MessagesBody):
     messages: list[Json] = Field(default_factory=list)
     prompt: str | None = None
     add_special_tokens: bool = True

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from longreach.engine.grammar import with_spacing
-from longreach.serve.formats import END_THINK, THINK, CallFormat
-from longreach.serve.parsing import Expected
-from longreach.serve.protocol import ApiError, Conversation, Json
+from longreach.serve.parsing import END_THINK, THINK, Expected
+from longreach.serve.protocol import ApiError, Json, MessagesBody
 from longreach.text import Tokenizer
+from longreach.text.tools import CallFormat, as_json
 
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 _PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
@@ -30,7 +30,7 @@ class Offer:
     single: bool = False
 
     @classmethod
-    def of(cls, body: Conversation) -> "Offer":
+    def of(cls, body: MessagesBody) -> "Offer":
         schemas, strict = {}, set()
         for index, tool in enumerate(body.tools):
             name = _name(tool, place := f"tools[{index}]")
@@ -74,7 +74,7 @@ def _name(tool: object, place: str) -> str:
     raise ApiError(400, message, place)
 
 
-class Grammars:
+class GrammarWriter:
     """Writes llguidance's Lark for one model. Every format gets its arguments as JSON."""
 
     def __init__(self, tokenizer: Tokenizer, calls: CallFormat) -> None:
@@ -118,10 +118,10 @@ class Grammars:
         form, rules = self._format, {}
         for index, (name, schema) in enumerate(offer.schemas.items()):
             # Cut where JSON's own lexemes end, or an answer in JSON could not begin like a call.
-            head = ["{", '"name"', ": ", _quoted(name), ", ", _quoted(form.key), ": "]
+            head = ["{", '"name"', ": ", as_json(name), ", ", as_json(form.key), ": "]
             arguments = _closed(schema) if name in offer.exact else {"type": "object"}
             rules[f"arguments{index}"] = _json(arguments)
-            rules[f"call{index}"] = f'{" ".join(map(_quoted, head))} arguments{index} "}}"'
+            rules[f"call{index}"] = f'{" ".join(map(as_json, head))} arguments{index} "}}"'
         rules["call"] = " | ".join(f"call{index}" for index in range(len(offer.schemas)))
         opening, closing = self._marker(form.opening), self._marker(form.closing)
         end = f"SPACE? {closing}" if closing else ""
@@ -133,13 +133,13 @@ class Grammars:
 
     def _text_before(self, name: str, marker: str) -> dict[str, str]:
         """The rule `name` is text and then `marker`. In capitals it is text that lacks it."""
-        free = {name.upper(): f"SOME & ~(TEXT {_quoted(marker)} TEXT)"}
+        free = {name.upper(): f"SOME & ~(TEXT {as_json(marker)} TEXT)"}
         if marker in self._added:
             return free | {name: f"{name.upper()}? {self._marker(marker)}"}
-        return free | {f"{name}[lazy]": f"TEXT {_quoted(marker)}"}
+        return free | {f"{name}[lazy]": f"TEXT {as_json(marker)}"}
 
     def _marker(self, text: str) -> str:
-        return f"<[{self._added[text]}]>" if text in self._added else _quoted(text) if text else ""
+        return f"<[{self._added[text]}]>" if text in self._added else as_json(text) if text else ""
 
 
 def _closed(schema: Json) -> Json:
@@ -156,7 +156,3 @@ def _closed(schema: Json) -> Json:
 
 def _json(schema: Json) -> str:
     return f"%json {json.dumps(with_spacing(schema))}"
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

@@ -185,7 +185,10 @@ def _byte_of_letter() -> dict[str, bytes]:
 
 
 class MessageText:
-    """A chat reply's text, piece by piece, as it will stand in the conversation."""
+    """A chat reply's text, piece by piece, as it will stand in the conversation.
+
+    A space that only joins it to the template is cut.
+    """
 
     def __init__(self, tokenizer: "Tokenizer") -> None:
         self._tokenizer = tokenizer
@@ -196,4 +199,5 @@ class MessageText:
             return text
         opening = [*self._opening, *tokens]
         self._opening = None if text else opening
-        return self._tokenizer.reply_text(text, opening)
+        own = self._tokenizer.template and self._tokenizer.decode(opening).startswith(" ")
+        return text if own else text.removeprefix(" ")

@@ -189,11 +189,6 @@ class Tokenizer(ABC):
         prefix = () if self.template else self.prefix_ids
         return [([*prefix, *e.ids], [(0, 0)] * len(prefix) + e.offsets) for e in encodings]
 
-    def reply_text(self, text: str, ids: Sequence[int]) -> str:
-        """The start of a reply as a message: a space that only joins it to the template is cut."""
-        own = self.template is not None and self.decode(ids).startswith(" ")
-        return text if own else text.removeprefix(" ")
-
     @property
     def chat_stops(self) -> tuple[str, ...]:
         """Strings that end a reply, beside `stop_ids`."""

@@ -17,6 +17,7 @@ from longreach.errors import LongreachError
 from longreach.text.chat import Chat
 from longreach.text.template import Rendering, Span
 from longreach.text.tokenizer import Tokenizer, shared_length
+from longreach.text.tools import DESCRIBED, ToolWriter
 
 _PROBE = [{"role": role, "content": f"{role}'s words"} for role in ("user", "assistant") * 2]
 
@@ -52,38 +53,53 @@ class BadConversation(LongreachError):
 
 
 def encode_conversations(
-    tokenizer: Tokenizer, conversations: Sequence[Conversation], *, special: bool = False
+    tokenizer: Tokenizer,
+    conversations: Sequence[Conversation],
+    *,
+    special: bool = False,
+    everything: bool = False,
 ) -> list[Turns]:
-    """The ids that `encode_chat` gives with `reply=False`, tokenised on all cores, with masks."""
-    template, renderings, spans = tokenizer.template, [], []
+    """The ids that `encode_chat` gives with `reply=False`, tokenised on all cores, with masks.
+
+    Tools and calls that the template cannot write are written as for serving. With `everything`,
+    all tokens count as the assistant's.
+    """
+    template, writer, renderings, spans = tokenizer.template, ToolWriter(tokenizer), [], []
+    knows_tools = template and (template.knows_tools or template.knows_tool_calls)
+    has_own_format = knows_tools and writer.format is DESCRIBED
     headers: dict[str, _Headers | None] = {}
     for index, (messages, tools, variables) in enumerate(conversations):
         try:
             chat = Chat.of(messages, False, {"tools": tools, "chat_template_kwargs": variables})
+            chat = chat if has_own_format else writer.written(chat)
             rendering = tokenizer.render(chat, special=special)
-            tagged = template is None or template.has_generation_tags(chat.variables.get("tools"))
-            if tagged:
-                found = _tagged_turns(chat, rendering)
-            else:
-                if (key := repr((variables, tools is None))) not in headers:
-                    headers[key] = _headers(tokenizer, chat)
-                found = _looped_turns(chat, rendering, headers[key])
-                found = found or _appended_turns(tokenizer, chat, rendering.text)
+            if not everything:
+                spans.append(_assistant_spans(tokenizer, chat, rendering, headers))
         except LongreachError as error:
             raise BadConversation(str(error), index) from None
-        renderings.append(rendering)
-        spans.append((found, tagged))
+        renderings.append(writer.revealed(rendering))
     encoded = tokenizer.encode_rendered(renderings, special=special)
+    if everything:
+        return [Turns(ids, np.ones(len(ids), bool)) for ids, _ in encoded]
     return [
         Turns(ids, _mask(tokenizer, ids, places, *found))
         for (ids, places), found in zip(encoded, spans, strict=True)
     ]
 
 
-def _tagged_turns(chat: Chat, rendering: Rendering) -> Sequence[Span]:
-    if not rendering.tagged and any(m["role"] == "assistant" for m in chat.messages):
-        raise _not_found("its generation tags enclose none of this conversation")
-    return rendering.tagged
+def _assistant_spans(
+    tokenizer: Tokenizer, chat: Chat, rendering: Rendering, headers: dict[str, _Headers | None]
+) -> tuple[Sequence[Span], bool]:
+    """The assistant's turns, and whether tags marked them. `headers` is a cache, by variables."""
+    template, tools = tokenizer.template, chat.variables.get("tools")
+    if template is None or template.has_generation_tags(tools):
+        if not rendering.tagged and any(m["role"] == "assistant" for m in chat.messages):
+            raise _not_found("its generation tags enclose none of this conversation")
+        return rendering.tagged, True
+    if (key := repr(chat.variables | {"tools": tools is None})) not in headers:
+        headers[key] = _headers(tokenizer, chat)
+    looped = _looped_turns(chat, rendering, headers[key])
+    return looped or _appended_turns(tokenizer, chat, rendering.text), False
 
 
 def _headers(tokenizer: Tokenizer, chat: Chat) -> _Headers | None:
