@@ -35,6 +35,11 @@ def requests(
     return [(_ids(prompt, encode), one) for prompt, one in zip(prompts, each, strict=True)]
 
 
+def check_draft_tokenizer(target: Tokenizer, draft: Tokenizer) -> None:
+    if draft.fingerprint != target.fingerprint:
+        raise LongreachError("a draft model needs the same tokenizer as its target")
+
+
 def scored_pairs(
     tokenizer: Tokenizer, pairs: Iterable[tuple[Prompt, Prompt]]
 ) -> list[tuple[Sequence[int], Sequence[int]]]:

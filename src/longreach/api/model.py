@@ -14,10 +14,12 @@ from longreach.checkpoint import write_model
 from longreach.engine import Completion, Engine, Event, Sampling
 from longreach.engine.budget import Options
 from longreach.errors import LongreachError
-from longreach.interop.loading import load_network
+from longreach.interop.loading import open_model
 from longreach.network import Network, parameter_groups
 from longreach.objectives import Batch, Likelihood, likelihoods, objective_for
+from longreach.ops.placement import resolve_device, resolve_dtype
 from longreach.spec.model import ModelSpec
+from longreach.spec.summary import check_quantization
 from longreach.state import Rows, Sequences, State, Step
 from longreach.state.weights import Weights
 from longreach.text import Tokenizer, byte_tokenizer
@@ -275,8 +277,7 @@ class Model(nn.Module):
     def _drafting(self, draft: Draft) -> Literal["ngram"] | Network | None:
         if not isinstance(draft, Model):
             return draft
-        if draft.tokenizer.fingerprint != self.tokenizer.fingerprint:
-            raise LongreachError("a draft model needs the same tokenizer as its target")
+        generation.check_draft_tokenizer(self.tokenizer, draft.tokenizer)
         return draft.network
 
     def _current_weights(self) -> Weights:
@@ -335,15 +336,15 @@ def load(
 
     `quantize="int8"` rounds each matrix to 8 bits as it is read. Such a model cannot be trained.
     """
-    network, chosen = load_network(
+    check_quantization(quantize)
+    device = resolve_device(device)
+    dtype = None if dtype is None else resolve_dtype(dtype, device)
+    weights, chosen = open_model(
         source,
-        device,
-        dtype,
-        quantize,
         revision=revision,
         tokenizer=tokenizer,
         config=config,
         ntk_factor=ntk_factor,
         allow_pickle=allow_pickle,
     )
-    return Model(network, chosen).eval()
+    return Model(weights.network(device, dtype, quantize), chosen).eval()

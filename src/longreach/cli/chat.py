@@ -16,7 +16,7 @@ _REPLY_TOKENS = 512
 _HELP = "/clear forgets the conversation, and /exit or Ctrl-D ends it. Ctrl-C stops a reply."
 
 
-class Conversation:
+class Session:
     """The messages so far, and an engine whose snapshots hold their state between turns."""
 
     def __init__(
@@ -60,7 +60,7 @@ def converse(
     **options: Any,
 ) -> None:
     """Answer `first`, then each line of stdin. Without `show`, print it all as JSON at the end."""
-    conversation = Conversation(model, sampling, system, **options)
+    session = Session(model, sampling, system, **options)
     as_json, show = show is None, show or (lambda piece: None)
     interactive = sys.stdin is not None and sys.stdin.isatty() and not as_json
     if model.tokenizer.template is None:
@@ -68,9 +68,9 @@ def converse(
     if interactive:
         stderr.print(_HELP, style="dim")
     turns = []
-    for text in _messages(first, interactive, conversation.clear):
+    for text in _messages(first, interactive, session.clear):
         try:
-            reply = conversation.reply(text, show)
+            reply = session.reply(text, show)
         except (KeyboardInterrupt, LongreachError) as error:
             if not interactive:
                 raise
@@ -80,7 +80,7 @@ def converse(
         if reply.finish == "length" and not as_json:
             stderr.print("(The reply was cut off; raise --max-tokens.)", style="dim")
         turns.append({
-            "text": conversation.messages[-1]["content"],
+            "text": session.messages[-1]["content"],
             "token_ids": reply.token_ids,
             "finish_reason": reply.finish,
             "cached_tokens": reply.cached_tokens,
@@ -88,7 +88,7 @@ def converse(
     if not turns and not interactive:
         raise LongreachError("there is no message: give --prompt, or lines on stdin")
     if as_json:
-        print_json(turns[-1] | {"turns": turns, "messages": conversation.messages})
+        print_json(turns[-1] | {"turns": turns, "messages": session.messages})
 
 
 def _messages(first: str | None, interactive: bool, clear: Callable[[], None]) -> Iterator[str]:

@@ -99,7 +99,7 @@ def command(
     if json_schema and not json_schema.lstrip().startswith("{"):
         json_schema = _read(Path(json_schema))
 
-    from longreach.api import load
+    from longreach.cli.loading import load_with_draft
     from longreach.engine import Sampling
 
     settings: dict[str, Any] = {
@@ -114,13 +114,9 @@ def command(
     settings = given(settings)
     # Checked before the model loads, and in the names of the flags.
     Sampling.parse(settings, lambda place: f"--{place[0]}".replace("_", "-") if place else "")
-    model = load(source, device, dtype, quantize=quantize, ntk_factor=ntk_factor)
+    model, drafter = load_with_draft(source, draft, device, dtype, quantize, settings, ntk_factor)
     sampling = model.sampling(**settings)
-    options: dict[str, Any] = {} if draft_tokens is None else {"draft_tokens": draft_tokens}
-    if draft is not None:
-        options["draft"] = (
-            draft if draft == "ngram" else load(draft, device, dtype, quantize=quantize)
-        )
+    options = given({"draft": drafter, "draft_tokens": draft_tokens})
     if chat:
         from longreach.cli.chat import converse
 
@@ -165,6 +161,4 @@ def _read(path: Path) -> str:
 
 
 def _write(piece: str) -> None:
-    """Print at once, with a question mark for each character that stdout's encoding lacks."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(piece.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    print(piece, end="", flush=True)

@@ -1,7 +1,7 @@
 """`longreach serve`."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -84,21 +84,19 @@ def command(
         drain_timeout=drain_timeout,
     )
 
-    from longreach.api import load
+    from longreach.cli.loading import load_with_draft
     from longreach.interop import stated_context
     from longreach.serve.server import Server, Service, listen, url_of
 
     with listen(host, port) as listener:
-        url, model = url_of(listener), load(source, device, dtype, quantize=quantize)
-        drafter: Any = draft
-        if draft not in (None, "ngram"):
-            drafter = load(drafter, device, dtype, quantize=quantize)
+        url = url_of(listener)
+        model, drafter = load_with_draft(source, draft, device, dtype, quantize)
         engine = model.engine(
             drafter,
             max_batch=max_batch,
             max_context=context,
             memory=None if cache_gb is None else int(cache_gb * 1e9),
-            **({} if prefix_reuse else {"snapshots": 0}),
+            snapshots=None if prefix_reuse else 0,
         )
         if context is None and (stated := stated_context(source)) and stated < engine.max_context:
             stderr.print(

@@ -13,15 +13,14 @@ from longreach.errors import LongreachError
 from longreach.network import Network
 
 _DEFAULT_NEW_TOKENS = 20  # As in transformers.
-# Settings that are refused, unless they have this value, at which they do nothing.
-_UNSUPPORTED = {
-    "num_beams": 1,
-    "repetition_penalty": 1,
-    "no_repeat_ngram_size": 0,
-    "bad_words_ids": None,
-    "stop_strings": None,
-    "return_dict_in_generate": False,
-}
+# Settings that would change the output, and are refused unless they are off or at their neutral 1.
+_UNSUPPORTED = """
+    bad_words_ids begin_suppress_tokens encoder_no_repeat_ngram_size epsilon_cutoff eta_cutoff
+    exponential_decay_length_penalty forced_bos_token_id forced_eos_token_id max_time min_length
+    no_repeat_ngram_size return_dict_in_generate sequence_bias stop_strings suppress_tokens
+    token_healing top_h watermarking_config
+"""
+_UNSUPPORTED_FACTORS = "encoder_repetition_penalty guidance_scale num_beams typical_p"
 
 
 def generate_by_blocks(
@@ -40,13 +39,18 @@ def generate_by_blocks(
         raise LongreachError("generate needs input_ids")
     config = deepcopy(generation_config or defaults)
     own = config.update(**kwargs)
-    for name, neutral in _UNSUPPORTED.items():
-        if getattr(config, name) not in (None, neutral):
-            raise LongreachError(f"a diffusion model cannot generate with {name}")
+    for names, neutral in (_UNSUPPORTED, 0), (_UNSUPPORTED_FACTORS, 1):
+        for name in names.split():
+            if getattr(config, name) not in (None, neutral, []):
+                raise LongreachError(f"a diffusion model cannot generate with {name}")
     end = config.eos_token_id if config.eos_token_id is not None else defaults.eos_token_id
     ends = [end] if isinstance(end, int) else end or []
     room = config.max_length - ids.shape[1] if config.max_length else _DEFAULT_NEW_TOKENS
     settings = {"max_tokens": config.max_new_tokens or room, "temperature": 0}
+    settings |= {
+        "repetition_penalty": config.repetition_penalty,
+        "min_tokens": config.min_new_tokens,
+    }
     if config.do_sample:
         settings |= {n: getattr(config, n) for n in ("temperature", "top_k", "top_p", "min_p")}
     sampling = Sampling.parse({k: v for k, v in (settings | own).items() if v is not None})

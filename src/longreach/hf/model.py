@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from longreach.api import Model
 from longreach.api.inputs import packed_labels, unpack
+from longreach.checkpoint.folder import ADAPTERS
 from longreach.errors import LongreachError
 from longreach.hf.config import LongreachConfig
 from longreach.hf.denoising import generate_by_blocks
@@ -52,8 +54,21 @@ class LongreachForCausalLM(PreTrainedModel, GenerationMixin):
         self.post_init()
 
     @classmethod
-    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
-        model, info = super().from_pretrained(*args, output_loading_info=True, **kwargs)
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: str | Path | None,
+        *args: Any,
+        output_loading_info: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        source = pretrained_model_name_or_path
+        folder = Path(source or "", kwargs.get("subfolder") or "")
+        if source and (folder / ADAPTERS).exists():
+            raise LongreachError(
+                f"{folder} holds only LoRA's adapters; merge them with their base first: "
+                f"longreach export {folder} --out DIR"
+            )
+        model, info = super().from_pretrained(source, *args, output_loading_info=True, **kwargs)
         if info["missing_keys"]:
             raise LongreachError(f"the checkpoint lacks the tensor {min(info['missing_keys'])}")
         return (model, info) if output_loading_info else model

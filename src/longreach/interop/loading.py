@@ -1,11 +1,9 @@
-"""Reads the network and the tokenizer of a saved model, ours or another library's."""
+"""Opens the weights and the tokenizer of a saved model, ours or another library's."""
 
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from longreach.checkpoint.adapters import with_adapters
 from longreach.checkpoint.pickled import Pickled
@@ -13,12 +11,9 @@ from longreach.checkpoint.weights import Weights
 from longreach.errors import LongreachError
 from longreach.interop.families import identify
 from longreach.interop.families.mamba_ssm import MAMBA_TOKENIZER, MambaSsm
-from longreach.network import Network
-from longreach.ops.placement import resolve_device, resolve_dtype
 from longreach.source import Source, open_source
 from longreach.source.folder import PICKLE
 from longreach.spec.model import ModelSpec
-from longreach.spec.summary import check_quantization
 from longreach.text import (
     TOKENIZER,
     MissingTokenizer,
@@ -53,21 +48,6 @@ def open_model(
         files = Pickled(files)
     weights = with_adapters(Weights(files, spec, table), identify)
     return weights, _choose_tokenizer(tokenizer, files, spec)
-
-
-def load_network(
-    source: str | Path,
-    device: str | torch.device,
-    dtype: str | torch.dtype | None,
-    quantize: str | None = None,
-    **options: Any,
-) -> tuple[Network, Tokenizer]:
-    """The parts of a model, in memory. The `options` are `open_model`'s."""
-    check_quantization(quantize)
-    device = resolve_device(device)
-    dtype = None if dtype is None else resolve_dtype(dtype, device)
-    weights, tokenizer = open_model(source, **options)
-    return weights.network(device, dtype, quantize), tokenizer
 
 
 def _pickle_refusal(files: Source) -> LongreachError:

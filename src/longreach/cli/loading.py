@@ -1,0 +1,45 @@
+"""The model and the draft that a command generates with."""
+
+from collections.abc import Mapping
+
+from longreach.api.generation import check_draft_tokenizer
+from longreach.api.model import Draft, Model
+from longreach.checkpoint.weights import Weights
+from longreach.cli.values import given, placement
+from longreach.errors import LongreachError
+from longreach.interop.loading import open_model
+from longreach.text import Tokenizer
+
+_FOR_DIFFUSION = ("steps", "unmasking", "threshold")
+_FOR_AUTOREGRESSION = ("draft", "json_schema", "grammar")
+
+
+def load_with_draft(
+    source: str,
+    draft: str | None,
+    device: str,
+    dtype: str,
+    quantize: str | None,
+    settings: Mapping[str, object] = {},
+    ntk_factor: float | None = None,
+) -> tuple[Model, Draft]:
+    """A draft or sampling `settings` that the model cannot take are refused before it is read."""
+    place, precision = placement(device, dtype)
+
+    def read(weights: Weights, tokenizer: Tokenizer) -> Model:
+        return Model(weights.network(place, precision, quantize), tokenizer).eval()
+
+    weights, tokenizer = open_model(source, ntk_factor=ntk_factor)
+    if weights.spec.objective == "diffusion":
+        unsuited, cause = _FOR_AUTOREGRESSION, f"autoregressive models; {source} is a diffusion one"
+    else:
+        unsuited, cause = _FOR_DIFFUSION, f"diffusion models; {source} is autoregressive"
+    if names := given({**settings, "draft": draft}).keys() & unsuited:
+        raise LongreachError(f"--{min(names).replace('_', '-')} is for {cause}")
+    if draft is None or draft == "ngram":
+        return read(weights, tokenizer), "ngram" if draft else None
+    draft_weights, draft_tokenizer = open_model(draft)
+    if draft_weights.spec.objective == "diffusion":
+        raise LongreachError(f"--draft must be autoregressive, and {draft} is a diffusion model")
+    check_draft_tokenizer(tokenizer, draft_tokenizer)
+    return read(weights, tokenizer), read(draft_weights, draft_tokenizer)
