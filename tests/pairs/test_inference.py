@@ -1,5 +1,6 @@
 """Features of generation and serving together: each pair works, or is refused by name."""
 
+import io
 import json
 from functools import cache
 from pathlib import Path
@@ -11,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import longreach
 import longreach.hf
-from longreach import LongreachError, Sampling
+from longreach import LongreachError, Model, Sampling
 from longreach.convert.layouts import Doge, Hybrid, Layout, SambaY
 from longreach.network.quantization import quantized
 from longreach.serve.chats import Chats
@@ -29,9 +30,10 @@ from tests.engine.oracle import (
     run_together,
     running_ahead,
 )
-from tests.models import without_repeats
-from tests.serve.families import FAMILIES, TOOLS, model_of, tokenizer_of
-from tests.serve.test_tools import HISTORY
+from tests.models import micro_spec, without_repeats
+from tests.serve.families import FAMILIES, TOOLS, WEATHER, model_of, tokenizer_of
+from tests.serve.servers import running
+from tests.serve.test_tools import ASK, HISTORY
 
 _BLOCK = BlockSpec(
     mixer=Attention(heads=4, kv_heads=2, head_dim=8, rope=Rope()), ffn=MLP(hidden=32)
@@ -199,3 +201,30 @@ def test_a_conversation_with_tools_is_learnt_as_it_is_served(name):
     ).decode()
     assert all(part in scored for part in ("weather", "get-time", "Wet."))
     assert not any(part in scored for part in ("Weather?", "maxLength", "noon", "rain"))
+
+
+def test_a_lora_run_in_8_bits_calls_a_tool():
+    with running(longreach.load(LORA_RUN, quantize="int8"), warm_up=lambda: None) as served:
+        served.wait_until_ready()
+        named = {"type": "function", "function": {"name": "weather"}}
+        create = served.client.chat.completions.create
+        reply = create(model="m", messages=ASK, tools=TOOLS, tool_choice=named, seed=0)
+    [call] = reply.choices[0].message.tool_calls
+    jsonschema.validate(json.loads(call.function.arguments), WEATHER)
+
+
+def test_a_recurrent_state_is_reused_though_the_template_drops_thoughts(cli, tmp_path, monkeypatch):
+    tokenizer = tokenizer_of("qwen3.5")
+    model = Model(random_model(micro_spec("mamba2", vocab_size=tokenizer.size)).network, tokenizer)
+    asked = [{"role": "user", "content": "to be or not " * 70}]
+    shared = len(tokenizer.encode_chat(asked, reply=False))
+    with running(model, warm_up=lambda: None) as served:
+        served.wait_until_ready()
+        create = served.client.chat.completions.create
+        first = create(model="m", messages=asked, max_tokens=2).choices[0].message
+        second = create(model="m", messages=[*asked, first, *ASK], max_tokens=2)
+    assert second.usage.prompt_tokens_details.cached_tokens == shared
+    model.save(tmp_path)
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{asked[0]['content']}\nWhy?\n"))
+    result = cli("generate", tmp_path, "--chat", "--max-tokens", 2, "--json")
+    assert json.loads(result.out)["cached_tokens"] == shared

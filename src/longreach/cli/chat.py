@@ -37,7 +37,10 @@ class Session:
     def reply(self, text: str, show: Callable[[str], None]) -> Completion:
         """Answer `text`. A turn that fails or is interrupted leaves no trace."""
         messages = [*self.messages, {"role": "user", "content": text}]
-        request = self._engine.submit(self._tokenizer.encode_chat(messages), self._sampling)
+        ids = self._tokenizer.encode_chat(messages)
+        # The template may write all that follows the last message differently next time.
+        last_end = self._tokenizer.turn_ends(ids)[-1:]
+        request = self._engine.submit(ids, self._sampling, boundaries=last_end)
         events, message, content = [], MessageText(self._tokenizer), ""
         try:
             for event in self._engine.drain():

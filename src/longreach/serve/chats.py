@@ -10,6 +10,8 @@ from longreach.serve.tools import GrammarWriter, Offer
 from longreach.text import Chat, Tokenizer, TooManyTokens
 from longreach.text.tools import DESCRIBED, ToolWriter
 
+_SHORTEST_SHARED_TURN = 256
+
 
 class ChatPrompt(NamedTuple):
     """`last_marker` is the tag for thoughts that it ends with, if any."""
@@ -58,6 +60,16 @@ class Chats:
             raise TooManyTokens(len(ids), limit)
         ending = rendering.text[-64:].rstrip()
         return ChatPrompt(ids, offer, next(filter(ending.endswith, (THINK, END_THINK)), ""))
+
+    def boundaries(self, prompt: ChatPrompt) -> tuple[int, ...]:
+        """Other conversations share the first turn, and a new question all but the last.
+
+        A template that opens the reply with a tag for thoughts drops it once the reply is history,
+        so the next turn shares only the messages.
+        """
+        ends = self._tokenizer.turn_ends(prompt.ids)
+        shared = ends[:1] + (ends[-2:] if prompt.last_marker else ends[-2:-1])
+        return tuple(at for at in shared if at >= _SHORTEST_SHARED_TURN)
 
     def expect(self, body: ChatBody, prompt: ChatPrompt) -> tuple[Expected | None, Json]:
         """How to read the reply, unless it is all content; and the setting that constrains it."""

@@ -31,7 +31,6 @@ from longreach.text import MessageText, TextStream, TooManyTokens
 B = TypeVar("B", bound=Body)
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
-_SHORTEST_SHARED_TURN = 256
 # A client may count this many tokens even if the context is shorter, to find where to cut.
 _COUNTED_TOKENS = 2**16
 
@@ -188,9 +187,7 @@ class Service:
         if constraint:
             field = "response_format" if body.answer_schema is not None else "tools"
             sampling = self._constrained(ids, sampling, field, **constraint)
-        # Other conversations share the first turn, and a new question all but the last.
-        ends = [at for at, token in enumerate(ids, 1) if token in tokenizer.stop_ids]
-        shared = tuple(at for at in ends[:1] + ends[-2:-1] if at >= _SHORTEST_SHARED_TURN)
+        boundaries = self.chats.boundaries(prompt)
         for own in _seeded(sampling, body):
             yield ChatChoice(
                 ids,
@@ -199,7 +196,7 @@ class Service:
                 self._spelling,
                 MessageText(tokenizer),
                 MessageParser(expected) if expected else None,
-                boundaries=shared,
+                boundaries=boundaries,
             )
 
     def _sampling(
