@@ -20,6 +20,7 @@ from longreach.serve.protocol import ChatBody
 from longreach.spec import MLP, Attention, BlockSpec, ModelSpec, Rope
 from longreach.testing import random_model
 from longreach.text import Conversation, encode_conversations
+from longreach.text.chat import OPENING_TOKENS
 from tests.engine.oracle import (
     assert_everything_came_back,
     cramped,
@@ -216,15 +217,21 @@ def test_a_lora_run_in_8_bits_calls_a_tool():
 def test_a_recurrent_state_is_reused_though_the_template_drops_thoughts(cli, tmp_path, monkeypatch):
     tokenizer = tokenizer_of("qwen3.5")
     model = Model(random_model(micro_spec("mamba2", vocab_size=tokenizer.size)).network, tokenizer)
-    asked = [{"role": "user", "content": "to be or not " * 70}]
-    shared = len(tokenizer.encode_chat(asked, reply=False))
+    # The last message is too short for the snapshots that the engine takes unasked.
+    system, question = "to be or not " * 50, "is it? " * 12
     with running(model, warm_up=lambda: None) as served:
         served.wait_until_ready()
         create = served.client.chat.completions.create
-        first = create(model="m", messages=asked, max_tokens=2).choices[0].message
-        second = create(model="m", messages=[*asked, first, *ASK], max_tokens=2)
-    assert second.usage.prompt_tokens_details.cached_tokens == shared
+        messages, usages = [{"role": "system", "content": system}], []
+        for _ in range(3):
+            messages = [*messages, {"role": "user", "content": question}]
+            reply = create(model="m", messages=messages, max_tokens=2)
+            messages.append(reply.choices[0].message)
+            usages.append(reply.usage)
+    assert usages[2].prompt_tokens_details.cached_tokens == usages[1].prompt_tokens - OPENING_TOKENS
     model.save(tmp_path)
-    monkeypatch.setattr("sys.stdin", io.StringIO(f"{asked[0]['content']}\nWhy?\n"))
-    result = cli("generate", tmp_path, "--chat", "--max-tokens", 2, "--json")
-    assert json.loads(result.out)["cached_tokens"] == shared
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{question}\n" * 3))
+    result = cli("generate", tmp_path, "--chat", "--system", system, "--max-tokens", 2, "--json")
+    printed = json.loads(result.out)
+    second = tokenizer.encode_chat(printed["messages"][:4])
+    assert printed["cached_tokens"] == len(second) - OPENING_TOKENS

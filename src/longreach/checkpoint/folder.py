@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from uuid import uuid4
 
 from longreach.errors import LongreachError
-from longreach.source.folder import INDEX, WEIGHTS, Folder
+from longreach.source.folder import INDEX, WEIGHTS, Folder, Source
 from longreach.spec.layer import as_stored
 from longreach.spec.model import ModelSpec
 from longreach.spec.schema import Record, dotted
@@ -72,6 +72,10 @@ def stored_quantization(config: Mapping[str, Any], where: str) -> str | None:
             f"{QUANTIZED_VERSION}; if a later Longreach wrote this one, upgrade"
         )
     return stated.quantization
+
+
+def read_quantization(source: Source) -> str | None:
+    return stored_quantization(source.json(CONFIG, required=False), f"{source.label}/{CONFIG}")
 
 
 def native_spec(config: Mapping[str, Any], where: str) -> ModelSpec:

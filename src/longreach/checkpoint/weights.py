@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from longreach.checkpoint.folder import CONFIG, stored_quantization
+from longreach.checkpoint.folder import read_quantization
 from longreach.checkpoint.memory import check_fits
 from longreach.checkpoint.pickled import FLOAT_TYPES, Pickled
 from longreach.checkpoint.table import Entry, Table, look_up, skipped
@@ -73,8 +73,7 @@ class Weights:
     @property
     def quantization(self) -> str | None:
         """How the stored weights are quantised, if they are."""
-        config = self.source.json(CONFIG, required=False)
-        return stored_quantization(config, f"{self.source.label}/{CONFIG}")
+        return read_quantization(self.source)
 
     def stream(self, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """Our tensors by name, each in memory of its own, in an order that the files fix.

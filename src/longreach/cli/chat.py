@@ -11,6 +11,7 @@ from longreach.cli.common import print_json, stderr
 from longreach.engine import Completion, Sampling
 from longreach.errors import LongreachError
 from longreach.text import MessageText
+from longreach.text.chat import OPENING_TOKENS
 
 _REPLY_TOKENS = 512
 _HELP = "/clear forgets the conversation, and /exit or Ctrl-D ends it. Ctrl-C stops a reply."
@@ -38,9 +39,8 @@ class Session:
         """Answer `text`. A turn that fails or is interrupted leaves no trace."""
         messages = [*self.messages, {"role": "user", "content": text}]
         ids = self._tokenizer.encode_chat(messages)
-        # The template may write all that follows the last message differently next time.
-        last_end = self._tokenizer.turn_ends(ids)[-1:]
-        request = self._engine.submit(ids, self._sampling, boundaries=last_end)
+        shared = [len(ids) - OPENING_TOKENS] if len(ids) > OPENING_TOKENS else []
+        request = self._engine.submit(ids, self._sampling, boundaries=shared)
         events, message, content = [], MessageText(self._tokenizer), ""
         try:
             for event in self._engine.drain():

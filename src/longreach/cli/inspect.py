@@ -64,9 +64,12 @@ def _resolve(source: str, chosen: dict[str, Any]) -> tuple[ModelSpec, str | None
         return architecture(source, **chosen), None
     if chosen:
         raise LongreachError(f"{source} is a model, so its {next(iter(chosen))} cannot be set")
-    from longreach.interop import read_quantization, read_spec
+    from longreach.checkpoint.folder import read_quantization
+    from longreach.interop import identify
+    from longreach.source import open_source
 
-    return read_spec(source), read_quantization(source)
+    files = open_source(source)
+    return identify(files)[0], read_quantization(files)
 
 
 def show_architecture(spec: ModelSpec, summary: dict[str, Any], console: Console) -> None:

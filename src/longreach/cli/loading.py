@@ -8,6 +8,7 @@ from longreach.checkpoint.weights import Weights
 from longreach.cli.values import given, placement
 from longreach.errors import LongreachError
 from longreach.interop.loading import open_model
+from longreach.source import Source
 from longreach.text import Tokenizer
 
 _FOR_DIFFUSION = ("steps", "unmasking", "threshold")
@@ -15,7 +16,7 @@ _FOR_AUTOREGRESSION = ("draft", "json_schema", "grammar")
 
 
 def load_with_draft(
-    source: str,
+    source: str | Source,
     draft: str | None,
     device: str,
     dtype: str,
@@ -30,10 +31,11 @@ def load_with_draft(
         return Model(weights.network(place, precision, quantize), tokenizer).eval()
 
     weights, tokenizer = open_model(source, ntk_factor=ntk_factor)
+    name = weights.source.label
     if weights.spec.objective == "diffusion":
-        unsuited, cause = _FOR_AUTOREGRESSION, f"autoregressive models; {source} is a diffusion one"
+        unsuited, cause = _FOR_AUTOREGRESSION, f"autoregressive models; {name} is a diffusion one"
     else:
-        unsuited, cause = _FOR_DIFFUSION, f"diffusion models; {source} is autoregressive"
+        unsuited, cause = _FOR_DIFFUSION, f"diffusion models; {name} is autoregressive"
     if names := given({**settings, "draft": draft}).keys() & unsuited:
         raise LongreachError(f"--{min(names).replace('_', '-')} is for {cause}")
     if draft is None or draft == "ngram":

@@ -29,7 +29,7 @@ _BYTE_SIZED = range(256, 513)
 
 
 def open_model(
-    source: str | Path,
+    source: str | Path | Source,
     *,
     revision: str | None = None,
     tokenizer: str | Path | Tokenizer | None = None,
@@ -38,7 +38,7 @@ def open_model(
     allow_pickle: bool = False,
 ) -> tuple[Weights, Tokenizer]:
     """A model with its weights still on disk. `longreach.load` describes the arguments."""
-    files = open_source(source, revision)
+    files = source if isinstance(source, Source) else open_source(source, revision)
     spec, table = identify(files, config)
     if ntk_factor is not None:
         spec = spec.with_ntk_factor(ntk_factor)

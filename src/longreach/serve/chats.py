@@ -8,6 +8,7 @@ from longreach.serve.parsing import END_THINK, THINK, Expected
 from longreach.serve.protocol import ApiError, ChatBody, Json, MessagesBody
 from longreach.serve.tools import GrammarWriter, Offer
 from longreach.text import Chat, Tokenizer, TooManyTokens
+from longreach.text.chat import OPENING_TOKENS
 from longreach.text.tools import DESCRIBED, ToolWriter
 
 _SHORTEST_SHARED_TURN = 256
@@ -62,13 +63,11 @@ class Chats:
         return ChatPrompt(ids, offer, next(filter(ending.endswith, (THINK, END_THINK)), ""))
 
     def boundaries(self, prompt: ChatPrompt) -> tuple[int, ...]:
-        """Other conversations share the first turn, and a new question all but the last.
-
-        A template that opens the reply with a tag for thoughts drops it once the reply is history,
-        so the next turn shares only the messages.
-        """
-        ends = self._tokenizer.turn_ends(prompt.ids)
-        shared = ends[:1] + (ends[-2:] if prompt.last_marker else ends[-2:-1])
+        """Other conversations share the first turn, and a new question all but the last."""
+        ends = [at for at, token in enumerate(prompt.ids, 1) if token in self._tokenizer.stop_ids]
+        shared = ends[:1] + ends[-2:-1]
+        if prompt.last_marker:
+            shared.append(len(prompt.ids) - OPENING_TOKENS)
         return tuple(at for at in shared if at >= _SHORTEST_SHARED_TURN)
 
     def expect(self, body: ChatBody, prompt: ChatPrompt) -> tuple[Expected | None, Json]:

@@ -14,6 +14,9 @@ from longreach.text.template import ChatTemplate, Rendering
 
 ROLES = ("system", "user", "assistant", "tool")
 PLAIN_STOPS = tuple(f"\n{role.title()}:" for role in ROLES)
+# A template that opens a reply with a tag for thoughts drops it once the reply is history. So the
+# next turn shares a prompt only up to its opening, which lies within this many tokens of its end.
+OPENING_TOKENS = 33
 # Shows where a place in a message ends up. No text has it, and no filter alters digits.
 _MARK = str(10**23 + secrets.randbelow(9 * 10**23))
 

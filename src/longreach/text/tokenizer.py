@@ -189,10 +189,6 @@ class Tokenizer(ABC):
         prefix = () if self.template else self.prefix_ids
         return [([*prefix, *e.ids], [(0, 0)] * len(prefix) + e.offsets) for e in encodings]
 
-    def turn_ends(self, ids: Sequence[int]) -> list[int]:
-        """The length of a conversation's `ids` after each token that ends a turn."""
-        return [at for at, token in enumerate(ids, 1) if token in self.stop_ids]
-
     @property
     def chat_stops(self) -> tuple[str, ...]:
         """Strings that end a reply, beside `stop_ids`."""

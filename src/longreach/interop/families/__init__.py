@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from longreach.checkpoint.folder import MODEL_TYPE, native_spec, stored_quantization
+from longreach.checkpoint.folder import MODEL_TYPE, native_spec
 from longreach.checkpoint.table import Table
 from longreach.errors import LongreachError, unknown
 from longreach.interop.families.bamba import Bamba
@@ -58,14 +58,9 @@ def read_spec(source: str | Path, revision: str | None = None) -> ModelSpec:
     return identify(open_source(source, revision))[0]
 
 
-def read_quantization(source: str | Path) -> str | None:
-    """How a saved model's weights are quantised, if they are."""
-    return stored_quantization(open_source(source).json("config.json"), f"{source}/config.json")
-
-
-def stated_context(source: str | Path) -> int | None:
+def stated_context(source: Source) -> int | None:
     """The longest context that another library's checkpoint says that it suits, if it says so."""
-    config = open_source(source).json("config.json")
+    config = source.json("config.json")
     text = config.get("text_config")
     stated = (text if isinstance(text, dict) else config).get("max_position_embeddings")
     return stated if isinstance(stated, int) else None
