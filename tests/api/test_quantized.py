@@ -289,7 +289,7 @@ def test_kl_measures_the_rounding_against_a_teacher_in_floats(cli, saved, tmp_pa
 
 
 def test_every_command_with_a_dtype_takes_quantize(cli):
-    benches = [f"bench {name}" for name in ("decode", "serve", "kernels", "experts")]
+    benches = [f"bench {name}" for name in ("decode", "generate", "serve", "kernels", "experts")]
     for command in ["generate", "serve", "eval", "export", "inspect", "doctor", *benches]:
         result = cli(*command.split(), "--quantize", "int4")
         assert result.code == 2 and "unknown quantization 'int4'" in result.err, command

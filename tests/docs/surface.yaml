@@ -170,7 +170,8 @@ commands:
   longreach bench decode: [MODEL..., --size, --vocab-size, --objective, --block-size, --context,
     --batch, --steps, --steps-per-block, --prefill, --no-prefill, --peer, --out, --device, --dtype,
     --quantize, --json]
-  longreach bench generate: [MODEL, --batch, --max-tokens, --draft, --device, --dtype, --json]
+  longreach bench generate: [MODEL, --batch, --max-tokens, --draft, --device, --dtype, --quantize,
+    --json]
   longreach bench serve: ['[MODEL]', --url, --api-key, $LONGREACH_API_KEY, --size, --tokenizer,
     --requests, --concurrency, --prompt-tokens, --max-tokens, --schema-share, --timeout, --device,
     --dtype, --quantize, --json]

@@ -10,6 +10,7 @@ from longreach.cli.common import (
     DtypeOption,
     JsonOption,
     ModelArgument,
+    QuantizeOption,
     print_json,
     stderr,
     stdout,
@@ -25,19 +26,19 @@ def generate(
     ] = None,
     device: DeviceOption = "auto",
     dtype: DtypeOption = "auto",
+    quantize: QuantizeOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Time a repeated call, and a crowd with and without a JSON schema; or else drafts."""
-    from longreach.api import load
     from longreach.bench import generation, timing
+    from longreach.cli.loading import load_with_draft
 
-    model = load(source, device, dtype)
+    model, drafter = load_with_draft(source, draft, device, dtype, quantize)
     result: dict[str, Any]
     with stderr.status("Generating"):
         if draft is None:
             result = generation.repeated_call(model) | generation.crowd(model, batch, max_tokens)
         else:
-            drafter: Any = draft if draft == "ngram" else load(draft, device, dtype)
             result = generation.drafts(model, drafter, max_tokens)
     if as_json:
         print_json({"hardware": timing.hardware(model.device), **result})
