@@ -235,13 +235,17 @@ class Conversion:
     def _write_text(self) -> None:
         config, folder = self._config, self._out / "written"
         if config.text.tokens and not folder.exists():
-            tokens = config.text.tokens + self._own_held_out
-            self._observer.note(f"the teacher writes {tokens:,} tokens")
+            learnt, held_out = config.text.tokens, self._own_held_out
+            self._observer.note(
+                f"the teacher writes {learnt:,} tokens, and {held_out:,} to hold out"
+            )
             settings = Sampling(
                 temperature=config.text.temperature, ignore_eos=True, seed=config.seed
             )
             teacher, length = self._on_device(self._source), config.shape[1]
-            write_text(teacher, folder, tokens, length, settings, self._observer.preparing)
+            write_text(
+                teacher, folder, learnt + held_out, length, settings, self._observer.preparing
+            )
 
     @property
     def _own_held_out(self) -> int:
