@@ -65,8 +65,8 @@ def encode_conversations(
     all tokens count as the assistant's.
     """
     template, writer, renderings, spans = tokenizer.template, ToolWriter(tokenizer), [], []
-    knows_tools = template and (template.knows_tools or template.knows_tool_calls)
-    has_own_format = knows_tools and writer.format is DESCRIBED
+    # A template may teach a format that the server cannot read. Training keeps to that.
+    has_own_format = template and template.knows_tools and writer.format is DESCRIBED
     headers: dict[str, _Headers | None] = {}
     for index, (messages, tools, variables) in enumerate(conversations):
         try:
