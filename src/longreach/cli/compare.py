@@ -17,7 +17,7 @@ from longreach.cli.common import (
     stdout,
 )
 from longreach.cli.plugins import command_line, load_plugins, plugin_paths
-from longreach.cli.values import given, items, numbers, parse_settings
+from longreach.cli.values import given, items, numbers, parse_settings, tune_heap
 from longreach.errors import LongreachError
 
 if TYPE_CHECKING:
@@ -130,11 +130,8 @@ def command(
 
 
 def _prepare_process(plugins: list[str], device: str) -> None:
-    from longreach.ops.compiled.memory import keep_freed_memory
-
     load_plugins(plugins)
-    if device == "cpu":
-        keep_freed_memory()  # As `longreach train` does.
+    tune_heap(device)
 
 
 def _arms(arch: str | None, vary: str | None, shared: dict[str, Any]) -> dict[str, Any] | None:
@@ -178,7 +175,8 @@ def _show(context: typer.Context, comparison: "Comparison", out: Path) -> None:
         )
     stdout.print(table)
     warnings = [f"Warning: {text}" for text in comparison.warnings]
-    for line in ["", *comparison.conclusions, *warnings, f"Report: {out / 'report.html'}"]:
+    written = f"Report: {out / 'report.html'}; its figures as PDF and PNG: {out / 'plots'}"
+    for line in ["", *comparison.conclusions, *warnings, written]:
         stdout.print(line, soft_wrap=True)
     best = min(comparison.groups, key=lambda group: metric.badness(group.score))
     if best.scored and (run := best.scored[0]).trial.task is None:

@@ -92,9 +92,10 @@ class EvalOptions:
             raise LongreachError(
                 f"{self.task} needs --data, since {self.model} is not a run with held-out text"
             )
+        documents = text.held_out_texts()
         parts = "; ".join(split.description for split in text.splits.values())
         stderr.print(f"scoring the run's held-out text: {parts}", soft_wrap=True)
-        return text.held_out_texts()
+        return documents
 
     def load(self) -> Model:
         """A teacher or a judge is the measure, so `quantize` leaves those as they are."""

@@ -1,15 +1,16 @@
-"""Versioned JSON records, files and folders that appear whole or not at all, and their locks."""
+"""Records, pages, files and folders that appear whole or not at all, and their locks."""
 
 import glob
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from uuid import uuid4
 
 from filelock import FileLock, Timeout
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from longreach.checkpoint.folder import flush
 from longreach.errors import LongreachError
@@ -30,6 +31,21 @@ def read_record(kind: type[R], path: Path) -> R:
 
 def write_record(path: Path, record: Record) -> None:
     write_atomically(path, record.model_dump_json(indent=1) + "\n")
+
+
+def write_page(
+    path: Path, package: str, filters: Mapping[str, Callable[..., Any]] = {}, **values: Any
+) -> None:
+    """Fill the HTML template that `package` has under the name of `path`. Values are escaped."""
+    templates = Environment(
+        loader=PackageLoader(package, "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= filters
+    write_atomically(path, templates.get_template(path.name).render(values))
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from longreach.api import Model
 from longreach.errors import LongreachError
-from longreach.evals.statistics import Estimate, ratio
+from longreach.evals.statistics import Estimate, flat_json, ratio
 from longreach.network import Network
 from longreach.objectives import Batch, objective_for
 from longreach.ops.backend import upcast
@@ -37,8 +37,7 @@ class Divergence:
 
     def as_json(self) -> dict[str, float | None]:
         estimates = {name: e for name, e in vars(self).items() if isinstance(e, Estimate)}
-        errors = {f"{name}_stderr": e.stderr for name, e in estimates.items()}
-        return {name: e.mean for name, e in estimates.items()} | errors | {"tokens": self.tokens}
+        return flat_json(**estimates) | {"tokens": self.tokens}
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ import torch
 from longreach.api import Model
 from longreach.engine import Sampling
 from longreach.errors import LongreachError
-from longreach.evals.statistics import Estimate, mean, ratio
+from longreach.evals.statistics import Estimate, flat_json, mean, ratio
 from longreach.objectives import Batch, likelihoods, objective_for
 
 Window = tuple[Sequence[int], Sequence[int]]
@@ -56,13 +56,9 @@ class Perplexity:
         return loss.scaled(self.tokens / self.bytes / log(2))
 
     def as_json(self) -> dict[str, object]:
-        def figures(**estimates: Estimate) -> dict[str, float | None]:
-            means = {name: estimate.mean for name, estimate in estimates.items()}
-            return means | {f"{name}_stderr": e.stderr for name, e in estimates.items()}
-
         bits = self.in_bits_per_byte
         return {
-            **figures(bits_per_byte=bits(self.loss), perplexity=self.perplexity, loss=self.loss),
+            **flat_json(bits_per_byte=bits(self.loss), perplexity=self.perplexity, loss=self.loss),
             "tokens": self.tokens,
             "bytes": self.bytes,
             "context": self.context,
@@ -74,7 +70,7 @@ class Perplexity:
                     "tokens": s.tokens,
                     "perplexity": exp(s.loss.mean),
                 }
-                | figures(bits_per_byte=bits(s.loss), loss=s.loss)
+                | flat_json(bits_per_byte=bits(s.loss), loss=s.loss)
                 for s in self.by_position
             ],
         }
@@ -221,11 +217,7 @@ class Judgement:
     texts: list[str]
 
     def as_json(self) -> dict[str, object]:
-        return self.judged.as_json() | {
-            "entropy": self.entropy.mean,
-            "entropy_stderr": self.entropy.stderr,
-            "texts": self.texts,
-        }
+        return self.judged.as_json() | flat_json(entropy=self.entropy) | {"texts": self.texts}
 
 
 def judge_samples(

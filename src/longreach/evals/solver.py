@@ -10,7 +10,7 @@ import torch
 from longreach.api import Model
 from longreach.engine import Sampling
 from longreach.errors import LongreachError
-from longreach.evals.statistics import Estimate, mean
+from longreach.evals.statistics import Estimate, flat_json, mean
 from longreach.evals.tasks import Example, Materials, Solver, Task
 from longreach.objectives import Batch, objective_for
 from longreach.spec.model import ModelSpec
@@ -42,8 +42,7 @@ def pooled(cells: Sequence[Cell]) -> Estimate:
 
 
 def accuracy_json(cells: Sequence[Cell]) -> dict[str, object]:
-    accuracy, samples = pooled(cells), sum(len(cell.marks) for cell in cells)
-    return {"accuracy": accuracy.mean, "accuracy_stderr": accuracy.stderr, "samples": samples}
+    return {**flat_json(accuracy=pooled(cells)), "samples": sum(len(c.marks) for c in cells)}
 
 
 def check_grid(

@@ -67,6 +67,12 @@ class Estimate:
         return {"mean": self.mean, "stderr": self.stderr, "interval": self.interval}
 
 
+def flat_json(**estimates: Estimate) -> dict[str, float | None]:
+    """Each mean under its name, and its standard error under `name_stderr`."""
+    means = {name: estimate.mean for name, estimate in estimates.items()}
+    return means | {f"{name}_stderr": estimate.stderr for name, estimate in estimates.items()}
+
+
 def mean(values: Sequence[float]) -> Estimate:
     if len(values) < 2:
         return Estimate(values[0])

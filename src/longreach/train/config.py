@@ -1,6 +1,6 @@
 """Everything that can be chosen about a run, and the defaults for what is left as `None`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import ceil, cos, pi, sqrt
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -302,6 +302,29 @@ def load_config(
 ) -> TrainConfig:
     """A YAML file's config, or the default one, with the values of some dotted keys replaced."""
     return TrainConfig.read(path, overrides or {})
+
+
+def is_incidental(key: str) -> bool:
+    """Whether a dotted key says how a run is computed, saved or watched, and not what it learns."""
+    sections = ("system.", "checkpoint.")
+    return key.startswith(sections) or key in ("batch.micro_rows", "tensorboard", "wandb")
+
+
+def refuse_changes(
+    folder: Path,
+    saved: TrainConfig,
+    given: Mapping[str, Any],
+    may_change: Callable[[str], bool],
+    remedy: str = "choose another --out",
+) -> None:
+    """Work that resumes in `folder` keeps its settings, but incidental ones and `may_change`."""
+    before = saved.flat()
+    for key, value in given.items():
+        if value != before.get(key) and not (is_incidental(key) or may_change(key)):
+            raise LongreachError(
+                f"{folder} was started with {key} {before.get(key)!r:.80}, and cannot resume with "
+                f"{value!r:.80}; leave it out, or {remedy}"
+            )
 
 
 def dotted_keys(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -71,9 +71,8 @@ class Learner:
             self._synchronised = DistributedDataParallel(  # type: ignore[assignment]
                 self._scorer, gradient_as_bucket_view=True
             )
-        alone = not (world.distributed or system.compile or system.recompute)
         self.graphs = None
-        if system.graphs and alone and world.device.type == "cuda" and triton_obstacle() is None:
+        if replays(system, world):
             self.graphs = GraphedPasses(self._passes, world.device, length)
         self._optimizers = Optimizers(network, optimizer)
 
@@ -170,6 +169,12 @@ class Learner:
         if isinstance(self._synchronised, DistributedDataParallel) and not last:
             return self._synchronised.no_sync()
         return nullcontext()
+
+
+def replays(system: System, world: World) -> bool:
+    """Whether the passes come from CUDA graphs."""
+    alone = not (world.distributed or system.compile or system.recompute)
+    return bool(system.graphs) and alone and world.device.type == "cuda" and not triton_obstacle()
 
 
 def _require_stored_buffers(network: Network) -> None:

@@ -20,9 +20,9 @@ from longreach.source import open_source
 from longreach.spec.model import ModelSpec, warn_if_one_way
 from longreach.text import Tokenizer
 from longreach.train import checkpoints, initial
-from longreach.train.config import TrainConfig, model_spec, resolved
+from longreach.train.config import Diffusion, TrainConfig, model_spec, refuse_changes, resolved
 from longreach.train.initial import Pretrained
-from longreach.train.learner import Learner
+from longreach.train.learner import Learner, replays
 from longreach.train.loop import TrainingLoop, deferred_signals
 from longreach.train.optimizers import adapt, freeze
 from longreach.train.progress import default_observer
@@ -49,12 +49,6 @@ from longreach.train.world import World, has_bf16, joined, out_of_memory, requir
 
 if TYPE_CHECKING:
     from longreach.api import Model
-
-# A resumed run may change these. The rest fix the model and the order of the data.
-_CHANGEABLE = {"steps", "batch.micro_rows", "tensorboard", "wandb"}
-_CHANGEABLE_SECTIONS = {"optimizer", "schedule", "validation", "checkpoint", "system"}
-# But these decide which weights have what state in a checkpoint.
-_FIXED = {"optimizer.kind", "optimizer.rate_scales"}
 
 
 def train(
@@ -209,6 +203,21 @@ def run_tokenizer(config: TrainConfig, start: Pretrained | None) -> Tokenizer:
     return start.tokenizer if start else sources_tokenizer(config.tokenizer, config.data)
 
 
+def checked_network(
+    config: TrainConfig, spec: ModelSpec, tokenizer: Tokenizer
+) -> tuple[Network, ModelSpec | None]:
+    """The run's network at its smallest and without memory, and its teacher's architecture.
+
+    This refuses a faulty layer, a pattern that matches nothing and a teacher that does not suit.
+    """
+    own = objective_for(spec, tokenizer.eos_id, config.diffusion.form, config.diffusion.mask_rates)
+    teacher = teacher_spec(config.teacher, spec, tokenizer, own)
+    network = _network(spec, config.overridden({"system.precision": "bf16"}), None)
+    freeze(network, config.optimizer)
+    freeze_untaught(network, teacher, config.teacher)
+    return network, teacher
+
+
 def _create(
     folder: RunFolder,
     config: TrainConfig,
@@ -226,16 +235,19 @@ def _create(
         config = config.with_defaults({"tokenizer": "bytes"})
     tokenizer = run_tokenizer(config, start)
     spec = model_spec(config, tokenizer.size, start.spec if start else None)
-    own = objective_for(spec, tokenizer.eos_id, config.diffusion.form, config.diffusion.mask_rates)
-    teacher = teacher_spec(config.teacher, spec, tokenizer, own)
     planned = resolved(config, spec, device)
-    network = _network(spec, planned.overridden({"system.precision": "bf16"}), None)  # The least.
-    freeze(network, config.optimizer)
-    freeze_untaught(network, teacher, config.teacher)
+    network, teacher = checked_network(planned, spec, tokenizer)
     beside = teacher.parameter_count() * teacher_dtype(planned).itemsize if teacher else 0
     require_memory(network, config, world, beside)
     if config.lora.rank and start is None:
         observer.note("there is no --init, so the adapters learn beside frozen random weights")
+    if spec.objective == "ar" and config.diffusion != Diffusion():
+        observer.note("the settings under diffusion have no effect on an autoregressive model")
+    if config.system.graphs and not replays(planned.system, world):
+        observer.note(
+            "system.graphs has no effect: it takes one process on a GPU, with Triton, and neither "
+            "system.compile nor system.recompute"
+        )
 
     tokens = training = validation = None
     if with_data:
@@ -275,18 +287,22 @@ def _changes(folder: RunFolder, config: TrainConfig) -> tuple[TrainConfig, dict[
 def _allow_changes(folder: RunFolder, config: TrainConfig, observer: Observer) -> None:
     """Announce what `config` changes, unless the run cannot go on with it."""
     saved, changes = _changes(folder, config)
+
+    def may_change(key: str) -> bool:
+        special = {
+            # These two decide which weights have what state in a checkpoint.
+            "optimizer.kind": False,
+            "optimizer.rate_scales": False,
+            "optimizer.momentum": saved.optimizer.kind == "muon",
+            # A LoRA run may be told where its base has gone, which the checksum then confirms.
+            "init": bool(saved.lora.rank),
+            "teacher.model": bool(saved.teacher.model),
+        }
+        usual = key.partition(".")[0] in ("steps", "optimizer", "schedule", "validation")
+        return special.get(key, usual) or has_moved(folder, saved, changes, key)
+
+    refuse_changes(folder.path, saved, changes, may_change, "start a new run with --init")
     before = saved.flat()
-    for key, value in changes.items():
-        changeable = key in _CHANGEABLE or key.partition(".")[0] in _CHANGEABLE_SECTIONS
-        # A LoRA run may be told where its base has gone, which the base's checksum then confirms.
-        changeable &= key != "optimizer.momentum" or saved.optimizer.kind == "muon"
-        changeable = (changeable and key not in _FIXED) or (key == "init" and bool(saved.lora.rank))
-        changeable = changeable or (key == "teacher.model" and bool(saved.teacher.model))
-        if not (changeable or has_moved(folder, saved, changes, key)):
-            raise LongreachError(
-                f"{folder.path} was started with {key} {before.get(key)!r:.80}, and cannot resume "
-                f"with {value!r:.80}; leave it out, or start a new run with --init"
-            )
     for key, value in changes.items():
         observer.note(f"{key} changes from {before[key]} to {value}")
 

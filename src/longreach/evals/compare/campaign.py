@@ -20,7 +20,7 @@ from longreach.api import load
 from longreach.data.stored import locked, write_record
 from longreach.errors import LongreachError
 from longreach.evals.compare.entries import Entry, settle
-from longreach.evals.compare.plan import PLAN, Plan, TaskPlan, is_incidental, saved_plan
+from longreach.evals.compare.plan import PLAN, Plan, TaskPlan, saved_plan
 from longreach.evals.compare.provenance import repeat_arguments
 from longreach.evals.compare.report import RESULTS, write_report
 from longreach.evals.compare.results import (
@@ -36,6 +36,7 @@ from longreach.evals.compare.workers import Workers
 from longreach.evals.solver import Cell, ModelSolver, TaskBatches, measure_accuracy
 from longreach.ops.placement import resolve_device
 from longreach.train import Diverged, train
+from longreach.train.config import is_incidental
 from longreach.train.run import RunFolder
 
 # The search has seeds of its own, so that the luck that picked a rate is not counted again.
@@ -157,7 +158,8 @@ class _Campaign:
         plan, searches = self.plan, []
         seeds = range(_FIRST_SEARCH_SEED, _FIRST_SEARCH_SEED + plan.search_seeds)
         tried: list[list[Group]] = [[] for _ in entries]
-        asked = [(at, rate) for at in range(len(entries)) for rate in sorted(plan.learning_rates)]
+        # Rate by rate: workers that began on one arm would all compile the same kernels.
+        asked = [(at, rate) for rate in sorted(plan.learning_rates) for at in range(len(entries))]
         for stage in ["search", *["wider search"] * plan.widen]:
             groups = self._groups(stage, [(entries[at], rate) for at, rate in asked], seeds)
             for (at, _), group in zip(asked, groups, strict=True):

@@ -20,7 +20,7 @@ from longreach.text import Tokenizer
 from longreach.train import TrainConfig
 from longreach.train.config import model_spec, resolved
 from longreach.train.initial import initial_model
-from longreach.train.trainer import run_tokenizer
+from longreach.train.trainer import checked_network, run_tokenizer
 
 # Few enough that nine tiny runs finish within a quarter of an hour on two cores.
 _CPU_STEPS = 300
@@ -73,7 +73,10 @@ def settle(plan: Plan, data_folder: Path, device: str) -> list[Entry]:
             others = [_resized(arm, first.flops_per_token) for arm in others]
         entries += [first, *others]
     for entry in entries:
-        resolved(entry.config, entry.spec, device)  # Refuses impossible shapes.
+        try:
+            checked_network(resolved(entry.config, entry.spec, device), entry.spec, entry.tokenizer)
+        except LongreachError as error:
+            raise LongreachError(f"the arm {entry.arm}: {error}") from None
         if plan.task is not None:
             _check_task(plan.task, entry)
     return entries
@@ -122,13 +125,14 @@ def _resized(entry: Entry, flops_per_token: int) -> Entry:
         return abs(attempt.flops_per_token / flops_per_token - 1)
 
     tried = [entry]
-    while len(tried) < 8 and miss(last := tried[-1]) >= 0.01:
+    while not entry.initial and len(tried) < 8 and miss(last := tried[-1]) >= 0.01:
         size = last.spec.parameter_count() * flops_per_token / last.flops_per_token
         tried.append(entry.with_settings({"size": round(size)}))
     best = min(tried, key=miss)
     if miss(best) > 0.05:
+        fixed = "; its init fixes the size" * bool(entry.initial)
         raise LongreachError(
-            f"no size of {entry.arm} comes within 5% of the first arm's operations"
+            f"no size of {entry.arm} comes within 5% of the first arm's operations{fixed}"
         )
     return best
 

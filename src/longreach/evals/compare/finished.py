@@ -11,9 +11,9 @@ from longreach.errors import LongreachError
 from longreach.evals.compare.report import OUTPUTS, write_report
 from longreach.evals.compare.results import ACCURACY, BITS_PER_BYTE, Comparison, Group
 from longreach.evals.compare.runs import Run, read_run
+from longreach.train.config import is_incidental
 
-# Runs that differ only in these are repeats of one another. Fingerprints stand in for the paths.
-_INCIDENTAL = ("seed", "system", "checkpoint", "validation", "tensorboard", "batch.micro_rows")
+# Fingerprints stand in for these.
 _PATHS = ("arch", "tokenizer", "data.path", "data.validation")
 
 
@@ -54,7 +54,7 @@ def _terms(run: Run) -> dict[str, Any]:
     settings = {
         key: value
         for key, value in run.config.flat().items()
-        if key not in (*_INCIDENTAL, *_PATHS) and key.partition(".")[0] not in _INCIDENTAL
+        if not (key in ("seed", *_PATHS) or key.startswith("validation.") or is_incidental(key))
     }
     return settings | {
         "tokenizer": identity.tokenizer_fingerprint[:8],

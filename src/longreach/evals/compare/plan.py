@@ -14,7 +14,7 @@ from longreach.ops.placement import resolve_device
 from longreach.spec.document import locate, read_document
 from longreach.spec.schema import MisplacedError, Record
 from longreach.train import TrainConfig
-from longreach.train.config import dotted_keys
+from longreach.train.config import dotted_keys, is_incidental
 
 PLAN = "plan.json"
 
@@ -155,11 +155,6 @@ class Plan(Record):
                     f"{out} holds another comparison: {key} was {before.get(key)} and is now "
                     f"{after.get(key)}; choose another --out, or continue that one with --resume"
                 )
-
-
-def is_incidental(key: str) -> bool:
-    """Whether a dotted key changes how a run is computed or saved, and not what it learns."""
-    return key.startswith(("system.", "checkpoint.")) or key == "batch.micro_rows"
 
 
 def load_plan(path: Path | None, changes: Mapping[str, Any], train: Mapping[str, Any]) -> Plan:

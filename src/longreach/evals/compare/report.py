@@ -12,12 +12,11 @@ from typing import Any
 
 import numpy as np
 import yaml
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
 from longreach import __version__
-from longreach.data.stored import write_atomically
+from longreach.data.stored import write_atomically, write_page
 from longreach.evals.compare.provenance import shape
 from longreach.evals.compare.results import ACCURACY, LONG_CONTEXT, Comparison, Group
 from longreach.evals.compare.runs import Curve
@@ -35,6 +34,12 @@ _COSTS: dict[str, Callable[[Group], float]] = {
     "training FLOPs": lambda group: group.runs[0].flops_per_token,
     "seconds of training": lambda group: 1 / group.speed.mean if group.speed else nan,
 }
+_FILTERS: dict[str, Callable[..., Any]] = {
+    "base64": lambda data: b64encode(data).decode(),
+    "whole": lambda value: f"{value:,.0f}",
+    "shape": shape,
+    "yaml": partial(yaml.safe_dump, sort_keys=False, default_flow_style=None),
+}
 
 Panel = Callable[[Any], None]
 
@@ -44,30 +49,19 @@ def write_report(comparison: Comparison, out: Path) -> None:
     write_atomically(out / CSV, as_csv(comparison))
     write_atomically(out / LATEX, as_latex(comparison))
     (out / PLOTS).mkdir(exist_ok=True)
-    drawn = charts(comparison, out / PLOTS)
-
-    templates = Environment(
-        loader=PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters["base64"] = lambda data: b64encode(data).decode()
-    templates.filters["whole"] = lambda value: f"{value:,.0f}"
-    templates.filters["shape"] = shape
-    templates.filters["yaml"] = partial(yaml.safe_dump, sort_keys=False, default_flow_style=None)
     tried = [group for search in comparison.searches for group in search.tried]
-    page = templates.get_template("report.html").render(
+    write_page(
+        out / REPORT,
+        __package__,
+        _FILTERS,
         comparison=comparison,
         metric=comparison.metric,
-        charts=drawn,
+        charts=charts(comparison, out / PLOTS),
         runs=[run for group in (*comparison.groups, *tried) for run in group.runs],
         rates=sorted({group.learning_rate for group in tried}),
         long_context=LONG_CONTEXT,
         version=__version__,
     )
-    write_atomically(out / REPORT, page)
 
 
 @dataclass(frozen=True)
@@ -89,8 +83,16 @@ class _Painter:
 
     def __init__(self, comparison: Comparison, folder: Path) -> None:
         self._comparison, self._metric = comparison, comparison.metric
-        self._arms = list(dict.fromkeys(group.arm for group in comparison.groups))
+        self._arms = list(comparison.labels)
         self._folder, self._drawn = folder, Counter[str]()
+        # A figure travels without the table, so it says itself which scores are only bounds.
+        bounded = {group.arm for group in comparison.groups if group.upper_bound}
+        marked = bounded if len(bounded) < len(self._arms) else set()
+        self._axis = self._metric.label + ", upper bound" * bool(bounded - marked)
+        self._names = {
+            arm: _short(label) + " (upper bound)" * (arm in marked)
+            for arm, label in comparison.labels.items()
+        }
 
     def charts(self) -> Iterator[Chart]:
         comparison = self._comparison
@@ -122,7 +124,7 @@ class _Painter:
         if len(groups[0].accuracy_by("depth")) > 1:
             caption = f"Mean accuracy over seeds. Depth 0% is farthest from the question.{where}"
             yield self._chart(
-                "task", caption, [partial(_by_depth, g) for g in groups], legend=False
+                "task", caption, [partial(self._by_depth, g) for g in groups], legend=False
             )
         if self._comparison.searches:
             caption = (
@@ -144,7 +146,7 @@ class _Painter:
                 unused.remove()
             if legend:
                 lines = [Line2D([], [], **self._style(arm)) for arm in self._arms]
-                names = [_short(arm) for arm in self._arms]
+                names = list(self._names.values())
                 figure = grid[0].figure
                 figure.set_figwidth(figure.get_figwidth() + 0.07 * max(map(len, names)))
                 figure.legend(lines, names, loc="outside right upper", fontsize=9, handlelength=3.5)
@@ -161,8 +163,8 @@ class _Painter:
             axes.plot(values.mean() * scale, row, "o", color=color)
             if group.score and (ends := group.score.interval):
                 axes.plot([end * scale for end in ends], [row, row], "|-", color=color)
-        axes.set_yticks(range(len(groups)), [_short(group.arm) for group in groups])
-        axes.set(xlabel=self._metric.label, ylim=(len(groups) - 0.4, -0.6))
+        axes.set_yticks(range(len(groups)), [self._names[group.arm] for group in groups])
+        axes.set(xlabel=self._axis, ylim=(len(groups) - 0.4, -0.6))
         if self._metric is ACCURACY:
             axes.set_xlim(-3, 103)
 
@@ -189,9 +191,7 @@ class _Painter:
             axes.set_ylim(min(settled) - margin, max(settled) + margin)
         if "seconds" not in cost:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.set(
-            xlabel=cost, ylabel=self._metric.label if held_out else "training loss, nats a token"
-        )
+        axes.set(xlabel=cost, ylabel=self._axis if held_out else "training loss, nats a token")
 
     def _by_length(self, groups: Sequence[Group], axes: Any) -> None:
         for group in groups:
@@ -199,7 +199,11 @@ class _Painter:
             lengths, percents = [n for (n,) in accuracy], [a.scaled(100) for a in accuracy.values()]
             draw_estimates(axes, lengths, percents, **self._style(group.arm))
             label_lengths(axes, lengths)
-        axes.set(ylabel=self._metric.label, ylim=(-3, 103))
+        axes.set(ylabel=self._axis, ylim=(-3, 103))
+
+    def _by_depth(self, group: Group, axes: Any) -> None:
+        draw_heat_map(axes, {at: e.mean for at, e in group.accuracy_by("length", "depth").items()})
+        axes.set_title(self._names[group.arm])
 
     def _search(self, size: str | None, axes: Any) -> None:
         scale, searches = self._metric.scale, self._comparison.searches
@@ -215,7 +219,7 @@ class _Painter:
             if (best := search.best.learning_rate) in means:
                 axes.plot(best, means[best], "o", color=style["color"], mfc="none", ms=11)
         rates = sorted({group.learning_rate for search in searches for group in search.tried})
-        axes.set(xscale="log", xlabel="learning rate", ylabel=self._metric.label)
+        axes.set(xscale="log", xlabel="learning rate", ylabel=self._axis)
         axes.set_xticks(rates, [f"{rate:g}" for rate in rates], rotation=45 * (len(rates) > 6))
         axes.set_xticks([], minor=True)
 
@@ -228,12 +232,7 @@ class _Painter:
                 span = np.geomspace(min(flops), max(flops))
                 fitted = law.scale.mean * span**-law.exponent.mean + law.floor.mean
                 axes.plot(span, fitted, **style | {"marker": ""})
-        axes.set(xscale="log", xlabel="training FLOPs", ylabel=self._metric.label)
-
-
-def _by_depth(group: Group, axes: Any) -> None:
-    draw_heat_map(axes, {at: e.mean for at, e in group.accuracy_by("length", "depth").items()})
-    axes.set_title(_short(group.arm))
+        axes.set(xscale="log", xlabel="training FLOPs", ylabel=self._axis)
 
 
 def _aligned(curves: Sequence[Curve]) -> tuple[list[int], np.ndarray]:

@@ -254,6 +254,15 @@ class Comparison:
         return self.plan.match if self.plan else "parameters"
 
     @cached_property
+    def labels(self) -> dict[str, str]:
+        """The arms' names for a paper, in which a file goes by its architecture's name."""
+        names = {
+            g.arm: g.runs[0].identity.spec.name if g.arm == g.runs[0].config.arch else g.arm
+            for g in self.groups
+        }
+        return names if len(set(names.values())) == len(names) else {arm: arm for arm in names}
+
+    @cached_property
     def rankings(self) -> dict[str | None, list[Group]]:
         """The groups of each size, best first."""
         ranked = sorted(self.groups, key=lambda group: self.metric.badness(group.score))

@@ -1,9 +1,10 @@
 """A comparison's table, for spreadsheets and for papers."""
 
 import csv
+from dataclasses import replace
 from io import StringIO
 
-from longreach.evals.compare.results import Comparison, Group, Metric
+from longreach.evals.compare.results import Comparison, Group
 
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
@@ -44,7 +45,7 @@ def as_latex(comparison: Comparison) -> str:
         r"\toprule",
         " & ".join(headings).replace("%", r"\%") + r" \\",
         r"\midrule",
-        *(" & ".join(_cells(group, metric)) + r" \\" for group in groups),
+        *(" & ".join(_cells(group, comparison)) + r" \\" for group in groups),
         r"\bottomrule",
         r"\end{tabular}",
         r"\end{table}",
@@ -52,10 +53,10 @@ def as_latex(comparison: Comparison) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _cells(group: Group, metric: Metric) -> list[str]:
-    run, score = group.runs[0], group.score
+def _cells(group: Group, comparison: Comparison) -> list[str]:
+    run, score, metric = group.runs[0], group.score, comparison.metric
     return [
-        group.name.translate(_LATEX),
+        replace(group, arm=comparison.labels[group.arm]).name.translate(_LATEX),
         f"{run.identity.spec.parameter_count():,}",
         f"{run.tokens:,}",
         f"{group.learning_rate:g}",

@@ -4,6 +4,7 @@ The standard pools either hang when a worker is killed, or go on to the next job
 Here a signal ends a worker once its run has saved a checkpoint.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -103,6 +104,7 @@ def _serve(pipe: Connection, threads: int, prepare: Callable[[], None] | None) -
     torch.set_num_threads(threads)
     if prepare is not None:
         prepare()
+    gc.freeze()  # Each capture of a CUDA graph collects garbage, and would walk all of torch.
     with suppress(KeyboardInterrupt, EOFError, ConnectionError):
         while job := pipe.recv():
             try:
