@@ -18,7 +18,7 @@ from longreach.errors import LongreachError
 from longreach.spec.schema import MisplacedError
 
 
-class Source(Reading):
+class TextSource(Reading):
     """One source of text. What it leaves as None is taken from the section."""
 
     path: str
@@ -30,7 +30,7 @@ class Source(Reading):
 class Data(Reading):
     """`weights` are the sources' shares of the rows, by default in proportion to their sizes."""
 
-    path: str | tuple[str | Source, ...] = PYTHON_DOCS
+    path: str | tuple[str | TextSource, ...] = PYTHON_DOCS
     weights: tuple[PositiveFloat, ...] | None = None
     validation: str | None = None
     held_out: float = Field(0.05, ge=0, le=0.5)
@@ -46,13 +46,13 @@ class Data(Reading):
         entries = []
         for index, entry in enumerate(path):
             try:
-                entries.append(entry if isinstance(entry, str) else Source.parse(entry))
+                entries.append(entry if isinstance(entry, str) else TextSource.parse(entry))
             except LongreachError as error:
                 raise MisplacedError([index], error) from None
         return entries[0] if len(entries) == 1 and isinstance(entries[0], str) else tuple(entries)
 
     @field_serializer("path")
-    def _given_values(self, path: str | tuple[str | Source, ...]) -> Any:
+    def _given_values(self, path: str | tuple[str | TextSource, ...]) -> Any:
         if isinstance(path, str):
             return path
         return [
@@ -72,11 +72,11 @@ class Data(Reading):
         return self
 
     @property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[TextSource]:
         """Each source with all of its settings."""
         shared = self.model_dump(exclude={"path", "weights"})
         entries = self._given_values((self.path,) if isinstance(self.path, str) else self.path)
-        return [Source(**shared | ({"path": e} if isinstance(e, str) else e)) for e in entries]
+        return [TextSource(**shared | ({"path": e} if isinstance(e, str) else e)) for e in entries]
 
     @property
     def names(self) -> list[str]:

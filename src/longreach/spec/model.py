@@ -25,7 +25,7 @@ from longreach.spec.mup import Parameterization
 from longreach.spec.rope import Rope
 from longreach.spec.schema import MisplacedError, Place, Record
 
-Objective = Literal["ar", "diffusion"]
+ObjectiveName = Literal["ar", "diffusion"]
 
 
 class Parallel(MixerSpec):
@@ -116,7 +116,7 @@ class ModelSpec(Record):
     embedding_multiplier: PositiveFloat = 1.0
     residual_multiplier: PositiveFloat = 1.0
     logit_multiplier: PositiveFloat = 1.0
-    objective: Objective = "ar"
+    objective: ObjectiveName = "ar"
     block_size: PositiveInt = 1
     mask_id: PositiveInt | None = None
     parameterization: Parameterization = Parameterization()

@@ -20,7 +20,7 @@ from longreach.errors import LongreachError
 from longreach.spec import architecture, default_learning_rate
 from longreach.spec.document import Section, locate, read_document
 from longreach.spec.layer import MixerSpec
-from longreach.spec.model import ModelSpec, Objective
+from longreach.spec.model import ModelSpec, ObjectiveName
 from longreach.spec.rope import AnyScaling, Rope
 from longreach.spec.schema import MisplacedError, Place, Record, dotted
 
@@ -206,7 +206,7 @@ class TrainConfig(Record):
     arch: str | ModelSpec | None = None
     size: str | int | None = None
     depth: PositiveInt | None = None
-    objective: Objective | None = None
+    objective: ObjectiveName | None = None
     model: dict[str, Any] = Field(default_factory=dict)
     init: str | None = None
     tokenizer: str | None = None

@@ -74,7 +74,7 @@ class Observer:
         """A step has ended with this line of metrics.jsonl."""
 
 
-class Identity(Record):
+class RunIdentity(Record):
     """What a run keeps from its first step to its last."""
 
     format: Literal["longreach-run"] = "longreach-run"
@@ -138,8 +138,8 @@ class RunFolder:
             finally:
                 self._clear_unfinished_start()
 
-    def read_identity(self) -> Identity:
-        return read_record(Identity, self.identity)
+    def read_identity(self) -> RunIdentity:
+        return read_record(RunIdentity, self.identity)
 
     def read_config(self) -> TrainConfig:
         return load_config(self.config)
@@ -176,7 +176,7 @@ class TrainingRun(NamedTuple):
 
     folder: RunFolder
     config: TrainConfig
-    identity: Identity
+    identity: RunIdentity
     tokenizer: Tokenizer
     text: Mixture | None
 

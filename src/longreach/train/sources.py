@@ -16,7 +16,7 @@ from longreach.data.documents import Reading, has_records, is_named_source
 from longreach.data.mixture import MixedRows, Mixture
 from longreach.data.packing import Part, Split, mix, split, whole
 from longreach.data.preparation import fingerprint_of, no_replies
-from longreach.data.settings import Data, Source
+from longreach.data.settings import Data, TextSource
 from longreach.errors import LongreachError
 from longreach.objectives import Batch, Objective
 from longreach.text import Tokenizer
@@ -65,7 +65,7 @@ def prepare_sources(
     Returns the number of tokens to train on, and the fingerprints that `open_sources` takes.
     """
 
-    def corpus(source: Source, path: str, own: Path, limit: int | None = None) -> Corpus:
+    def corpus(source: TextSource, path: str, own: Path, limit: int | None = None) -> Corpus:
         if is_corpus(path):
             return _suitable(Corpus(Path(path)), tokenizer, limit)
         reading = _applied(source, path)
@@ -96,7 +96,7 @@ def prepare_sources(
     return tokens, ",".join(trained), ",".join(tested) if any(tested) else None
 
 
-def _applied(source: Source, path: str) -> Source:
+def _applied(source: TextSource, path: str) -> TextSource:
     """Sources share their settings, so a field may be meant for another than this one."""
     return source.replace(field=None) if source.field and not has_records(path, source) else source
 
@@ -226,7 +226,7 @@ def has_moved(
     return True
 
 
-def _gives(source: Source, path: str, limit: int | None, own: Path, fingerprint: str) -> bool:
+def _gives(source: TextSource, path: str, limit: int | None, own: Path, fingerprint: str) -> bool:
     """Whether `path` has the tokens of a fingerprint. Raw text must be tokenised to find out."""
     if is_corpus(path):
         return Corpus(Path(path)).manifest.fingerprint == fingerprint
@@ -244,7 +244,7 @@ def _known(trained: str, tested: str | None) -> list[tuple[str, str]]:
     return list(zip_longest(trained.split(","), (tested or "").split(","), fillvalue=""))
 
 
-def _places(data: Data, folder: "RunFolder") -> Iterator[tuple[Source, Path, Path]]:
+def _places(data: Data, folder: "RunFolder") -> Iterator[tuple[TextSource, Path, Path]]:
     """Each source, and where the run keeps the tokens of its text and its validation text."""
     sources = data.sources
     for number, source in enumerate(sources, 1):
@@ -252,7 +252,7 @@ def _places(data: Data, folder: "RunFolder") -> Iterator[tuple[Source, Path, Pat
         yield source, folder.corpus / inner, folder.validation / inner
 
 
-def _split(source: Source, training: Corpus, validation: Corpus | None, tested: str) -> Split:
+def _split(source: TextSource, training: Corpus, validation: Corpus | None, tested: str) -> Split:
     if validation is not None:
         return Split(whole(training), whole(validation), str(source.validation))
     if not source.held_out:

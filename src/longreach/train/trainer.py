@@ -27,10 +27,10 @@ from longreach.train.loop import TrainingLoop, deferred_signals
 from longreach.train.optimizers import adapt, freeze
 from longreach.train.progress import default_observer
 from longreach.train.run import (
-    Identity,
     Observer,
     Result,
     RunFolder,
+    RunIdentity,
     TrainingRun,
     open_run,
     read_metrics,
@@ -162,7 +162,7 @@ def _network(spec: ModelSpec, config: TrainConfig, base: Weights | None) -> Netw
     return network
 
 
-def _with_moved_base(run: TrainingRun) -> Identity | None:
+def _with_moved_base(run: TrainingRun) -> RunIdentity | None:
     """The identity of a LoRA run that has been given another place for its base."""
     adapters, init = run.identity.adapters, run.config.init
     if adapters is None or init is None or init == run.folder.read_config().init:
@@ -256,7 +256,7 @@ def _create(
         )
     tokenizer.save(folder.tokenizer)
     folder.write_config(resolved(config, spec, device, tokens).with_absolute_paths())
-    identity = Identity(
+    identity = RunIdentity(
         spec=spec,
         tokenizer_fingerprint=tokenizer.fingerprint,
         data_fingerprint=training,

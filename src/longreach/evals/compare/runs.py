@@ -13,7 +13,7 @@ from longreach.evals.solver import Cell, pooled
 from longreach.objectives import training_flops
 from longreach.spec.schema import Record
 from longreach.train import Result, TrainConfig
-from longreach.train.run import Identity, RunFolder, read_metrics
+from longreach.train.run import RunFolder, RunIdentity, read_metrics
 from longreach.train.validation import HeldOut
 
 TRIAL = "trial.json"
@@ -46,7 +46,7 @@ class Run:
 
     folder: Path
     config: TrainConfig
-    identity: Identity
+    identity: RunIdentity
     trial: Trial
     score: float | None
     seconds: float

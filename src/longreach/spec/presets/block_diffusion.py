@@ -9,7 +9,7 @@ from longreach.spec.attention import Attention
 from longreach.spec.layer import MixerSpec
 from longreach.spec.mamba import Mamba2
 from longreach.spec.mlp import MLP
-from longreach.spec.model import ModelSpec, Objective
+from longreach.spec.model import ModelSpec, ObjectiveName
 from longreach.spec.presets.registry import Preset, register
 from longreach.spec.presets.shape import Settings, Shape
 
@@ -17,7 +17,7 @@ Mixer = Literal["attention", "mamba"]
 
 
 class DiffusionSettings(Settings):
-    objective: Objective = "diffusion"
+    objective: ObjectiveName = "diffusion"
 
 
 def _stack(pattern: Sequence[Mixer], s: Shape, mlp: MLP | None = None, **fields: Any) -> ModelSpec:

@@ -12,7 +12,7 @@ from longreach.spec.gated_deltanet import GatedDeltaNet
 from longreach.spec.layer import FeedForwardSpec, MixerSpec
 from longreach.spec.mamba import Mamba, Mamba2, RotarySSD
 from longreach.spec.mlp import MLP
-from longreach.spec.model import BlockSpec, ModelSpec, Objective
+from longreach.spec.model import BlockSpec, ModelSpec, ObjectiveName
 from longreach.spec.mup import Parameterization
 from longreach.spec.rope import Rope
 from longreach.spec.schema import Record
@@ -25,7 +25,7 @@ class Settings(Record):
     """What a user may choose about any preset. `None` leaves the choice to the preset."""
 
     vocab_size: int | None = Field(None, ge=2)
-    objective: Objective = "ar"
+    objective: ObjectiveName = "ar"
     block_size: PositiveInt | None = None
     window: PositiveInt | None = None
     rope_base: float = Field(10_000.0, gt=1)
