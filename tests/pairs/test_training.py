@@ -198,6 +198,7 @@ def test_a_plug_in_is_compared_under_diffusion_and_its_figures_say_so(cli, tmp_p
     monkeypatch.setattr(report, "panels", contextmanager(watched))
     examples, out = ROOT / "examples", tmp_path / "out"
     settings = ["size=44k", "model.block_size=4", "batch.rows=2", "batch.length=16"]
+    settings += ["validation.every=1", "validation.tokens=16"]
     result = cli(
         "--plugin", examples / "gated_average.py", "compare", "--objective", "diffusion",
         "--arch", f"{examples / 'gated_average.yaml'},transformer", "--data", "text.jsonl",
@@ -208,6 +209,7 @@ def test_a_plug_in_is_compared_under_diffusion_and_its_figures_say_so(cli, tmp_p
     assert str(out / "plots") in result.out
     assert (out / "plots" / "scores-1.pdf").read_bytes().startswith(b"%PDF")
     assert {"gated_average", "held-out bits per byte, upper bound"} <= labels
+    assert "final score, on another sample" in labels
     assert not any("yaml" in label for label in labels)
     assert "yaml" not in (out / "results.tex").read_text()
 

@@ -109,8 +109,6 @@ class _Painter:
         tokens, flops, seconds = _COSTS
         curves = [False] if self._metric is ACCURACY else [False, True]
         caption = f"Lines are means, and bands span the seeds.{where}"
-        if not all(run.curve_has_one_sample for group in groups for run in group.scored):
-            caption += " The last held-out point stands apart: it is of another sample."
         yield self._chart(
             "curves", caption, [partial(self._curves, groups, c, tokens) for c in curves]
         )
@@ -180,6 +178,8 @@ class _Painter:
             if held_out and not all(run.curve_has_one_sample for run in runs):
                 axes.plot(places[-1:], values.mean(0)[-1:], **style)
                 places, values = places[:-1], values[:, :-1]
+                lone = Line2D([], [], color="grey", marker="o", ms=5, linestyle="")
+                axes.legend([lone], ["final score, on another sample"], fontsize=8, frameon=True)
             every = max(1, len(places) // _MARKERS_A_LINE)
             # Each arm's markers are offset, so that lines which coincide both show.
             marked = self._arms.index(group.arm) * every // len(self._arms), every
