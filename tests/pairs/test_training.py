@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from matplotlib.text import Text
 
 import longreach
@@ -23,6 +24,8 @@ from longreach.spec import (
 from longreach.testing import random_model
 from longreach.train import Observer, train
 from tests.api.test_quantized import rounded
+from tests.interop.checkpoints import IDS, assert_same, reference_model, their_logits
+from tests.text.folders import tokenizer_folder
 from tests.train.runs import assert_same_run, column, hybrid, micro_config, weights, write_text
 
 ROOT = Path(__file__).parents[2]
@@ -222,3 +225,46 @@ def test_finished_runs_are_one_arm_whatever_tracked_them(tmp_path, monkeypatch):
     saved = runs[1] / "config.yaml"
     saved.write_text(saved.read_text().replace("wandb: false", "wandb: true"))
     assert [row["seeds"] for row in longreach.compare(runs, tmp_path / "both").table] == [2]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "nemotron_h latent",
+        "falcon_h1 multiplied",
+        *(
+            pytest.param(c, marks=pytest.mark.slow)
+            for c in ("granitemoehybrid experts", "lfm2_moe")
+        ),
+    ],
+)
+def test_a_familys_checkpoint_takes_adapters_and_goes_back_to_transformers(case, cli, tmp_path):
+    start, run, out = (tmp_path / name for name in ("start", "run", "out"))
+    (theirs := reference_model(case, vocab_size=288)).save_pretrained(start)
+    tokenizer_folder(start)
+    train(tuning(start, **LORA, **MUON, optimizer__learning_rate=0.02), run)
+    assert cli("export", run, "--out", out).code == 0
+    tuned = their_logits(transformers.AutoModelForCausalLM.from_pretrained(out))
+    assert_same(tuned, longreach.load(run)(IDS))
+    assert not torch.allclose(tuned, their_logits(theirs), atol=1e-2)
+
+
+def test_a_conversion_takes_adapters_under_its_teacher(tmp_path):
+    converted = ROOT / "tests" / "samples" / "conversion-v1"
+    settings = {"steps": 1, "teacher.model": str(converted / "teacher")}
+    train(tuning(converted, **settings), whole := tmp_path / "whole")
+    train(tuning(converted, **settings, **LORA), run := tmp_path / "lora")
+    assert column(run, "loss") == pytest.approx(column(whole, "loss"))
+    assert not torch.equal(longreach.load(run)(IDS), longreach.load(converted)(IDS))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("objective", ["ar", "diffusion"])
+def test_lora_and_muon_learn_the_same_from_graphs(objective, tmp_path):
+    settings = LORA | MUON | {"steps": 12, "system.device": "cuda", "system.precision": "fp32"}
+    for graphs in (False, True):
+        config = tuning(objective, "talks.jsonl", **settings, system__graphs=graphs)
+        train(config, tmp_path / str(graphs), observer=(notes := Notes()))
+        assert any("CUDA graphs" in note for note in notes.heard) == graphs
+    losses = [column(tmp_path / name, "loss") for name in ("True", "False")]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-2)
