@@ -42,6 +42,7 @@ from longreach.spec.model import ModelSpec
 from longreach.spec.schema import Record
 from longreach.text import Tokenizer
 from longreach.train import Observer, train
+from longreach.train.config import refuse_changes
 from longreach.train.initial import without_memory
 from longreach.train.run import RunFolder
 from longreach.train.sources import open_sources, prepare_sources
@@ -51,7 +52,6 @@ from longreach.train.world import World, default_precision, joined, reseed
 
 _CPU = torch.device("cpu")
 _IDENTITY = "conversion.json"
-_CHANGEABLE = {"batch.micro_rows", "tensorboard", "wandb", "checkpoint", "system", "report"}
 
 
 class Identity(Record):
@@ -117,15 +117,8 @@ def convert(
 
 def _reconciled(out: Path, config: ConvertConfig) -> ConvertConfig:
     saved, given = ConvertConfig.read(out / "config.yaml", {}), config.given()
-    before = saved.flat()
-    for key, value in given.items():
-        # The teacher may have moved, since its checksum identifies it.
-        free = key == "teacher.model" or {key, key.partition(".")[0]} & _CHANGEABLE
-        if before.get(key) != value and not free:
-            raise LongreachError(
-                f"{out} was started with {key} {before.get(key)!r:.80}, and cannot resume with "
-                f"{value!r:.80}; leave it out, or choose another --out"
-            )
+    # The teacher may have moved, since its checksum identifies it.
+    refuse_changes(out, saved, given, lambda key: key.startswith(("teacher.model", "report.")))
     return saved.overridden(given)
 
 

@@ -5,14 +5,12 @@ from math import exp
 from pathlib import Path
 from typing import Literal, cast
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from longreach.api import Model
 from longreach.bench.decoding import DecodingBench, Method
 from longreach.bench.timing import copy_bandwidth, hardware
 from longreach.convert.config import ConvertConfig
 from longreach.data.packing import Part, spaced_rows
-from longreach.data.stored import write_atomically, write_record
+from longreach.data.stored import write_page, write_record
 from longreach.errors import LongreachError
 from longreach.evals.divergence import measure_divergence
 from longreach.evals.solver import ModelSolver, check_grid, measure_accuracy
@@ -186,8 +184,5 @@ def _mixers(spec: ModelSpec) -> tuple[str, ...]:
 
 
 def write_report(report: Report, folder: Path) -> None:
-    templates = Environment(
-        loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined
-    )
     write_record(folder / "report.json", report)
-    write_atomically(folder / "report.html", templates.get_template("report.html").render(r=report))
+    write_page(folder / "report.html", __package__, r=report)
