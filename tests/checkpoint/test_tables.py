@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 
 from longreach import LongreachError
 from longreach.checkpoint.table import Shares, Transform, look_up
-from longreach.checkpoint.weights import Weights
+from longreach.checkpoint.weights import StoredWeights
 from longreach.source import open_source
 from longreach.spec import Attention, ModelSpec
 
@@ -36,7 +36,7 @@ def test_a_table_loads_through_its_transforms_and_exports_back(tmp_path):
     unused = {"vision.patches": torch.ones(3, dtype=torch.int8)}
     save_file(stored | unused, tmp_path / "model.safetensors")
 
-    weights = Weights(open_source(tmp_path), SPEC, TABLE)
+    weights = StoredWeights(open_source(tmp_path), SPEC, TABLE)
     ours = dict(weights.stream(torch.device("cpu"), torch.float32))
     expected = {
         "embedding.weight": t["words"],

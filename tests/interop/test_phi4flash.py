@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
 
 import longreach
-from longreach.checkpoint.weights import Weights
+from longreach.checkpoint.weights import StoredWeights
 from longreach.interop.export import export, plan_export
 from longreach.interop.families import identify
 from longreach.source import open_source
@@ -144,7 +144,7 @@ def test_every_name_and_shape_of_the_released_model_is_mapped(window, tmp_path):
     spec, table = identify(source)
     assert spec.blocks == longreach.preset("phi4-mini-flash").blocks
     source.tensors = {name: Stored("shard", shape, "BF16") for name, shape in shapes.items()}
-    weights = Weights(source, spec, table)
+    weights = StoredWeights(source, spec, table)
     weights.stream(torch.device("cpu"), torch.bfloat16)
     source.tensors["model.layers.31.attn.Wqkv.bias"] = Stored("shard", (5120,), "BF16")
     with pytest.raises(longreach.LongreachError, match=r"Wqkv.bias .* implies \(2560,\)"):

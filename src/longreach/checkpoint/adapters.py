@@ -15,7 +15,7 @@ from pydantic import PositiveFloat
 
 from longreach.checkpoint.folder import ADAPTERS, checksum
 from longreach.checkpoint.table import Table
-from longreach.checkpoint.weights import Adapters, Weights
+from longreach.checkpoint.weights import Adapters, StoredWeights
 from longreach.errors import LongreachError
 from longreach.source import Source, open_source
 from longreach.source.folder import Folder
@@ -66,7 +66,7 @@ def open_base(manifest: AdapterManifest, folder: Path, remedy: str) -> Source:
     return base
 
 
-def with_adapters(weights: Weights, identify: Identify) -> Weights:
+def with_adapters(weights: StoredWeights, identify: Identify) -> StoredWeights:
     """`weights` or, if they are adapters, their base's with them merged in."""
     own, where = weights.source, f"{weights.source.label}/{ADAPTERS}"
     if ADAPTERS not in own.names:
@@ -74,5 +74,5 @@ def with_adapters(weights: Weights, identify: Identify) -> Weights:
     manifest = AdapterManifest.parse(own.json(ADAPTERS), lambda place: f"{where}: {dotted(place)}")
     remedy = f"if the original is elsewhere, write its place as the base in {where}"
     files = open_base(manifest, own.path(ADAPTERS).parent, remedy)
-    base = with_adapters(Weights(files, weights.spec, identify(files)[1]), identify)
+    base = with_adapters(StoredWeights(files, weights.spec, identify(files)[1]), identify)
     return replace(base, adapters=(*base.adapters, Adapters(own, manifest.scale)))

@@ -61,7 +61,7 @@ class Adapters:
 
 
 @dataclass(frozen=True)
-class Weights:
+class StoredWeights:
     """The tensors of `spec`, which `source` stores under the names of `table`, with any
     `adapters` merged in."""
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from longreach.api.generation import check_draft_tokenizer
 from longreach.api.model import Draft, Model
-from longreach.checkpoint.weights import Weights
+from longreach.checkpoint.weights import StoredWeights
 from longreach.cli.values import given, placement
 from longreach.errors import LongreachError
 from longreach.interop.loading import open_model
@@ -27,7 +27,7 @@ def load_with_draft(
     """A draft or sampling `settings` that the model cannot take are refused before it is read."""
     place, precision = placement(device, dtype)
 
-    def read(weights: Weights, tokenizer: Tokenizer) -> Model:
+    def read(weights: StoredWeights, tokenizer: Tokenizer) -> Model:
         return Model(weights.network(place, precision, quantize), tokenizer).eval()
 
     weights, tokenizer = open_model(source, ntk_factor=ntk_factor)

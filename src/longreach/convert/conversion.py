@@ -24,7 +24,7 @@ from longreach.api import Model, load
 from longreach.bench.timing import release_memory
 from longreach.checkpoint import write_model
 from longreach.checkpoint.adapters import address, weights_checksum
-from longreach.checkpoint.weights import Weights
+from longreach.checkpoint.weights import StoredWeights
 from longreach.convert.config import ConvertConfig, Stage
 from longreach.convert.outline import Outline, outline
 from longreach.convert.report import OWN_TEXT, Report, measure_report, write_report
@@ -122,7 +122,7 @@ def _reconciled(out: Path, config: ConvertConfig) -> ConvertConfig:
     return saved.overridden(given)
 
 
-def _require_same_teacher(config: ConvertConfig, out: Path, teacher: Weights) -> None:
+def _require_same_teacher(config: ConvertConfig, out: Path, teacher: StoredWeights) -> None:
     identity = read_record(Identity, out / _IDENTITY)
     if weights_checksum(teacher.source) != identity.teacher_checksum:
         raise LongreachError(
@@ -132,7 +132,11 @@ def _require_same_teacher(config: ConvertConfig, out: Path, teacher: Weights) ->
 
 
 def _begin(
-    config: ConvertConfig, out: Path, teacher: Weights, tokenizer: Tokenizer, observer: Observer
+    config: ConvertConfig,
+    out: Path,
+    teacher: StoredWeights,
+    tokenizer: Tokenizer,
+    observer: Observer,
 ) -> None:
     with new_folder(out) as unfinished:
         trained = tested = None

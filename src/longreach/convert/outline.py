@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from longreach.checkpoint.memory import free_bytes
-from longreach.checkpoint.weights import Weights
+from longreach.checkpoint.weights import StoredWeights
 from longreach.convert.config import ConvertConfig, Stage
 from longreach.convert.report import check_report
 from longreach.errors import LongreachError
@@ -32,7 +32,9 @@ class Outline(NamedTuple):
     seconds: float
 
 
-def outline(config: ConvertConfig, weights: Weights, tokenizer: Tokenizer, world: World) -> Outline:
+def outline(
+    config: ConvertConfig, weights: StoredWeights, tokenizer: Tokenizer, world: World
+) -> Outline:
     weights.stream(_CPU, torch.float32)  # Refuses files that are quantised or do not match.
     teacher, layout, dtype = weights.spec, config.layout, teacher_dtype(config)
     if teacher.objective != "ar":

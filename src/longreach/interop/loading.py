@@ -7,7 +7,7 @@ from typing import Any
 
 from longreach.checkpoint.adapters import with_adapters
 from longreach.checkpoint.pickled import Pickled
-from longreach.checkpoint.weights import Weights
+from longreach.checkpoint.weights import StoredWeights
 from longreach.errors import LongreachError
 from longreach.interop.families import identify
 from longreach.interop.families.mamba_ssm import MAMBA_TOKENIZER, MambaSsm
@@ -36,7 +36,7 @@ def open_model(
     config: Mapping[str, Any] | None = None,
     ntk_factor: float | None = None,
     allow_pickle: bool = False,
-) -> tuple[Weights, Tokenizer]:
+) -> tuple[StoredWeights, Tokenizer]:
     """A model with its weights still on disk. `longreach.load` describes the arguments."""
     files = source if isinstance(source, Source) else open_source(source, revision)
     spec, table = identify(files, config)
@@ -46,7 +46,7 @@ def open_model(
         if not allow_pickle:
             raise _pickle_refusal(files)
         files = Pickled(files)
-    weights = with_adapters(Weights(files, spec, table), identify)
+    weights = with_adapters(StoredWeights(files, spec, table), identify)
     return weights, _choose_tokenizer(tokenizer, files, spec)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from longreach.checkpoint import write_model
 from longreach.checkpoint.adapters import AdapterManifest, address, open_base, weights_checksum
-from longreach.checkpoint.weights import Weights, stored_dtype
+from longreach.checkpoint.weights import StoredWeights, stored_dtype
 from longreach.errors import LongreachError
 from longreach.interop.loading import open_model
 from longreach.network import Network
@@ -94,7 +94,7 @@ def keep_base(
     )
 
 
-def base_weights(run: TrainingRun) -> Weights | None:
+def base_weights(run: TrainingRun) -> StoredWeights | None:
     """The stored weights from which the run starts, with their files on this machine."""
     folder, adapters = run.folder, run.identity.adapters
     name = adapters.base if adapters else run.config.init
@@ -113,7 +113,7 @@ def require_same_base(run: TrainingRun) -> None:
         open_base(run.identity.adapters, run.folder.model, remedy)
 
 
-def frozen_dtype(config: TrainConfig, base: Weights | None) -> torch.dtype:
+def frozen_dtype(config: TrainConfig, base: StoredWeights | None) -> torch.dtype:
     """16 bits, unless the run computes in fp32 and they would round the weights."""
     if config.system.precision == "bf16":
         return torch.bfloat16
@@ -121,7 +121,7 @@ def frozen_dtype(config: TrainConfig, base: Weights | None) -> torch.dtype:
     return stored if stored.itemsize == 2 else torch.float32
 
 
-def first_weights(spec: ModelSpec, base: Weights | None) -> Iterable[tuple[str, Tensor]]:
+def first_weights(spec: ModelSpec, base: StoredWeights | None) -> Iterable[tuple[str, Tensor]]:
     return base.stream(_CPU, torch.float32) if base else _drawn(spec)
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from longreach.checkpoint.adapters import address
-from longreach.checkpoint.weights import Weights
+from longreach.checkpoint.weights import StoredWeights
 from longreach.data.stored import new_folder, read_record, write_record
 from longreach.errors import LongreachError
 from longreach.network import Network
@@ -119,7 +119,7 @@ def _continue(
 ) -> Result:
     """Take the steps that the run still lacks. Signals are held until `stack` closes."""
     folder, config, spec = run.folder, run.config, run.identity.spec
-    base: list[Weights | None] = []
+    base: list[StoredWeights | None] = []
     with world.watchdog.paused():
         last, position = world.first(lambda: checkpoints.latest(folder, config.budget.steps))
         if moved := world.first(lambda: _with_moved_base(run)):
@@ -153,7 +153,7 @@ def _continue(
     return world.first(lambda: _finish(run))
 
 
-def _network(spec: ModelSpec, config: TrainConfig, base: Weights | None) -> Network:
+def _network(spec: ModelSpec, config: TrainConfig, base: StoredWeights | None) -> Network:
     """The run's network with its adapters, whose weights have no memory yet."""
     network = initial.without_memory(spec)
     if config.lora.rank:
