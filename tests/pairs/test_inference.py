@@ -15,6 +15,7 @@ import longreach.hf
 from longreach import LongreachError, Model, Sampling
 from longreach.convert.layouts import Doge, Hybrid, Layout, SambaY
 from longreach.network.quantization import quantized
+from longreach.ops import gated_attention
 from longreach.serve.chats import Chats
 from longreach.serve.protocol import ChatBody
 from longreach.spec import MLP, Attention, BlockSpec, ModelSpec, Rope
@@ -90,6 +91,27 @@ def test_a_converted_model_continues_a_state_from_a_file(form, tmp_path):
     answers = again.complete(questions, stepwise(model), state=again.load_state(tmp_path / "state"))
     for question, answer in zip(questions, answers, strict=True):
         assert_greedy(model, document + question, answer)
+
+
+@pytest.mark.parametrize("form", ["doge", "doge int8"])
+@torch.no_grad()
+def test_after_a_run_of_one_token_paths_differ_only_by_the_rounding_of_gates(form, monkeypatch):
+    """Past the first block such gates tie, so their last bit decides which keys are kept."""
+    model, ids = student(form), [0] * 20 + prompt(17)
+    attend, of_one_pass = gated_attention.attend, {}
+
+    def with_the_same_gates(q, k, v, gates, masking, storage, step, *others):
+        if step.history is None:
+            of_one_pass[id(masking)] = gates
+        same = of_one_pass[id(masking)][step.positions]
+        torch.testing.assert_close(gates, same, rtol=2e-6, atol=0)
+        return attend(q, k, v, same, masking, storage, step, *others)
+
+    monkeypatch.setattr(gated_attention, "attend", with_the_same_gates)
+    expected, state = model([ids]), model.new_state()
+    found = [model([part], state) for part in (ids[:20], *([token] for token in ids[20:]))]
+    assert len(of_one_pass) == model.spec.depth
+    torch.testing.assert_close(torch.cat(found, 1), expected, rtol=0, atol=1e-4)
 
 
 @forms("sambay int8", "doge", objectives=[""])
