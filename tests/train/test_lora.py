@@ -132,6 +132,21 @@ def test_a_base_may_move_but_not_change(text, base, tmp_path):
     longreach.load(run)
 
 
+@pytest.mark.parametrize("remedy", ["manifest", "resume"])
+def test_a_finished_run_that_moved_with_its_base_is_told_what_to_do(text, remedy, cli, tmp_path):
+    random_model(hybrid()).save(tmp_path / "old/base")
+    train(tuning(text, tmp_path / "old/base", steps=2), tmp_path / "old/run")
+    expected = longreach.load(tmp_path / "old/run")(IDS)
+    new = (tmp_path / "old").rename(tmp_path / "new")
+    run, manifest = new / "run", new / "run/model/adapters.json"
+    assert f"write its place as the base in {manifest}" in cli("generate", run).err
+    if remedy == "manifest":
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"base": "../../base"}))
+    else:
+        assert cli("train", "--resume", "--out", run, "--init", new / "base").code == 0
+    assert torch.equal(longreach.load(run)(IDS), expected)
+
+
 def test_adapters_stack_on_those_of_a_random_base_that_moves_with_its_run(text, tmp_path):
     train(micro_config(text, lora__rank=2, steps=2), tmp_path / "run")
     first = (tmp_path / "run").rename(tmp_path / "first")
