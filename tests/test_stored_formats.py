@@ -20,6 +20,7 @@ READERS = {
     "run-v1/run.json": RESUME,
     "run-v1/checkpoints/step-00000002/progress.json": RESUME,
     "run-v2/run.json": RESUME.replace("v1", "v2"),
+    "run-v3/run.json": RESUME.replace("v1", "v3"),
     "run-v2/model/adapters.json": "generate run-v2",
     "comparison-v1/plan.json": "compare --resume --out comparison-v1",
     "comparison-v2/plan.json": "compare --resume --out comparison-v2",

@@ -25,7 +25,9 @@ def make_teacher(tmp_path_factory):
         tokenizer = ByteTokenizer()
         tokenizer.template = ChatTemplate(_TEMPLATE)
         folder = tmp_path_factory.mktemp("teacher")
-        Model(random_model(spec).network.float(), tokenizer).save(folder)
+        model = Model(random_model(spec).network.float(), tokenizer)
+        model.stated_context = 48
+        model.save(folder)
         return folder
 
     return make

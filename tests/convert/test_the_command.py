@@ -53,6 +53,7 @@ def test_a_sambay_learns_from_conversations_and_is_an_ordinary_model(cli, teache
     [exporter] = after["chosen"]["caches"]
     assert student.spec.blocks[exporter].mixer.export_kv
     assert student.tokenizer.template == longreach.load(teacher).tokenizer.template
+    assert student.stated_context == longreach.load(teacher).stated_context == 48
     assert "KL on chats.jsonl" in (out / "report.html").read_text("utf-8")
     assert not list(out.glob("stages/**/*.safetensors"))
     assert (

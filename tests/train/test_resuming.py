@@ -261,6 +261,6 @@ def test_a_run_in_the_first_format_resumes(tmp_path):
     result = train(TrainConfig(steps=3), run, resume=True)
     assert column(run, "loss")[:2] == before
     assert result.loss == pytest.approx(5.488562, rel=1e-4)
-    (run / "run.json").write_text('{"version": 3}')
-    with pytest.raises(LongreachError, match="3 is newer than this Longreach reads"):
+    (run / "run.json").write_text('{"version": 4}')
+    with pytest.raises(LongreachError, match="4 is newer than this Longreach reads"):
         train(TrainConfig(), run, resume=True)

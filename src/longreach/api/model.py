@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from longreach.api import generation, inputs, kept_engine
 from longreach.api.generation import Prompt
 from longreach.checkpoint import write_model
+from longreach.checkpoint.weights import StoredWeights
 from longreach.engine import Completion, Engine, Event, Sampling
 from longreach.engine.budget import Options
 from longreach.errors import LongreachError
@@ -28,9 +29,13 @@ Draft: TypeAlias = "Literal['ngram'] | Model | None"
 
 
 class Model(nn.Module):
-    """A language model. `Model(spec)` has random weights and reads bytes."""
+    """A language model. `Model(spec)` has random weights and reads bytes.
+
+    `stated_context` is the length that its checkpoint says that it suits. It sets no limit.
+    """
 
     tokenizer: Tokenizer
+    stated_context: int | None = None
 
     def __init__(self, spec: ModelSpec | Network, tokenizer: Tokenizer | None = None) -> None:
         super().__init__()
@@ -242,8 +247,10 @@ class Model(nn.Module):
 
     def save(self, folder: str | Path) -> None:
         """Write config.json, model.safetensors and the tokenizer."""
-        weights = self.network.state_dict()
-        write_model(folder, self.spec, weights, self.tokenizer, quantization=self.quantization)
+        write_model(
+            folder, self.spec, self.network.state_dict(), self.tokenizer,
+            quantization=self.quantization, context=self.stated_context,
+        )  # fmt: skip
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         self.release_engine()  # A model that moves leaves nothing on its old device.
@@ -347,4 +354,13 @@ def load(
         ntk_factor=ntk_factor,
         allow_pickle=allow_pickle,
     )
-    return Model(weights.network(device, dtype, quantize), chosen).eval()
+    return read_model(weights, chosen, device, dtype, quantize)
+
+
+def read_model(
+    weights: StoredWeights, tokenizer: Tokenizer, device: torch.device, dtype: torch.dtype | None,
+    quantize: str | None,
+) -> Model:  # fmt: skip
+    model = Model(weights.network(device, dtype, quantize), tokenizer).eval()
+    model.stated_context = weights.context
+    return model

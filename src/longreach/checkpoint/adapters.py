@@ -75,4 +75,5 @@ def with_adapters(weights: StoredWeights, identify: Identify) -> StoredWeights:
     remedy = f"if the original is elsewhere, write its place as the base in {where}"
     files = open_base(manifest, own.path(ADAPTERS).parent, remedy)
     base = with_adapters(StoredWeights(files, weights.spec, identify(files)[1]), identify)
-    return replace(base, adapters=(*base.adapters, Adapters(own, manifest.scale)))
+    adapters = (*base.adapters, Adapters(own, manifest.scale))
+    return replace(base, adapters=adapters, context=weights.context)

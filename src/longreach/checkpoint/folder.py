@@ -27,6 +27,7 @@ FORMAT_VERSION = 1
 QUANTIZED_VERSION = 2  # Only quantised models have it, so that earlier releases open the rest.
 CONFIG = "config.json"
 ADAPTERS = "adapters.json"
+CONTEXT = "max_position_embeddings"
 # The files that a loader reads. Any that a save does not write must go, or it would be read too.
 _MODEL_FILES = (
     CONFIG,
@@ -49,14 +50,24 @@ class _Format(Record):
     quantization: Literal["int8"] | None = None
 
 
-def native_config(spec: ModelSpec, quantization: str | None = None) -> dict[str, Any]:
-    """`model_type` is the key by which transformers, too, picks a model's class."""
+def native_config(
+    spec: ModelSpec, quantization: str | None = None, context: int | None = None
+) -> dict[str, Any]:
+    """The type and the context have transformers' keys. Every version may state a context."""
     return {
         "model_type": MODEL_TYPE,
         "format_version": QUANTIZED_VERSION if quantization else FORMAT_VERSION,
         **({"quantization": quantization} if quantization else {}),
+        **({CONTEXT: context} if context else {}),
         "spec": spec.model_dump(mode="json"),
     }
+
+
+def stated_context(config: Mapping[str, Any]) -> int | None:
+    """The longest context that a config.json, ours or not, says that its model suits."""
+    text = config.get("text_config")
+    stated = (text if isinstance(text, dict) else config).get(CONTEXT)
+    return stated if type(stated) is int and stated > 0 else None
 
 
 def stored_quantization(config: Mapping[str, Any], where: str) -> str | None:
@@ -95,10 +106,11 @@ def write_model(
     values: Iterable[tuple[str, "Tensor"]] | None = None,
     adapters: Record | None = None,
     quantization: str | None = None,
+    context: int | None = None,
 ) -> None:
     """Save a model. An earlier save is replaced; any other file stays, or stops the save."""
     with staged(Path(folder)) as stage:
-        write_json(stage / CONFIG, native_config(spec, quantization))
+        write_json(stage / CONFIG, native_config(spec, quantization, context))
         if adapters:
             write_json(stage / ADAPTERS, adapters.model_dump())
         tokenizer.save(stage)

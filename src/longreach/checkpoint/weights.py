@@ -63,12 +63,13 @@ class Adapters:
 @dataclass(frozen=True)
 class StoredWeights:
     """The tensors of `spec`, which `source` stores under the names of `table`, with any
-    `adapters` merged in."""
+    `adapters` merged in. `context` is the length that the model states that it suits."""
 
     source: Source
     spec: ModelSpec
     table: Table
     adapters: tuple[Adapters, ...] = ()
+    context: int | None = None
 
     @property
     def quantization(self) -> str | None:

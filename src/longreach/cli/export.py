@@ -42,7 +42,7 @@ def command(
     """
     if quantize and format != "auto":
         raise LongreachError(f"the format {format} cannot hold --quantize {quantize}; drop one")
-    from longreach.api import Model
+    from longreach.api.model import read_model
     from longreach.checkpoint.weights import stored_dtype
     from longreach.data.stored import require_vacant
     from longreach.interop.export import export, plan_export
@@ -56,7 +56,7 @@ def command(
     own = weights.adapters[-1].source if weights.adapters else weights.source
     precision = resolve_dtype(dtype or stored_dtype(own), cpu)
     if quantize:
-        Model(weights.network(cpu, precision, quantize), chosen).save(out)
+        read_model(weights, chosen, cpu, precision, quantize).save(out)
         if as_json:
             print_json({"out": str(out), "format": quantize, "note": None})
         else:
@@ -67,7 +67,7 @@ def command(
             f"{source} is quantised, and transformers cannot open that; export the original"
         )
     plan = plan_export(weights.spec, format)
-    export(weights.network(cpu, precision), chosen, out, plan)
+    export(weights.network(cpu, precision), chosen, out, plan, weights.context)
     if as_json:
         print_json({"out": str(out), "format": plan.format, "note": plan.note})
         return

@@ -1,22 +1,20 @@
 """The model and the draft that a command generates with."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from longreach.api.generation import check_draft_tokenizer
-from longreach.api.model import Draft, Model
-from longreach.checkpoint.weights import StoredWeights
+from longreach.api.model import Draft, Model, read_model
 from longreach.cli.values import given, placement
 from longreach.errors import LongreachError
 from longreach.interop.loading import open_model
-from longreach.source import Source
-from longreach.text import Tokenizer
 
 _FOR_DIFFUSION = ("steps", "unmasking", "threshold")
 _FOR_AUTOREGRESSION = ("draft", "json_schema", "grammar")
 
 
 def load_with_draft(
-    source: str | Source,
+    source: str,
     draft: str | None,
     device: str,
     dtype: str,
@@ -26,10 +24,7 @@ def load_with_draft(
 ) -> tuple[Model, Draft]:
     """A draft or sampling `settings` that the model cannot take are refused before it is read."""
     place, precision = placement(device, dtype)
-
-    def read(weights: StoredWeights, tokenizer: Tokenizer) -> Model:
-        return Model(weights.network(place, precision, quantize), tokenizer).eval()
-
+    read = partial(read_model, device=place, dtype=precision, quantize=quantize)
     weights, tokenizer = open_model(source, ntk_factor=ntk_factor)
     name = weights.source.label
     if weights.spec.objective == "diffusion":

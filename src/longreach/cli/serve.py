@@ -85,13 +85,11 @@ def command(
     )
 
     from longreach.cli.loading import load_with_draft
-    from longreach.interop import stated_context
     from longreach.serve.server import Server, Service, listen, url_of
-    from longreach.source import open_source
 
     with listen(host, port) as listener:
-        url, files = url_of(listener), open_source(source)
-        model, drafter = load_with_draft(files, draft, device, dtype, quantize)
+        url = url_of(listener)
+        model, drafter = load_with_draft(source, draft, device, dtype, quantize)
         engine = model.engine(
             drafter,
             max_batch=max_batch,
@@ -99,7 +97,7 @@ def command(
             memory=None if cache_gb is None else int(cache_gb * 1e9),
             snapshots=None if prefix_reuse else 0,
         )
-        if context is None and (stated := stated_context(files)) and stated < engine.max_context:
+        if context is None and (stated := model.stated_context) and stated < engine.max_context:
             stderr.print(
                 f"note: {source} states a context of {stated:,} tokens, and may answer longer "
                 f"prompts badly; --max-context {stated} refuses them",

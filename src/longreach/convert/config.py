@@ -14,7 +14,7 @@ from longreach.train.config import Fraction, TrainConfig
 
 Stage = Literal["align", "distil", "denoise"]
 
-_NOT_FOR_CONVERSION = {
+NOT_FOR_CONVERSION = {
     **dict.fromkeys(["arch", "size", "depth", "init", "tokenizer"], "the teacher fixes it"),
     "lora": "new mixers must learn whole",
     "validation": "the report scores held-out text",
@@ -88,7 +88,7 @@ class ConvertConfig(TrainConfig):
 
     @model_validator(mode="after")
     def _no_idle_setting(self) -> Self:
-        idle = dict(_NOT_FOR_CONVERSION)
+        idle = dict(NOT_FOR_CONVERSION)
         if (self.to and not isinstance(self.layout, Hybrid)) or (not self.to and self.objective):
             idle["align"] = "only a hybrid or a SambaY is aligned"
         if self.objective != "diffusion":

@@ -38,7 +38,6 @@ from longreach.engine import Sampling
 from longreach.errors import LongreachError
 from longreach.interop.loading import open_model
 from longreach.objectives import objective_for
-from longreach.spec.model import ModelSpec
 from longreach.spec.schema import Record
 from longreach.text import Tokenizer
 from longreach.train import Observer, train
@@ -109,7 +108,7 @@ def convert(
             watcher.outlined(config, planned)
 
         world.first(claim)
-        conversion = Conversion(config, out, teacher.spec, tokenizer, world, watcher)
+        conversion = Conversion(config, out, teacher, tokenizer, world, watcher)
         if not world.first(conversion.model.exists):
             conversion.run_stages()
         return world.first(conversion.report)
@@ -163,11 +162,12 @@ class Conversion:
     """All ranks run the stages. The first alone does what lies between them."""
 
     def __init__(
-        self, config: ConvertConfig, out: Path, teacher: ModelSpec, tokenizer: Tokenizer,
+        self, config: ConvertConfig, out: Path, teacher: StoredWeights, tokenizer: Tokenizer,
         world: World, observer: Observer,
     ) -> None:  # fmt: skip
         self._config, self._out, self._world, self._observer = config, out, world, observer
-        self._source, self._teacher, self._tokenizer = str(config.teacher.model), teacher, tokenizer
+        self._source, self._tokenizer = str(config.teacher.model), tokenizer
+        self._teacher, self._context = teacher.spec, teacher.context
         self.model, self._stages = out / "model", out / "stages"
 
     def run_stages(self) -> None:
@@ -206,9 +206,8 @@ class Conversion:
             self._observer.note(f"measured: model.{key}={list(students.chosen[key])}")
         reseed(_CPU, self._config.seed)  # Weights are drawn as they are written.
         with new_folder(folder) as unfinished:
-            write_model(
-                unfinished, spec, without_memory(spec).state_dict(), self._tokenizer, weights
-            )
+            layout = without_memory(spec).state_dict()
+            write_model(unfinished, spec, layout, self._tokenizer, weights, context=self._context)
 
     def _train(self, stage: Stage, start: Path, run: RunFolder) -> None:
         student = open_model(start)[0].spec

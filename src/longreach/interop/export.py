@@ -9,7 +9,14 @@ from typing import NamedTuple
 from huggingface_hub import split_state_dict_into_shards_factory as split_into_shards
 from torch import Tensor
 
-from longreach.checkpoint.folder import CONFIG, native_config, staged, write_json, write_tensors
+from longreach.checkpoint.folder import (
+    CONFIG,
+    CONTEXT,
+    native_config,
+    staged,
+    write_json,
+    write_tensors,
+)
 from longreach.checkpoint.table import look_up
 from longreach.data.stored import require_vacant
 from longreach.errors import LongreachError, unknown
@@ -85,8 +92,9 @@ def _cache_note(family: Family, spec: ModelSpec) -> str | None:
 
 
 def export(
-    network: Network, tokenizer: Tokenizer, folder: Path, plan: Plan, shard_bytes: int = 5 * 10**9
-) -> None:
+    network: Network, tokenizer: Tokenizer, folder: Path, plan: Plan, context: int | None = None,
+    shard_bytes: int = 5 * 10**9,
+) -> None:  # fmt: skip
     """Write the network as `plan` says, in files of at most `shard_bytes` or one tensor."""
     require_vacant(folder)
     common = {
@@ -104,6 +112,8 @@ def export(
         else:
             config = plan.family.config_json()
             tensors = _family_tensors(network, plan.family)
+        if context and not config.get("rope_scaling"):  # A scaling is computed from that key.
+            config[CONTEXT] = context
         write_json(stage / CONFIG, config | common)
         tokenizer.save(stage)
         _write_shards(stage, tensors, shard_bytes)

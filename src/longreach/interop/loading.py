@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from longreach.checkpoint.adapters import with_adapters
+from longreach.checkpoint.folder import CONFIG, stated_context
 from longreach.checkpoint.pickled import Pickled
 from longreach.checkpoint.weights import StoredWeights
 from longreach.errors import LongreachError
@@ -40,19 +41,20 @@ def open_model(
     """A model with its weights still on disk. `longreach.load` describes the arguments."""
     files = source if isinstance(source, Source) else open_source(source, revision)
     spec, table = identify(files, config)
+    context = stated_context(files.json(CONFIG) | dict(config or {}))
     if ntk_factor is not None:
-        spec = spec.with_ntk_factor(ntk_factor)
+        spec, context = spec.with_ntk_factor(ntk_factor), None
     if PICKLE in files.names and not files.has_weights:
         if not allow_pickle:
             raise _pickle_refusal(files)
         files = Pickled(files)
-    weights = with_adapters(StoredWeights(files, spec, table), identify)
+    weights = with_adapters(StoredWeights(files, spec, table, context=context), identify)
     return weights, _choose_tokenizer(tokenizer, files, spec)
 
 
 def _pickle_refusal(files: Source) -> LongreachError:
     arguments, flags, note = "allow_pickle=True", "--allow-pickle", ""
-    if TOKENIZER not in files.names and MambaSsm.describes(files.json("config.json")):
+    if TOKENIZER not in files.names and MambaSsm.describes(files.json(CONFIG)):
         note = ", and there is no tokenizer"
         arguments += f', tokenizer="{MAMBA_TOKENIZER}"'
         flags += f" --tokenizer {MAMBA_TOKENIZER}"

@@ -178,8 +178,10 @@ def export(run: TrainingRun, learner: Learner) -> None:
         values = gather()
         try:
             if world.rank == 0:
-                folder, adapters = run.folder.model, identity.adapters
-                write_model(folder, identity.spec, weights, run.tokenizer, values, adapters)
+                write_model(
+                    run.folder.model, identity.spec, weights, run.tokenizer, values,
+                    identity.adapters, context=identity.context,
+                )  # fmt: skip
         finally:
             deque(values, maxlen=0)  # Every rank joins every gather, even once writing has failed.
 

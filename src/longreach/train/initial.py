@@ -33,6 +33,11 @@ _CPU = torch.device("cpu")
 class Pretrained(NamedTuple):
     spec: ModelSpec
     tokenizer: Tokenizer
+    context: int | None = None
+
+    def context_after(self, spec: ModelSpec, length: int) -> int | None:
+        """What a model states once it is tuned on rows of `length`, perhaps with another RoPE."""
+        return max(self.context, length) if self.context and spec == self.spec else None
 
 
 def initial_model(config: TrainConfig) -> Pretrained | None:
@@ -41,7 +46,7 @@ def initial_model(config: TrainConfig) -> Pretrained | None:
         return None
     weights, tokenizer = open_model(config.init, tokenizer=config.tokenizer)
     weights.stream(_CPU, torch.float32)
-    return Pretrained(weights.spec, tokenizer)
+    return Pretrained(weights.spec, tokenizer, weights.context)
 
 
 def without_memory(spec: ModelSpec) -> Network:
@@ -135,6 +140,7 @@ def _drawn(spec: ModelSpec) -> Iterator[tuple[str, Tensor]]:
 def take_weights(model: "Model", folder: RunFolder) -> None:
     """Give the caller's model the run's weights, on its own device and in its own type."""
     weights, _ = open_model(folder.model, tokenizer=model.tokenizer)
+    model.stated_context = weights.context
     if weights.spec != model.spec:  # RoPE or the window has changed.
         model.network = weights.network(model.device, model.dtype).train(model.training)
         return

@@ -75,15 +75,20 @@ class Observer:
 
 
 class RunIdentity(Record):
-    """What a run keeps from its first step to its last."""
+    """What a run keeps from its first step to its last.
+
+    Version 3 adds the `context` that its model states, and the checksum of its teacher.
+    """
 
     format: Literal["longreach-run"] = "longreach-run"
-    version: Literal[1, 2] = 2
+    version: Literal[1, 2, 3] = 3
     spec: ModelSpec
     tokenizer_fingerprint: str
     data_fingerprint: str | None = None
     validation_fingerprint: str | None = None
     adapters: AdapterManifest | None = None
+    context: int | None = None
+    teacher_checksum: str | None = None
 
 
 class RunFolder:
@@ -183,7 +188,7 @@ class TrainingRun(NamedTuple):
     def reopen(self) -> None:
         """Mark the run as unfinished, and delete any model that a killed process was writing."""
         identity = self.identity.replace(tokenizer_fingerprint=self.tokenizer.fingerprint)
-        write_record(self.folder.identity, identity.replace(version=2))
+        write_record(self.folder.identity, identity.replace(version=3))
         self.folder.write_config(self.config)
         self.folder.result.unlink(missing_ok=True)
         for abandoned in list(self.folder.path.glob("**/.saving-*")):

@@ -2,14 +2,17 @@
 
 import torch
 
+from longreach.checkpoint.adapters import weights_checksum
 from longreach.errors import LongreachError
 from longreach.interop.loading import open_model
 from longreach.network import Network
 from longreach.objectives import Objective
 from longreach.objectives.distillation import Alignment, Distillation, new_mixers
+from longreach.source import open_source
 from longreach.spec.model import ModelSpec
 from longreach.text import Tokenizer
 from longreach.train.config import Teacher, TrainConfig
+from longreach.train.run import RunIdentity, TrainingRun
 
 
 def teacher_spec(
@@ -26,6 +29,23 @@ def teacher_spec(
         )
     (Alignment if settings.match == "mixers" else Distillation).check(student, weights.spec, own)
     return weights.spec
+
+
+def with_same_teacher(run: TrainingRun) -> RunIdentity:
+    """The run's identity with its teacher's checksum, which must be any that it already has."""
+    name, known = run.config.teacher.model, run.identity.teacher_checksum
+    if name is None:
+        return run.identity
+    try:
+        found = weights_checksum(open_source(name))
+        if known not in (None, found):
+            raise LongreachError(f"{name} has other weights")
+    except LongreachError as error:
+        raise LongreachError(
+            f"{run.folder.path} needs the teacher that it started with, but {error}; if that is "
+            "elsewhere, name its place with --teacher"
+        ) from None
+    return run.identity.replace(teacher_checksum=found)
 
 
 def teacher_dtype(config: TrainConfig) -> torch.dtype:

@@ -43,7 +43,13 @@ from longreach.train.sources import (
     sources_tokenizer,
     training_batches,
 )
-from longreach.train.teacher import freeze_untaught, taught, teacher_dtype, teacher_spec
+from longreach.train.teacher import (
+    freeze_untaught,
+    taught,
+    teacher_dtype,
+    teacher_spec,
+    with_same_teacher,
+)
 from longreach.train.trackers import require_trackers
 from longreach.train.world import World, has_bf16, joined, out_of_memory, require_memory, reseed
 
@@ -129,6 +135,7 @@ def _continue(
             return read_record(Result, folder.result)
         fills = last is None or bool(config.lora.rank)
         world.first(lambda: initial.require_same_base(run))
+        run = run._replace(identity=world.first(lambda: with_same_teacher(run)))
         world.each(lambda: base.append(initial.base_weights(run) if fills else None))
     world.first(lambda: warn_if_one_way(spec))
 
@@ -229,7 +236,7 @@ def _create(
     """Write all that a run needs for its first step. Mistakes show before any text is tokenised."""
     data, device, start = config.data, world.device.type, initial.initial_model(config)
     if model is not None:
-        start = Pretrained(model.spec, model.tokenizer)
+        start = Pretrained(model.spec, model.tokenizer, model.stated_context)
         config = config.overridden({"init": str(folder.base.absolute())})
     if start is None and not prepared_sources(data):
         config = config.with_defaults({"tokenizer": "bytes"})
@@ -262,6 +269,7 @@ def _create(
         data_fingerprint=training,
         validation_fingerprint=validation,
         adapters=initial.keep_base(folder, planned, Pretrained(spec, tokenizer), model),
+        context=start.context_after(spec, planned.budget.length) if start else None,
     )
     write_record(folder.identity, identity)
 
@@ -294,7 +302,7 @@ def _allow_changes(folder: RunFolder, config: TrainConfig, observer: Observer) -
             "optimizer.kind": False,
             "optimizer.rate_scales": False,
             "optimizer.momentum": saved.optimizer.kind == "muon",
-            # A LoRA run may be told where its base has gone, which the checksum then confirms.
+            # A run may be told where its base or teacher has gone, which a checksum then confirms.
             "init": bool(saved.lora.rank),
             "teacher.model": bool(saved.teacher.model),
         }

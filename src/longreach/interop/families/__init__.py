@@ -58,14 +58,6 @@ def read_spec(source: str | Path, revision: str | None = None) -> ModelSpec:
     return identify(open_source(source, revision))[0]
 
 
-def stated_context(source: Source) -> int | None:
-    """The longest context that another library's checkpoint says that it suits, if it says so."""
-    config = source.json("config.json")
-    text = config.get("text_config")
-    stated = (text if isinstance(text, dict) else config).get("max_position_embeddings")
-    return stated if isinstance(stated, int) else None
-
-
 def identify(source: Source, changes: Mapping[str, Any] | None = None) -> tuple[ModelSpec, Table]:
     """The spec, and the table of the tensors' names."""
     config, where = source.json("config.json") | dict(changes or {}), f"{source.label}/config.json"
