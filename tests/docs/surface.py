@@ -14,6 +14,7 @@ from unittest.mock import Mock
 import yaml
 from pydantic import BaseModel
 
+from longreach.convert.config import NOT_FOR_CONVERSION
 from longreach.evals.tasks import TASKS
 from longreach.extend import FeedForwardSpec, MixerSpec
 from longreach.interop.families import FAMILIES
@@ -74,6 +75,10 @@ INTERNAL = {
     "longreach.train.train": "batches",
     "ModelSpec.parse": "locate",
     "Sampling.parse": "locate",
+    "Engine.submit": "text",
+    "Engine.drain": "everything",
+    "Tokenizer.encode_prompt": "limit",
+    "Tokenizer.encode_chat": "limit",
 }
 RECORDS = {
     "architecture": "longreach:ModelSpec",
@@ -88,6 +93,8 @@ RECORDS = {
     "engine options": "longreach.engine.budget:Options",
     "completion request": "longreach.serve.protocol:CompletionBody",
     "chat request": "longreach.serve.protocol:ChatBody",
+    "tokenize request": "longreach.serve.protocol:TokenizeBody",
+    "detokenize request": "longreach.serve.protocol:DetokenizeBody",
 }
 
 
@@ -118,10 +125,10 @@ def _python():
             member = None if name in _fields(kind) else getattr(kind, name)
             if inspect.isfunction(member) or inspect.ismethod(member):
                 entries[f"{kind.__name__}.{name}"] = _arguments(member)
-    return {
-        entry: [item for item in items if name_of(item) not in INTERNAL.get(entry, "").split()]
-        for entry, items in entries.items()
-    }
+    for entry, internal in INTERNAL.items():
+        kept = [item for item in entries[entry] if name_of(item) != internal]
+        entries[entry] = kept[:-1] if kept[-1:] == ["*"] else kept
+    return entries
 
 
 def _arguments(function):
@@ -163,6 +170,11 @@ def _spellings(parameter):
 
 def _keys():
     entries = {name: _record_keys(resolve_name(path)) for name, path in RECORDS.items()}
+    entries["conversion config"] = [
+        key
+        for key in entries["conversion config"]
+        if not NOT_FOR_CONVERSION.keys() & {name_of(key), key.partition(".")[0]}
+    ]
     entries["presets"], entries["checkpoint families"] = sorted(PRESETS), sorted(FAMILIES)
     entries["settings of every preset"] = shared = _record_keys(Settings)
     for name, preset in sorted(PRESETS.items()):

@@ -36,9 +36,9 @@ python:
     truncation='left', samples=32, seed=0, device='auto', dtype='auto', quantize=None, max_batch_size=None,
     revision=None, tokenizer=None, add_bos_token=None, prefix_token_id=None, chat_template_args=None,
     trust_remote_code=False, '**others']
-  Model: [tokenizer, spec, device, dtype, quantization, new_state, load_state, forward, hidden_states,
-    loss, generate, complete, events, release_engine, sampling, engine, likelihoods, parameter_groups,
-    save]
+  Model: [tokenizer, stated_context, spec, device, dtype, quantization, new_state, load_state,
+    forward, hidden_states, loss, generate, complete, events, release_engine, sampling, engine,
+    likelihoods, parameter_groups, save]
   Model.new_state: [batch_size=1]
   Model.load_state: [path]
   Model.forward: [ids, state=None, keep=None, '*', mask=None, cu_seqlens=None, last=None]
@@ -68,9 +68,9 @@ python:
   State.select: [rows]
   State.save: [path]
   Engine: [submit, step, drain, cancel, busy, max_context, warm_up, statistics]
-  Engine.submit: [prompt, sampling=None, '*', state=None, boundaries=(), watch=False, text=True]
+  Engine.submit: [prompt, sampling=None, '*', state=None, boundaries=(), watch=False]
   Engine.step: []
-  Engine.drain: [everything=True]
+  Engine.drain: []
   Engine.cancel: [request]
   Engine.warm_up: []
   Engine.statistics: []
@@ -91,8 +91,8 @@ python:
     defaults, fingerprint]
   Tokenizer.encode: [text, '*', special=False]
   Tokenizer.encode_batch: [texts, '*', special=False]
-  Tokenizer.encode_prompt: [text, '*', limit=None]
-  Tokenizer.encode_chat: [messages, reply=True, '*', special=False, limit=None, '**variables']
+  Tokenizer.encode_prompt: [text]
+  Tokenizer.encode_chat: [messages, reply=True, '*', special=False, '**variables']
   Tokenizer.decode: [ids]
   Observer: [note, preparing, started, stepped]
   Observer.note: [text]
@@ -194,18 +194,16 @@ keys:
     system.recompute, system.parallel=ddp, system.deterministic=False, system.timeout_minutes=15.0,
     tensorboard=False, wandb=False, lora.rank, lora.alpha=32.0, lora.targets, lora.also_train,
     teacher.model, teacher.match=logits, teacher.share=1.0]
-  conversion config: [arch, size, depth, objective, model, init, tokenizer, seed=0, steps, data.field,
-    data.encoding, data.exclude, data.special_tokens, data.loss_on, data.path=python-docs, data.weights,
-    data.validation, data.held_out=0.05, data.max_tokens, batch.rows, batch.length, batch.micro_rows,
-    optimizer.kind=adamw, optimizer.learning_rate, optimizer.betas, optimizer.eps=1e-08, optimizer.weight_decay=0.1,
-    optimizer.clip=1.0, optimizer.momentum=0.95, optimizer.rate_scales, schedule.warmup, schedule.decay=1.0,
-    schedule.shape=linear, schedule.floor=0.0, diffusion.form=all-blocks, diffusion.mask_rates,
-    validation.every, validation.tokens, validation.final_tokens, checkpoint.every, checkpoint.minutes=15.0,
-    checkpoint.keep=2, system.device=auto, system.precision, system.compile, system.graphs,
-    system.recompute, system.parallel=ddp, system.deterministic=False, system.timeout_minutes=15.0,
-    tensorboard=False, wandb=False, lora.rank, lora.alpha=32.0, lora.targets, lora.also_train,
-    teacher.model, teacher.match=logits, teacher.share=1.0, to, align.share=0.15, align.learning_rate,
-    text.tokens, text.temperature=0.8, text.share, text.recall=0.375, report.tokens, report.passkey_lengths,
+  conversion config: [objective, model, seed=0, steps, data.field, data.encoding, data.exclude,
+    data.special_tokens, data.path=python-docs, data.weights, data.validation, data.held_out=0.05,
+    data.max_tokens, batch.rows, batch.length, batch.micro_rows, optimizer.kind=adamw, optimizer.learning_rate,
+    optimizer.betas, optimizer.eps=1e-08, optimizer.weight_decay=0.1, optimizer.clip=1.0, optimizer.momentum=0.95,
+    optimizer.rate_scales, schedule.warmup, schedule.decay=1.0, schedule.shape=linear, schedule.floor=0.0,
+    diffusion.mask_rates, checkpoint.every, checkpoint.minutes=15.0, checkpoint.keep=2, system.device=auto,
+    system.precision, system.compile, system.graphs, system.recompute, system.parallel=ddp,
+    system.deterministic=False, system.timeout_minutes=15.0, tensorboard=False, wandb=False,
+    teacher.model, teacher.share=1.0, to, align.share=0.15, align.learning_rate, text.tokens,
+    text.temperature=0.8, text.share, text.recall=0.375, report.tokens, report.passkey_lengths,
     report.passkeys, report.context]
   conversion to hybrid: [block_size=4, attention=0.25, recurrence=rotary-ssd, window, sinks=4]
   conversion to sambay: [block_size=4, attention=0.5, recurrence=rotary-ssd, window=128, sinks=4,
@@ -237,6 +235,9 @@ keys:
     stream_options, top_k, min_p, repetition_penalty, min_tokens, stop_token_ids, ignore_eos,
     cache_salt, cache_prompt=True, steps, unmasking, threshold, parallel_tool_calls=True, logprobs=False,
     top_logprobs, separate_reasoning]
+  tokenize request: [model, messages, tools, tool_choice=auto, reasoning_effort, chat_template_kwargs,
+    add_generation_prompt, continue_final_message, prompt, add_special_tokens=True, return_token_strs=False]
+  detokenize request: [model, tokens]
   presets: [cheems, diffusion-attention, diffusion-hybrid, diffusion-mamba, doge, gated-deltanet,
     gdny, jamba, mamba, mamba2, mambay, mambay-2, phi4-mini-flash, s-gdny, samba, samba-yoco,
     sambay, sambay-2, sambay-a, sambay-aa, sambay-da, sambay-mlp, swa-yoco, transformer, transformer-ls]
