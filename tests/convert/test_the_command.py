@@ -44,6 +44,7 @@ def test_a_sambay_learns_from_conversations_and_is_an_ordinary_model(cli, teache
     ]
     assert [result.code for result in results] == [0, 0]
     assert "cross-attention" in results[0].err and "about 1 min" in results[0].err
+    assert "no effect" not in results[1].err
     before, after = (json.loads(result.out) for result in results)
     assert after["held_out"]["chats.jsonl"]["kl"] < 0.8 * before["held_out"]["chats.jsonl"]["kl"]
     assert "not trained" in before["caveats"][0] and not after["caveats"]

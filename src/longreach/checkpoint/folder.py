@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 MODEL_TYPE = "longreach"
 FORMAT_VERSION = 1
-QUANTIZED_VERSION = 2  # Only quantised models have it, so that earlier releases open the rest.
+QUANTIZED_VERSION = 2  # Only quantised models have it.
 CONFIG = "config.json"
 ADAPTERS = "adapters.json"
 CONTEXT = "max_position_embeddings"

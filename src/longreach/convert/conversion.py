@@ -43,6 +43,7 @@ from longreach.text import Tokenizer
 from longreach.train import Observer, train
 from longreach.train.config import refuse_changes
 from longreach.train.initial import without_memory
+from longreach.train.learner import replays
 from longreach.train.run import RunFolder
 from longreach.train.sources import open_sources, prepare_sources
 from longreach.train.teacher import teacher_dtype
@@ -212,6 +213,8 @@ class Conversion:
     def _train(self, stage: Stage, start: Path, run: RunFolder) -> None:
         student = open_model(start)[0].spec
         settings = self._config.stage(stage, student, self._teacher)
+        if self._config.system.graphs is None:  # The run warns of graphs that it cannot use.
+            settings = settings.overridden({"system.graphs": replays(settings.system, self._world)})
         if not (resume := self._world.first(run.checkpoints.exists)):
             self._world.first(lambda: shutil.rmtree(run.path, ignore_errors=True))
             settings = settings.overridden({"init": str(start.absolute())})
