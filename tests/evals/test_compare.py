@@ -419,6 +419,16 @@ def test_mistakes_get_one_message_and_leave_nothing(cli, tmp_path, options, mess
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    ("curriculum", "message"),
+    [([[]], "a stage is a positive"), ([16, [0]], "not .0."), ([[16, 24]], "24 does not divide")],
+)
+def test_an_unsound_curriculum_is_refused(curriculum, message, tmp_path):
+    task, shared = {"name": "mqar", "curriculum": curriculum}, MICRO | {"batch.length": 32}
+    with pytest.raises(LongreachError, match=message):
+        settle(Plan.parse({"arms": ["mamba"], "task": task, "train": shared}), tmp_path, "cpu")
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/findings/*.yaml")), ids=lambda p: p.stem)
 def test_the_findings_plans_are_sound(path, text, tmp_path):
     plan = load_plan(path, {}, {})

@@ -139,6 +139,13 @@ def test_recall_asks_each_key_once_and_favours_short_gaps():
     assert slots[9] > 2 * slots[19] > 2 * slots[127]
 
 
+def test_recall_never_repeats_a_key_or_a_value_among_few():
+    task = task_named("mqar", {"pairs": 3, "vocab_size": 10})
+    pairs = [example.ids[:6] for example in task.several(BYTES, 12, 0, 400)]
+    assert all(len(set(ids)) == 6 for ids in pairs)
+    assert len({tuple(ids[::2]) for ids in pairs}) == 4 * 3 * 2
+
+
 @pytest.mark.parametrize("objective", ["ar", "diffusion"])
 def test_training_rows_score_the_answer_and_follow_from_their_numbers(objective):
     spec = micro_spec("transformer", objective=objective)
@@ -152,10 +159,14 @@ def test_training_rows_score_the_answer_and_follow_from_their_numbers(objective)
         assert (scored.nonzero().max() + 1) % spec.block_size == 0
 
 
-def test_a_curriculum_fills_each_step_with_distinct_examples_of_its_stage():
+@pytest.mark.parametrize(
+    ("curriculum", "lengths"),
+    [([16, 16, 64], [16, 16, 16, 16, 64, 64]), ([16, [32, 64]], [16, 16, 16, 64, 32, 64])],
+)
+def test_a_curriculum_fills_each_step_with_distinct_examples_of_its_stage(curriculum, lengths):
     budget, spec = TokenBudget(steps=6, rows=2, length=64), micro_spec("transformer")
-    batches = TaskBatches(task_named("mqar"), BYTES, spec, budget, 0, curriculum=[16, 16, 64])
-    for step, length in enumerate([16, 16, 16, 16, 64, 64]):
+    batches = TaskBatches(task_named("mqar"), BYTES, spec, budget, 0, curriculum=curriculum)
+    for step, length in enumerate(lengths):
         batch = batches(range(2 * step, 2 * step + 2))
         assert [len(ids) - 1 for ids in batch.documents] == [length] * (128 // length)
         assert len({tuple(ids.tolist()) for ids in batch.documents}) == 128 // length

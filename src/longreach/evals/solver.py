@@ -119,7 +119,8 @@ class TaskBatches:
     """A trainer's source of batches: fresh examples, with the loss on their answers.
 
     A row is one example, of `shortest` tokens or more, and is padded to its length. In the stages
-    of a `curriculum`, a row is cut into as many examples of the stage's length as fill it.
+    of a `curriculum`, a row is cut into as many examples of the stage's length as fill it. A stage
+    with several lengths changes between them at every step.
     """
 
     task: Task
@@ -128,11 +129,13 @@ class TaskBatches:
     budget: TokenBudget
     seed: int
     shortest: int | None = None
-    curriculum: Sequence[int] = ()
+    curriculum: Sequence[int | Sequence[int]] = ()
 
     def __call__(self, rows: range) -> Batch:
         stages = self.curriculum or [self.budget.length]
-        length = stages[rows[0] // self.budget.rows * len(stages) // self.budget.steps]
+        step = rows[0] // self.budget.rows
+        stage = stages[step * len(stages) // self.budget.steps]
+        length = stage if isinstance(stage, int) else stage[step % len(stage)]
         count = self.budget.length // length
         examples: list[Example] = []
         seeds: list[int] = []
@@ -144,12 +147,12 @@ class TaskBatches:
         shape = len(examples), length + objective_for(self.spec).overlap
         documents = np.full(shape, self.materials.tokenizer.eos_id or 0, np.int64)
         scored = np.zeros(shape, bool)
-        for document, flags, example in zip(documents, scored, examples, strict=True):
-            end = len(example.ids)
-            document[:end] = example.ids
-            flags[example.scored] = True
-            # Decoding masks the rest of the answer's block, so diffusion must learn to fill it.
-            flags[end : end + -end % self.spec.block_size] = True
+        ends, places = np.array([[len(e.ids)] for e in examples]), np.arange(shape[1])
+        documents[places < ends] = [token for e in examples for token in e.ids]
+        answers = [at * shape[1] + place for at, e in enumerate(examples) for place in e.scored]
+        scored.flat[answers] = True
+        # Decoding masks the rest of the answer's block, so diffusion must learn to fill it.
+        scored |= (ends <= places) & (places < ends + -ends % self.spec.block_size)
         return Batch(torch.from_numpy(documents).unbind(), seeds, torch.from_numpy(scored).unbind())
 
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -95,7 +96,17 @@ class Objective(ABC):
         """The tokens that the loss accounts for, by which its sum is to be divided."""
         if batch.scored is None:
             return sum(len(document) - self.overlap for document in batch.documents)
-        return sum(int(scored[self.overlap :].sum()) for scored in batch.scored)
+        return int(torch.cat(list(batch.scored))[self._predicted(batch)].sum())
+
+    def _predicted(self, batch: Batch) -> Tensor:
+        """The places, in the joined documents, of all but each one's first `overlap` tokens.
+
+        Slicing a thousand short documents one by one takes longer than a small model's step.
+        """
+        lengths = np.array([document.shape[0] for document in batch.documents])
+        places = np.arange(lengths.sum())
+        within = places - (lengths.cumsum() - lengths).repeat(lengths)
+        return torch.from_numpy(places[within >= self.overlap])
 
     @abstractmethod
     def collate(self, batch: Batch, device: torch.device) -> ModelInputs:
@@ -117,11 +128,12 @@ class NextToken(Objective):
     overlap = 1
 
     def collate(self, batch: Batch, device: torch.device) -> ModelInputs:
-        ids = torch.cat([document[:-1] for document in batch.documents]).to(device)
-        targets = torch.cat([labels[1:] for labels in batch.labels or batch.documents]).to(device)
-        sequences = Sequences.of_lengths([len(d) - 1 for d in batch.documents], device)
+        predicted, tokens = self._predicted(batch), torch.cat(list(batch.documents))
+        ids = tokens[predicted - 1].to(device)
+        targets = (torch.cat(list(batch.labels)) if batch.labels else tokens)[predicted].to(device)
+        sequences = Sequences.of_lengths([d.shape[0] - 1 for d in batch.documents], device)
         if batch.scored is None:
             weights = torch.ones(len(ids), device=device)
         else:
-            weights = torch.cat([scored[1:] for scored in batch.scored]).to(device, torch.float32)
+            weights = torch.cat(list(batch.scored))[predicted].to(device, torch.float32)
         return ModelInputs(ids, Step.whole(sequences, len(ids)), targets, weights)

@@ -139,10 +139,11 @@ def _resized(entry: Entry, flops_per_token: int) -> Entry:
 
 def _check_task(plan: TaskPlan, entry: Entry) -> None:
     length, task, materials = entry.config.budget.length, plan.task(), entry.materials(plan)
-    least = min(plan.curriculum, default=length)
-    if uneven := [stage for stage in plan.curriculum if length % stage]:
+    stages = [n for own in plan.curriculum for n in ([own] if isinstance(own, int) else own)]
+    least = min(stages, default=length)
+    if uneven := [stage for stage in stages if length % stage]:
         raise LongreachError(f"task.curriculum: {uneven[0]} does not divide batch.length, {length}")
-    if uneven := [stage for stage in plan.curriculum if stage % entry.spec.block_size]:
+    if uneven := [stage for stage in stages if stage % entry.spec.block_size]:
         raise LongreachError(f"task.curriculum: {uneven[0]} is not a whole number of blocks")
     if (plan.shortest or 0) > least:
         raise LongreachError(f"task.shortest is {plan.shortest}, but examples must fit in {least}")

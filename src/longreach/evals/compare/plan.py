@@ -25,18 +25,27 @@ class TaskPlan(Record):
     """A generated task that takes the place of text, and the test that follows training.
 
     Training examples have between `shortest` and `batch.length` tokens. A `curriculum` puts each
-    of its lengths in the place of `batch.length`, for an equal share of the steps. `haystack` is a
-    path.
+    of its lengths in the place of `batch.length`, for an equal share of the steps; a list of them
+    takes turns in its share. `haystack` is a path.
     """
 
     name: str
     settings: dict[str, Any] = Field(default_factory=dict)
     haystack: str | None = None
     shortest: PositiveInt | None = None
-    curriculum: tuple[PositiveInt, ...] = ()
+    curriculum: tuple[int | tuple[int, ...], ...] = ()
     lengths: tuple[PositiveInt, ...] = ()
     depths: tuple[float, ...] = ()
     samples: PositiveInt = 100
+
+    @field_validator("curriculum", mode="before")
+    @classmethod
+    def _lengths(cls, stages: Any) -> Any:
+        for stage in stages if isinstance(stages, list | tuple) else ():
+            lengths = stage if stage and isinstance(stage, list | tuple) else [stage]
+            if not all(type(length) is int and length > 0 for length in lengths):
+                raise LongreachError(f"a stage is a positive length or a list of them, not {stage}")
+        return stages
 
     @model_validator(mode="after")
     def _check(self) -> Self:

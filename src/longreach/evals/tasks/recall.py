@@ -51,7 +51,10 @@ class Recall(Task):
         draws = np.random.default_rng(rng.getrandbits(128))
 
         def distinct(first: int, end: int) -> np.ndarray:
-            return first + np.array([draws.choice(end - first, pairs, False) for _ in range(count)])
+            drawn = draws.integers(end - first, size=(count, pairs))
+            for row in (np.diff(np.sort(drawn)) == 0).any(1).nonzero()[0]:
+                drawn[row] = draws.choice(end - first, pairs, replace=False)
+            return first + drawn
 
         keys, values = distinct(1, half), distinct(half, self.vocab_size)
         # Slots without replacement: the earliest of exponential times, with the weights as rates.
