@@ -1,22 +1,23 @@
 # Does dynamic mask attention recall better where attention fails?
-#   longreach compare configs/findings/long-recall.yaml --out findings/long-recall --jobs 15
+#   longreach compare configs/findings/recall.yaml --out findings/recall --jobs 8
 # Every model starts with attention over two tokens, which joins each value to its key. Two layers of
 # attention take far more steps to find that for themselves, so their failure would say nothing of
 # their capacity. The second layer is the mixer under test, with one head as wide as the model.
-# So helped, attention nearly solves the task at width 32 in trial runs, and the widths start at 16.
 title: Associative recall at lengths to 2,048
 task:
   name: mqar
   settings: {vocab_size: 8192, tokens_per_pair: 4}
-  curriculum: [32, 32, 128, 512, 2048, 2048]
-  lengths: [256, 512, 1024, 2048]
+  # A recurrence that draws a fast decay starts to learn only from the shortest examples. The lengths
+  # end mixed, since a model that is trained only beyond its capacity forgets what it could do.
+  curriculum: [8, 32, 128, &mixed [256, 512, 1024, 2048], *mixed, *mixed]
+  lengths: *mixed
   samples: 128
-learning_rates: [0.002, 0.006, 0.018]
+learning_rates: [0.005, 0.012, 0.03]
 widen: 1
 train:
-  steps: 1020
+  steps: 1200
   batch: {rows: 4, length: 2048}
-  schedule: {warmup: 0.05, decay: 0.3}
+  schedule: {warmup: 0.04, decay: 0.3}
   checkpoint: {keep: 1}
 arms:
   attention 16:
@@ -99,37 +100,13 @@ arms:
       blocks:
         - *join32
         - mixer: {kind: gated-deltanet, heads: 1, key_heads: 1, key_dim: 128, value_dim: 32}
-  attention 64:
-    arch:
-      name: attention
-      vocab_size: 8192
-      width: 64
-      blocks:
-        - &join64 {mixer: {kind: attention, heads: 1, kv_heads: 1, head_dim: 64, rope: {}, window: 2}}
-        - mixer: {kind: attention, heads: 1, kv_heads: 1, head_dim: 64, rope: {}}
-  multiplicative mask 64:
-    arch:
-      name: multiplicative-mask
-      vocab_size: 8192
-      width: 64
-      blocks:
-        - *join64
-        - mixer: {kind: dynamic-mask, heads: 1, kv_heads: 1, head_dim: 64, gate: multiplicative}
-  additive mask 64:
-    arch:
-      name: additive-mask
-      vocab_size: 8192
-      width: 64
-      blocks:
-        - *join64
-        - mixer: {kind: dynamic-mask, heads: 1, kv_heads: 1, head_dim: 64, gate: additive}
   SSD 64:
     arch:
       name: ssd
       vocab_size: 8192
       width: 64
       blocks:
-        - *join64
+        - &join64 {mixer: {kind: attention, heads: 1, kv_heads: 1, head_dim: 64, rope: {}, window: 2}}
         - mixer: {kind: rotary-ssd, heads: 1, head_dim: 64, state: 128}
   Gated DeltaNet 64:
     arch:
