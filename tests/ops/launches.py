@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 
 from longreach.network import Network
@@ -13,10 +14,13 @@ from longreach.ops.cross_entropy import cross_entropy
 from longreach.ops.gpu import await_inputs
 from longreach.ops.sampling import forbid, sample
 from longreach.ops.scans.delta import DeltaRule
+from longreach.ops.scans.ssd.kernel_backlog import settle
 from longreach.spec import BlockSpec, GatedDeltaNet, ModelSpec
 from longreach.spec.presets.registry import PRESETS
 from longreach.spec.presets.shape import Shape
 from longreach.state import Cache, Sequences, Step
+from longreach.state.backlog import Backlog, least_batch
+from longreach.state.cache import PackedStep, upload
 
 META = torch.device("meta")
 WIDTHS = (64, 192, 384, 2560)  # The presets' heads have 16, 32, 64 and 128 channels at these.
@@ -148,6 +152,13 @@ def _generate(network, spec):
         keep = count - count % spec.block_size
         hidden = network(_ids(count), cache.step([sequence], [count], [keep])).hidden
         sequence.length += keep
+    if least_batch(spec) < np.inf:
+        cache.backlog = backlog = Backlog(spec, cache.storage, 1, settle)
+        slots, ones = np.array([sequence.slot]), np.ones(1, int)
+        packed = PackedStep(cache, slots, ones, ones, backlog=backlog)
+        network(_ids(1), packed.step(upload(packed.buffer, META)))
+        backlog.advance(slots)
+        cache.settle(slots)
     setting = _ids(1).float()
     forbid(network.logits(hidden), _ids(1).int(), _ids(1).int()[None])
     sample(network.logits(hidden), _ids(1), setting, _ids(1).int(), setting, setting)

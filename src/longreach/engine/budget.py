@@ -10,7 +10,9 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from longreach.checkpoint.memory import free_bytes
 from longreach.errors import LongreachError
 from longreach.network import Network
+from longreach.ops.backend import pick
 from longreach.spec.schema import Record
+from longreach.state.backlog import Backlog, backlog_bytes, least_batch
 from longreach.state.cache import PAGE_SIZE, Cache, pages_for
 
 _LONGEST_CONTEXT = 1 << 20
@@ -62,6 +64,7 @@ class CacheBudget:
         chunk = max(block, chunk - chunk % block)
         memory = options.memory or _spare_memory(networks[0], chunk, options)
         slot = sum(n.spec.slot_bytes(n.dtype.itemsize) for n in networks)
+        slot += sum(backlog_bytes(n.spec) for n in networks if _defers(n, options.max_batch))
         page = sum(n.spec.token_bytes(n.dtype.itemsize) for n in networks) * PAGE_SIZE
 
         def pages(tokens: int) -> int:
@@ -101,7 +104,17 @@ class CacheBudget:
         return cls(batch, context, chunk, snapshots, on_host, count, drafts, graphs)
 
     def cache(self, network: Network) -> Cache:
-        return Cache(network.spec, self.max_batch + 1, self.pages, network.dtype, network.device)
+        cache = Cache(network.spec, self.max_batch + 1, self.pages, network.dtype, network.device)
+        if _defers(network, self.max_batch):
+            from longreach.ops.scans.ssd.kernel_backlog import settle
+
+            cache.backlog = Backlog(network.spec, cache.storage, cache.slot_count, settle)
+        return cache
+
+
+def _defers(network: Network, batch: int) -> bool:
+    """Whether a cache for this many requests gets a backlog, which only the GPU kernels use."""
+    return batch >= least_batch(network.spec) and pick(network.like) == "triton"
 
 
 def _host_states(state: int, memory: int | None, on_gpu: bool) -> int:

@@ -41,6 +41,11 @@ class PassShape(NamedTuple):
     rows: int
     keeps: Keeps
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether every sequence feeds one token, and keeps it."""
+        return self.keeps == "all" and max(self.counts) == 1
+
 
 class Decoder:
     """Decodes a token a pass, for the `requests` in each slot. Other ways are its subclasses.

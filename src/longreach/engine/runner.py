@@ -232,6 +232,8 @@ class Runner:
             replayer = self._replayer if sum(shape.counts) <= _FEW_TOKENS else None
             fed, hidden, *rest = replayer(shape, forward, buffer) if replayer else forward(buffer)
         self._cache.lengths[batch["slot"]] += batch["keep"]
+        if packed.backlog:
+            packed.backlog.advance(batch["slot"])
 
         def head(adjust: Adjust | None, pending: PendingMasks | None) -> Tensors:
             if pending:
@@ -298,7 +300,10 @@ class Runner:
             batch["keep"] = shape.keeps == "all"
             batch[: len(real)] = real
         slots, first, ids = batch["slot"], batch["first"], batch["ids"]
-        packed = PackedStep(self._cache, slots, counts, batch["keep"], wanted, first)
+        backlog = self._cache.backlog
+        if backlog and not (len(counts) >= backlog.least_batch and shape.is_plain):
+            backlog = None
+        packed = PackedStep(self._cache, slots, counts, batch["keep"], wanted, first, backlog)
         arrays, rows = packed.arrays, shape.rows
         samples = self._samples_at.take(slots, 0)
         arrays["ids"] = np.where(ids < 0, samples + ~ids, ids)[fed]

@@ -13,7 +13,8 @@ from torch import Tensor
 from longreach.errors import LongreachError
 from longreach.spec.layer import Page, Slot, Storage
 from longreach.spec.model import ModelSpec
-from longreach.state.step import History, Keeps, Rows, Sequences, Step
+from longreach.state.backlog import Backlog
+from longreach.state.step import Deferred, History, Keeps, Rows, Sequences, Step
 
 PAGE_SIZE = 64
 
@@ -71,6 +72,7 @@ class Cache:
         self.lengths = np.zeros(slots, np.int32)
         self._table = torch.empty(slots, 0, dtype=torch.int32, device=device)
         self._unsent: dict[tuple[int, int], int] = {}  # entries that the table has yet to get
+        self.backlog: Backlog | None = None
 
     def _allocate(self, entry: Storage) -> Tensor:
         precise = torch.promote_types(self.dtype, torch.float32)
@@ -91,6 +93,7 @@ class Cache:
 
     def read(self, sequence: CachedSequence) -> dict[str, Tensor]:
         """What a sequence has committed: views of its slots, and its tokens' entries in order."""
+        self.settle([sequence.slot])
         addresses = self._addresses(sequence)
         return {
             name: held[addresses if paged else sequence.slot]
@@ -104,6 +107,11 @@ class Cache:
         addresses = self._addresses(sequence)
         for name, paged, held in self.named_tensors():
             held[addresses if paged else sequence.slot] = tensors[name].to(held)
+
+    def settle(self, slots: Sequence[int] | ndarray) -> None:
+        """Bring these slots' states up to their lengths."""
+        if self.backlog:
+            self.backlog.settle(np.asarray(slots))
 
     def _addresses(self, sequence: CachedSequence) -> tuple[Tensor, Tensor]:
         """The page and the place in it of each of a sequence's committed tokens."""
@@ -156,10 +164,9 @@ class Cache:
 
     def save(self, sequence: CachedSequence) -> tuple[list[int], Tensor | None]:
         """The pages of a sequence's tokens, held until `discard`, and the bytes of its slot."""
-        pages, entries = (
-            sequence.pages[: pages_for(sequence.length)],
-            self._slot_bytes(sequence.slot),
-        )
+        self.settle([sequence.slot])
+        pages = sequence.pages[: pages_for(sequence.length)]
+        entries = self._slot_bytes(sequence.slot)
         state = torch.cat(entries) if entries else None
         self._savers.update(pages)
         return pages, state
@@ -171,18 +178,13 @@ class Cache:
         """
         sequence = self._take_slot(length, pages[: length // PAGE_SIZE])
         if state is not None:
-            entries, state = (
-                self._slot_bytes(sequence.slot),
-                state.to(self.device, non_blocking=True),
-            )
+            entries = self._slot_bytes(sequence.slot)
+            state = state.to(self.device, non_blocking=True)
             torch._foreach_copy_(entries, state.split([len(entry) for entry in entries]))
         if self.paged and length % PAGE_SIZE:
             self.reserve(sequence, 0)
-            source, target, held = (
-                pages[length // PAGE_SIZE],
-                sequence.pages[-1],
-                [*self.tensors(Page)],
-            )
+            source, target = pages[length // PAGE_SIZE], sequence.pages[-1]
+            held = list(self.tensors(Page))
             torch._foreach_copy_([t[target] for t in held], [t[source] for t in held])
         return sequence
 
@@ -195,6 +197,8 @@ class Cache:
         self._let_go(pages, self._savers)
 
     def release(self, sequence: CachedSequence) -> None:
+        if self.backlog:
+            self.backlog.counts[sequence.slot] = 0
         self.free_slots.append(sequence.slot)
         self._let_go(sequence.pages, self._users)
         sequence.pages = []
@@ -263,7 +267,8 @@ class PackedStep:
 
     The sequences in `slots` are fed `counts` tokens each and commit `keep`. Logits come for all,
     or for `wanted` tokens from `first` on, by default the last. A caller may add `arrays` of its
-    own before it reads `buffer`.
+    own before it reads `buffer`. A step that has the cache's `backlog` may add to it, and must
+    feed and keep one token a sequence. For any other, the slots are settled here.
     """
 
     def __init__(
@@ -274,8 +279,9 @@ class PackedStep:
         keep: ndarray,
         wanted: ndarray | None = None,
         first: ndarray | None = None,
+        backlog: Backlog | None = None,
     ) -> None:
-        self._cache, self._counts, self._wanted = cache, counts, wanted
+        self._cache, self._counts, self._wanted, self.backlog = cache, counts, wanted, backlog
         lengths = cache.lengths[slots]
         cu_seqlens, positions = _ranges(lengths, counts)
         self.arrays = {
@@ -288,6 +294,10 @@ class PackedStep:
         if wanted is not None:
             starts = cu_seqlens[:-1] + (counts - wanted if first is None else first)
             self.arrays["cu_rows"], self.arrays["rows"] = _ranges(starts, wanted)
+        if backlog:
+            self.arrays["waiting"] = backlog.counts[slots]
+        else:
+            cache.settle(slots)
 
     @cached_property
     def buffer(self) -> ndarray:
@@ -314,6 +324,7 @@ class PackedStep:
         history = History(
             cache.storage, views["slots"], table.index_select(0, views["slots"]), views["lengths"],
             views["keep"], keeps or keeps_of(keep, self._counts), longest,
+            Deferred(views["waiting"], self.backlog.updates) if self.backlog else None,
         )  # fmt: skip
         if self._wanted is not None:
             rows = Rows(views["rows"], _sequences(views["cu_rows"], self._wanted))

@@ -96,6 +96,15 @@ class Rows:
 
 
 @dataclass(frozen=True)
+class Deferred:
+    """Of a pass that uses the `Backlog`: how many tokens wait for each sequence, and where the
+    `updates` of each tensor of states are."""
+
+    counts: Tensor
+    updates: Mapping[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
 class History:
     """Where each sequence's earlier tokens are cached, and how many new ones join them.
 
@@ -112,6 +121,7 @@ class History:
     keep: Tensor
     keeps: Keeps
     longest: int
+    deferred: Deferred | None = None
 
 
 @dataclass(frozen=True)

@@ -42,9 +42,12 @@ def mamba2_in_place(
         from longreach.ops.scans.ssd.kernel_cached import mamba2_step
 
         dt_biases, A_logs, Ds, gains = map(list, zip(*directions, strict=True))
+        updates = waiting = None
+        if step.history and (deferred := step.history.deferred):
+            updates, waiting = deferred.updates.get(states), deferred.counts
         return mamba2_step(
             projected, gains, *taps(convolutions), tails, dt_biases, A_logs, Ds, states,
-            *dt_limits, norm_groups, eps, *layout, size, step.sequences.longest,
+            updates, waiting, *dt_limits, norm_groups, eps, *layout, size, step.sequences.longest,
         )  # fmt: skip
     from longreach.ops.norm.cpu import rms_norm_into
     from longreach.ops.scans.cpu import advance, rates

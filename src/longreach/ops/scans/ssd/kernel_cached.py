@@ -15,19 +15,11 @@ from longreach.ops.conv.kernel import advance_tail, tail_taps, token_tile, trito
 from longreach.ops.gpu import await_inputs, launch, padded, softplus, tile_count
 from longreach.ops.gpu.kernel_parts import LAYOUT, load_float, of_direction, sequence_layout, silu
 from longreach.ops.operators import operator
+from longreach.ops.scans.ssd.kernel_backlog import head_channels, scan_deferring, updated
 
 # For each tile of tokens, the channels and warps of a scanning program.
 _SCANNED = {1: (16, 4), 16: (32, 2), 32: (32, 2), 64: (32, 4)}
 _TAIL_CHANNELS = 512
-
-
-@triton.jit
-def _head_channels(HEAD_DIM: tl.constexpr, CHANNELS: tl.constexpr):
-    """This program's head, its channels among all heads', and which of them exist."""
-    parts = (HEAD_DIM + CHANNELS - 1) // CHANNELS
-    head = tl.program_id(0) // parts
-    p = tl.program_id(0) % parts * CHANNELS + tl.arange(0, CHANNELS)
-    return head, head * HEAD_DIM + p, p < HEAD_DIM
 
 
 @triton.jit
@@ -50,7 +42,7 @@ def token_step(
     INNER: tl.constexpr = HEADS * HEAD_DIM
     WIDTH: tl.constexpr = INNER + 2 * GROUPS * STATE
     token, count, slot, kept = sequence_layout(cu_seqlens, slots, keep, tl.program_id(1))
-    head, channels, live = _head_channels(HEAD_DIM, CHANNELS)
+    head, channels, live = head_channels(HEAD_DIM, CHANNELS)
     n = tl.arange(0, triton.next_power_of_2(STATE))
     of_B = INNER + head // (HEADS // GROUPS) * STATE + n
     of_C = of_B + GROUPS * STATE
@@ -74,7 +66,7 @@ def token_step(
         C += C_tap * load_float(row + INNER + of_C, n < STATE)
         dt += tl.load(row + INNER + WIDTH + head).to(tl.float32)
         x, B, C, dt = silu(x), silu(B), silu(C), tl.clamp(softplus(dt), dt_min, dt_max)
-        state = tl.exp(dt * A) * state + (dt * x)[:, None] * B[None, :]
+        state = updated(state, dt * A, dt * x, B)
         y = tl.sum(state * C[None, :], 1) + skip * x
         tl.store(memory + token * INNER + channels, y, live)
         tl.store(gated + token * INNER + channels, y * silu(z), live)
@@ -95,7 +87,7 @@ def chunk_step(
     direction = tl.program_id(2)
     reverse = direction == 1
     start, count, slot, kept = sequence_layout(cu_seqlens, slots, keep, tl.program_id(1))
-    head, channels, live = _head_channels(HEAD_DIM, CHANNELS)
+    head, channels, live = head_channels(HEAD_DIM, CHANNELS)
     t, n = tl.arange(0, TOKENS), tl.arange(0, STATES)[None, :]
     fed = (t < count)[:, None]
     cells = states + slot * INNER * STATE + channels[:, None] * STATE + n
@@ -183,11 +175,12 @@ def _outputs(projected: Tensor, gains: list[Tensor], *_: object) -> tuple[Tensor
     return projected.new_empty(shape), projected.new_empty(shape)
 
 
-@operator("mamba2_step", _outputs, mutates=("tails", "states"))
+@operator("mamba2_step", _outputs, mutates=("tails", "states", "updates"))
 def mamba2_step(
     projected: Tensor, gains: list[Tensor],
     weights: list[Tensor], biases: list[Tensor], tails: Tensor,
     dt_bias: list[Tensor], A_log: list[Tensor], D: list[Tensor], states: Tensor,
+    updates: Tensor | None, waiting: Tensor | None,
     dt_min: float, dt_max: float, norm_groups: int, eps: float,
     cu_seqlens: Tensor, slots: Tensor, keep: Tensor, block_size: int, longest: int,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
@@ -202,10 +195,17 @@ def mamba2_step(
     programs = heads * tile_count(head_dim, channels)
     sizes = {"HEADS": heads, "HEAD_DIM": head_dim, "STATE": state, "CHANNELS": channels}
     sizes["GROUPS"] = (width - inner) // (2 * state)
-    if tokens == 1:
+    bias, advancing = biases[0] if biases else None, 0
+    if updates is not None and waiting is not None:
+        scan_deferring(
+            projected, inputs, gated, memory, weights[0], bias, tails, dt_bias[0], A_log[0], D[0],
+            states, updates, waiting, dt_min, dt_max, *layout,
+        )  # fmt: skip
+    elif tokens == 1:
+        advancing = count * tile_count(width, _TAIL_CHANNELS)
         launch(
             token_step, (programs, count), projected, gated, memory,
-            weights[0], biases[0] if biases else None, tails, dt_bias[0], A_log[0], D[0], states,
+            weights[0], bias, tails, dt_bias[0], A_log[0], D[0], states,
             *layout, projected.stride(0), dt_min, dt_max, TAPS=taps, **sizes, num_warps=warps,
         )  # fmt: skip
     else:
@@ -220,7 +220,6 @@ def mamba2_step(
             PRECISION="tf32x3" if projected.dtype == torch.float32 else "tf32",
         )  # fmt: skip
     runs, run = len(projected) * directions * norm_groups, inner // norm_groups
-    advancing = count * tile_count(width, _TAIL_CHANNELS) if tokens == 1 else 0
     launch(
         norm_step, (runs + advancing,), gated, out, tuple(gains), inputs, tails, *layout,
         runs, projected.stride(0), eps, RUN=run, GROUPS=norm_groups, WIDTH=width, TAPS=taps,
