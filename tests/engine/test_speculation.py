@@ -57,8 +57,9 @@ def test_a_draft_model_saves_passes_and_changes_no_token(settings):
     assert_everything_came_back(engine)
 
 
-def plain_passes_taken(model, draft, cost, sampling, monkeypatch):
-    """On a clock by which a plain pass takes 1, and one with drafts `cost`."""
+def plain_passes_taken(model, draft, cost, sampling, monkeypatch, prefill_cost=0):
+    """On a clock by which a plain pass takes 1, one with drafts `cost`, and a draft model's
+    prefill `prefill_cost`."""
     engine, clock = running_ahead(model.engine(draft, max_batch=1, max_context=512)), [0]
     launch = engine._runner.launch
 
@@ -67,6 +68,14 @@ def plain_passes_taken(model, draft, cost, sampling, monkeypatch):
         return launch(batch, **keywords)
 
     engine._runner.launch = timed
+    if prefill_cost:
+        prefill = engine._decoder._runner.prefill
+
+        def timed_prefill(*arguments):
+            clock[0] += prefill_cost
+            return prefill(*arguments)
+
+        engine._decoder._runner.prefill = timed_prefill
     monkeypatch.setattr(speculation, "perf_counter", lambda: clock[0])
     assert run(engine, [1], sampling).token_ids == model.complete([[1]], sampling)[0].token_ids
     return clock[0]
@@ -85,6 +94,17 @@ def test_drafts_that_do_not_pay_cost_little(kind, monkeypatch):
     noise = Sampling(max_tokens=400, temperature=100 * (kind == "ngram"), seed=0, ignore_eos=True)
     taken = plain_passes_taken(model, "ngram" if kind == "ngram" else other, 2, noise, monkeypatch)
     assert 400 < taken <= 1.04 * 400
+
+
+def test_a_draft_model_that_must_catch_up_is_tried_less_often(monkeypatch):
+    model, other = (micro_model("mamba2", seed, vocab_size=257) for seed in (0, 1))
+    sampling = GREEDY.replace(max_tokens=400, ignore_eos=True)
+    assert 410 < plain_passes_taken(model, other, 2, sampling, monkeypatch, 10) <= 1.05 * 400
+
+
+def test_catching_up_does_not_stop_a_good_draft_model(monkeypatch):
+    model, sampling = micro_model("mamba2"), GREEDY.replace(max_tokens=200, ignore_eos=True)
+    assert plain_passes_taken(model, model, 2, sampling, monkeypatch, 20) < 120
 
 
 def test_right_drafts_that_cost_more_than_they_save_stop_once_they_are_timed(monkeypatch):

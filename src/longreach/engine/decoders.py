@@ -57,7 +57,7 @@ class Decoder:
         ("id", "i8"), ("slot", "i8"), ("end", "i8"), ("seed", "u8"), ("temperature", "f4"),
         ("top_k", "i4"), ("top_p", "f4"), ("min_p", "f4"), ("logprobs", "i4"),
         # What changes its logits: a grammar, penalties, or holding back stops up to a length.
-        ("lane", "i8"), ("penalised", "?"), ("early_until", "i8"),
+        ("lane", "i8"), ("penalised", "?"), ("early_until", "i8"), ("early", "?"),
         # A `quiet` request needs nothing but its tokens from a `routine` pass, which is neither
         # its first nor its last, unless it draws a stop.
         ("quiet", "?"), ("routine", "?"),
@@ -119,9 +119,13 @@ class Decoder:
         table, slots = self.table, self.slots
         left = table["end"][slots] - self.cache.lengths[slots] - 1
         table["routine"][slots] &= left > 1
-        batch = table.take(slots[left > 0])
+        batch = self._take(slots[left > 0])
         table["ids"][slots], table["routine"][slots] = ~0, table["quiet"][slots]
         return batch
+
+    def running(self, batch: ndarray) -> ndarray:
+        """The rows whose requests have not ended or been set aside since they were planned."""
+        return cast(ndarray, self.table["id"][batch["slot"]] == batch["id"])
 
     def shapes(self, size: int) -> list[PassShape]:
         """The shapes that batches of up to `size` are padded to, smallest first."""
@@ -148,6 +152,11 @@ class Decoder:
 
     def warm_up(self) -> None:
         """Do ahead of time what would delay the first requests."""
+
+    def _take(self, slots: ndarray | list[int]) -> ndarray:
+        batch = self.table.take(slots)
+        batch["early"] = self.cache.lengths[slots] < batch["early_until"]
+        return batch
 
 
 class BlockDecoder(Decoder):
@@ -212,7 +221,7 @@ class BlockDecoder(Decoder):
         commits = slots[whole & (self.cache.lengths[slots] + size < table["end"][slots])]
         table["step"][commits], table["fresh"][commits], table["masked"][commits] = 0, size, size
         slots = np.concatenate([commits, slots[~whole]])
-        batch = table.take(slots)
+        batch = self._take(slots)
         batch["keep"] = batch["first"] = size * (np.arange(len(slots)) < len(commits))
         batch["count"] = batch["keep"] + size
         batch["quota"] = quota(batch["fresh"], batch["steps"], batch["step"])

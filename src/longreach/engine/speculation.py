@@ -46,7 +46,9 @@ def check_draft(network: Network, draft: object, limit: int) -> None:
 class Ledger:
     """What drafting has gained, in plain passes, by the clock. It may go on only while in credit.
 
-    Plain passes earn a little, which pays for trying again, and bounds what drafting can lose.
+    Plain passes earn a little, which pays for trying again, and bounds what drafting can lose. A
+    draft model's prefill is a debt, which falls due only when drafting stops: until then it may
+    yet pay off.
     """
 
     _TIMED = 5  # passes of each kind, whose median counts
@@ -54,20 +56,27 @@ class Ledger:
     _USUAL_COST = 1.7
 
     def __init__(self) -> None:
-        self.credit = self._OPENING
+        self.credit, self._debt = self._OPENING, 0.0
         self._seconds: dict[tuple[bool, int], deque[float]] = defaultdict(
             lambda: deque(maxlen=self._TIMED)
         )
         self._timing: deque[float] | None = None  # where the running pass's time goes
         self._began = 0.0
+        self._unit = 0.0  # a plain pass's seconds, if the running one includes a prefill
         self._plain = 0  # passes in a row
 
     def lap(self) -> None:
         """A pass lasts until the next is planned."""
         now = perf_counter()
+        if self._unit:  # The limit forgives a prefill that had to compile.
+            self._debt = min(self._debt + max(0, (now - self._began) / self._unit - 1), self._MOST)
         if self._timing is not None:
             self._timing.append(now - self._began)
-        self._timing, self._began = None, now
+        self._timing, self._began, self._unit = None, now, 0.0
+
+    def borrow(self, size: int) -> None:
+        """The running pass includes a draft model's prefill."""
+        self._unit = median(self._seconds[False, size.bit_length()] or [0.0])
 
     def begin(self, drafting: bool, size: int) -> None:
         self._timing = self._seconds[drafting, size.bit_length()]
@@ -78,7 +87,11 @@ class Ledger:
                 self._seconds[True, size.bit_length()].clear()
 
     def add(self, passes: float) -> None:
-        self.credit = min(self.credit + passes, self._MOST)
+        self.credit += passes
+        repaid = self._debt if self.credit <= 0 else min(self._debt, self.credit - self._MOST)
+        if repaid > 0:
+            self.credit, self._debt = self.credit - repaid, self._debt - repaid
+        self.credit = min(self.credit, self._MOST)
 
     def settle(self, tokens: float, size: int) -> None:
         """Count a pass that gave each request that many tokens. A guessed cost earns nothing."""
@@ -150,7 +163,7 @@ class SpeculativeDecoder(Decoder):
 
     def batch(self, slots: list[int], feeds: list[list[int]], keep: list[int]) -> ndarray:
         """A batch that samples after the tokens that it keeps."""
-        batch = self.table.take(slots)
+        batch = self._take(slots)
         batch["routine"] = False
         batch["ids"] = [ids + [0] * (self.width - len(ids)) for ids in feeds]
         batch["count"], batch["keep"], batch["first"] = [len(ids) for ids in feeds], keep, keep
@@ -270,5 +283,6 @@ class DraftModelDecoder(SpeculativeDecoder):
                 chunks.append(tokens[:-1][:room])
                 room -= len(chunks[-1])
         if chunks:
+            self._ledger.borrow(len(self.requests))
             self._runner.prefill(sequences, chunks, [0] * len(chunks))
         return [request for request in requests if len(self._missing(request)) <= count + 2]
