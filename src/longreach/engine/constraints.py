@@ -19,6 +19,8 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from longreach.engine.decoders import Decoder
+from longreach.engine.grammar import Compiled
 from longreach.engine.request import Request, Sampling
 from longreach.ops.backend import upcast
 from longreach.ops.sampling import penalise
@@ -34,6 +36,66 @@ _MOST_THREADS = 8
 
 Rows = Mapping[int, Request]
 PendingMasks = Future[Tensor]
+Adjust = Callable[[Tensor], Tensor]
+
+
+def constrain(request: Request, grammar: Compiled | None, limit: int) -> None:
+    """Give a new request its grammar's matcher, and any penalties on the ids below `limit`."""
+    if grammar:
+        request.matcher, request.lane = grammar.start()
+        request.takes_drafts = grammar.rolls_back
+    sampling = request.sampling
+    counts = sampling.presence_penalty or sampling.frequency_penalty
+    if counts or sampling.logit_bias or sampling.repetition_penalty != 1:
+        request.penalties = Penalties(sampling, request.prompt[request.resumed :], limit)
+
+
+class Constraints:
+    """Of a decoder's batches, which sample ids below `limit` in at most `most` rows."""
+
+    def __init__(self, decoder: Decoder, limit: int, most: int) -> None:
+        self._decoder, self._limit = decoder, limit
+        self._masks = Masks(limit, most, decoder.cache.device)
+
+    def apply_to(self, batch: ndarray) -> bool:
+        return bool(batch["lane"].any() or batch["penalised"].any() or batch["early"].any())
+
+    def prepare(self, batch: ndarray, each: int) -> tuple[Adjust | None, PendingMasks | None]:
+        """What changes a pass's logits, once the tokens before it are known. A request has `each`
+        rows of them."""
+        decoder, slots, adjust, masks = self._decoder, batch["slot"], None, None
+        running = decoder.running(batch)
+        drafts = {row * each: own for row, own in decoder.drafts(batch).items()}
+        if len(rows := (running & (batch["lane"] > 0)).nonzero()[0]):
+            rows = rows[batch["lane"][rows].argsort(kind="stable")]
+            masks = self._masks.start(rows * each, decoder.matchers[slots[rows]].tolist(), drafts)
+
+        def by_row(column: str) -> Rows:
+            rows = (batch[column] & running).nonzero()[0]
+            requests = map(decoder.requests.__getitem__, slots[rows].tolist())
+            return dict(zip((rows * each).tolist(), requests, strict=True))
+
+        if (running & (batch["penalised"] | batch["early"])).any():
+            size = decoder.cache.spec.block_size
+            adjust = _adjustment(by_row("penalised"), by_row("early"), drafts, self._limit, size)
+        return adjust, masks
+
+    def parse(
+        self, batch: ndarray, routine: ndarray, first: ndarray, since: dict[Request, int]
+    ) -> None:
+        """Give grammars a pass's tokens: the `first` of `routine` rows, and those of the other
+        requests from `since` on. A request that this ends joins those."""
+        for request, start in since.items():
+            for at in range(start, len(request.tokens)) if request.matcher else ():
+                if _consume([request.matcher], [request.tokens[at]]):
+                    request.end, request.finish = at + 1, "stop"
+                    break
+        rows = (routine & (batch["lane"] > 0)).nonzero()[0]
+        slots = batch["slot"][rows]
+        for index in _consume(self._decoder.matchers[slots].tolist(), first[rows].tolist()):
+            request = self._decoder.requests[slots[index]]
+            request.end, request.finish = len(request.tokens), "stop"
+            since[request] = request.end - 1
 
 
 class Penalties:
@@ -126,7 +188,7 @@ class Masks:
         return masks
 
 
-def consume(matchers: list[Any], tokens: list[int]) -> list[int]:
+def _consume(matchers: list[Any], tokens: list[int]) -> list[int]:
     """Give each matcher a token, and return the indices of those that this ended.
 
     That takes a microsecond or two, which is less than handing it to another thread.
@@ -140,9 +202,9 @@ def mask_words(limit: int) -> int:
     return limit // 32 + 1
 
 
-def adjustment(
+def _adjustment(
     penalised: Rows, early: Rows, drafts: Mapping[int, list[int]], limit: int, block_size: int
-) -> Callable[[Tensor], Tensor]:
+) -> Adjust:
     """The function that changes a pass's logits, for requests with penalties and those short of
     `min_tokens`. All are keyed by a request's first row."""
     changed: dict[int, array[float]] = {}

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from longreach.engine.budget import CacheBudget, Options
-from longreach.engine.constraints import Masks, Penalties, adjustment, consume
+from longreach.engine.constraints import Constraints, constrain
 from longreach.engine.decoders import decoder_for
-from longreach.engine.grammar import Compiled, Grammars
+from longreach.engine.grammar import Grammars
 from longreach.engine.request import Detokenizer, Event, Request, Sampling, Statistics, Totals
 from longreach.engine.runner import PendingOutput, Runner
 from longreach.engine.scheduler import Scheduler
@@ -73,13 +73,12 @@ class Engine:
         self._runs_ahead = self._device.type == "cuda"
         self._pending: PendingOutput | None = None
         self._news: dict[int, Request] = {}  # the requests whose next event should not wait
-        self._masks = Masks(limit, self._runner.maskable_rows, self._device)
+        self._constraints = Constraints(self._decoder, limit, self._runner.maskable_rows)
         self._text = None if isinstance(tokenizer, MissingTokenizer) else tokenizer
-        self._grammars = self._text and Grammars(self._text, limit)
+        self._grammars = Grammars(self._text, limit)
         self._ends = np.zeros(self.spec.vocab_size, bool)
-        self._ends[
-            [token for token in tokenizer.stop_ids if token < limit] if tokenizer else []
-        ] = True
+        if tokenizer:
+            self._ends[[token for token in tokenizer.stop_ids if token < limit]] = True
 
     @property
     def max_context(self) -> int:
@@ -123,7 +122,7 @@ class Engine:
         if sampling.stop and not self._text:
             raise LongreachError("stop strings need a tokenizer")
         self._decoder.check(ids, sampling)
-        self._grammar(sampling)
+        self._grammars.compile(sampling.json_schema, sampling.grammar)
 
     def submit(
         self,
@@ -149,7 +148,7 @@ class Engine:
         if self._text and text:
             stream = TextStream(self._text, ids.tolist(), sampling.stop)
             detokenizer = Detokenizer(stream, sampling.min_tokens)
-        grammar = self._grammar(sampling)
+        grammar = self._grammars.compile(sampling.json_schema, sampling.grammar)
         ends = tokenizer.stop_ids if tokenizer and (grammar or not sampling.ignore_eos) else ()
         request = Request(
             id=next(self._ids),
@@ -163,12 +162,7 @@ class Engine:
             origin=state,
             resumed=resumed,
         )
-        if grammar:
-            request.matcher, request.lane = grammar.start()
-            request.takes_drafts = grammar.rolls_back
-        counts = sampling.presence_penalty or sampling.frequency_penalty
-        if counts or sampling.logit_bias or sampling.repetition_penalty != 1:
-            request.penalties = Penalties(sampling, ids[resumed:], self._limit)
+        constrain(request, grammar, self._limit)
         self._scheduler.add(request)
         return request.id
 
@@ -273,13 +267,6 @@ class Engine:
                     self.cancel(id_)
                 yield event
 
-    def _grammar(self, sampling: Sampling) -> Compiled | None:
-        if not (sampling.json_schema or sampling.grammar):
-            return None
-        if not self._grammars:
-            raise LongreachError("json_schema and grammar need a tokenizer")
-        return self._grammars.compile(sampling.json_schema, sampling.grammar)
-
     def _resumable(self, state: State) -> int:
         """The length of a state that a request may continue."""
         if state.batch_size != 1:
@@ -349,43 +336,22 @@ class Engine:
         if last:
             last.sample()
         if decoder.requests and len(batch := decoder.plan()):
-            early = self.cache.lengths[batch["slot"]] < batch["early_until"]
-            changed = batch["lane"].any() or batch["penalised"].any() or early.any()
-            launched = self._runner.launch(batch, with_head=not changed)
+            constrained = self._constraints.apply_to(batch)
+            launched = self._runner.launch(batch, with_head=not constrained)
             self._totals.passes += 1
         if last:
             self._process(last)
-        if launched and changed:
-            self._constrain(launched, early)
+        if launched and constrained:
+            launched.adjust, launched.masks = self._constraints.prepare(batch, launched.rows)
         if self._runs_ahead and decoder.plans_ahead:
             self._pending = launched
         elif launched:
             self._process(launched)
 
-    def _constrain(self, output: PendingOutput, early: np.ndarray) -> None:
-        """Prepare what changes a pass's logits, now that the tokens before it are known."""
-        decoder, batch, slots = self._decoder, output.batch, output.batch["slot"]
-        running = decoder.table["id"][slots] == batch["id"]
-        drafts = {row * output.rows: own for row, own in decoder.drafts(batch).items()}
-        if len(rows := (running & (batch["lane"] > 0)).nonzero()[0]):
-            rows = rows[batch["lane"][rows].argsort(kind="stable")]
-            matchers = decoder.matchers[slots[rows]].tolist()
-            output.masks = self._masks.start(rows * output.rows, matchers, drafts)
-
-        def by_row(chosen: np.ndarray) -> dict[int, Request]:
-            rows = (chosen & running).nonzero()[0]
-            requests = map(decoder.requests.__getitem__, slots[rows].tolist())
-            return dict(zip((rows * output.rows).tolist(), requests, strict=True))
-
-        if (running & (batch["penalised"] | early)).any():
-            output.adjust = adjustment(
-                by_row(batch["penalised"]), by_row(early), drafts, self._limit, self.spec.block_size
-            )
-
     def _process(self, output: PendingOutput) -> None:
         (tokens, finite, scores), batch = output.wait(), output.batch
         requests, slots, first = self._decoder.requests, batch["slot"], tokens[:, 0]
-        running = self._decoder.table["id"][slots] == batch["id"]
+        running = self._decoder.running(batch)
         routine = running & finite & batch["routine"] & ~self._ends[first]
         for slot, token in zip(slots[routine].tolist(), first[routine].tolist(), strict=True):
             requests[slot].tokens.append(token)
@@ -402,26 +368,9 @@ class Engine:
                 else:
                     request.finish, request.error = "error", _NOT_FINITE
         if batch["lane"].any():
-            self._parse(batch, routine, first, since)
+            self._constraints.parse(batch, routine, first, since)
         for request, start in since.items():
             self._settle(request, start)
-
-    def _parse(
-        self, batch: np.ndarray, routine: np.ndarray, first: np.ndarray, since: dict[Request, int]
-    ) -> None:
-        """Give grammars a pass's tokens: the `first` of `routine` rows, and those of the other
-        requests from `since` on. A request that this ends joins those."""
-        for request, start in since.items():
-            for at in range(start, len(request.tokens)) if request.matcher else ():
-                if consume([request.matcher], [request.tokens[at]]):
-                    request.end, request.finish = at + 1, "stop"
-                    break
-        rows = (routine & (batch["lane"] > 0)).nonzero()[0]
-        slots = batch["slot"][rows]
-        for index in consume(self._decoder.matchers[slots].tolist(), first[rows].tolist()):
-            request = self._decoder.requests[slots[index]]
-            request.end, request.finish = len(request.tokens), "stop"
-            since[request] = request.end - 1
 
     def _settle(self, request: Request, since: int) -> None:
         """Act on a request's tokens from `since` on."""

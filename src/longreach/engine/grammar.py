@@ -65,13 +65,17 @@ class Compiled:
 class Grammars:
     """The grammars over the ids below `limit`. Any thread may `compile`, which frees the GIL."""
 
-    def __init__(self, tokenizer: Tokenizer, limit: int) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, limit: int) -> None:
         self._tokenizer, self._limit = tokenizer, limit
         self._vocabulary: LLTokenizer | None = None
         self._building = Lock()
         self._recent = lru_cache(_COMPILED)(_compile)
 
-    def compile(self, json_schema: str | None, lark: str | None) -> Compiled:
+    def compile(self, json_schema: str | None, lark: str | None) -> Compiled | None:
+        if not (json_schema or lark):
+            return None
+        if not self._tokenizer:
+            raise LongreachError("json_schema and grammar need a tokenizer")
         name = "json_schema" if lark is None else "grammar"
         try:
             with self._building:

@@ -17,7 +17,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from longreach.engine.budget import CacheBudget
-from longreach.engine.constraints import PendingMasks, mask_words
+from longreach.engine.constraints import Adjust, PendingMasks, mask_words
 from longreach.engine.decoders import Decoder, PassShape, Scores
 from longreach.engine.request import Logprob
 from longreach.network import Network
@@ -38,7 +38,6 @@ _SETTINGS = ("temperature", "top_k", "top_p", "min_p")
 
 Tensors = tuple[Tensor, ...]
 Stage = Callable[..., Tensors]
-Adjust = Callable[[Tensor], Tensor]
 Head = Callable[[Adjust | None, PendingMasks | None], Tensors]
 
 
