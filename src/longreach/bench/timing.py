@@ -122,9 +122,10 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 def hardware(device: torch.device) -> str:
     """The device and torch's version, for the head of a table."""
+    threads = torch.get_num_threads()
     name = (
         torch.cuda.get_device_name(device)
         if device.type == "cuda"
-        else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+        else f"{platform.machine()} CPU, {threads} thread{'s' * (threads > 1)}"
     )
     return f"{name}, torch {torch.__version__}"
