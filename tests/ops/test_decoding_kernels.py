@@ -1,5 +1,8 @@
 """The small kernels of a decoding step equal their formulas in float64."""
 
+from inspect import getsource
+from itertools import pairwise
+
 import pytest
 import torch
 
@@ -106,3 +109,15 @@ def test_the_difference_of_maps_equals_its_formula(kernel_device):
     x = (maps[:, :, 0].double() - factor * maps[:, :, 1]).flatten(1, 2)
     expected = 0.6 * gain * x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt()
     assert_close(actual, expected, "the difference", 1e-6)
+
+
+def test_a_kernel_that_reads_inputs_before_its_wait_follows_one_that_holds_it_back():
+    pytest.importorskip("triton")
+    from longreach.ops.routed.kernel import _outward
+    from longreach.ops.scans.ssd.kernel_cached import chunk_step
+    from tests.ops.launches import launches_of, preset_specs
+
+    launches = launches_of(preset_specs(["diffusion-mamba", "jamba"], [64]), torch.bfloat16)
+    for early in (chunk_step, _outward):
+        before = {first.kernel for first, second in pairwise(launches) if second.kernel is early}
+        assert before and all("HOLD=True" in getsource(kernel.fn) for kernel in before)

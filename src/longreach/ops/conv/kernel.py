@@ -260,7 +260,7 @@ def convolve_step(
     if biases is not None:
         total += load_float(of_direction(biases, reverse) + channels, live)
 
-    await_inputs(OVERLAP)
+    await_inputs(OVERLAP, HOLD=True)  # The scan that follows reads the projection early.
     x += start * stride + direction * direction_stride
     end = tl.minimum(count, (t // BLOCK + 1) * BLOCK)
     for k in tl.static_range(TAPS):

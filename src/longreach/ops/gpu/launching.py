@@ -5,8 +5,9 @@ idle. From Hopper on, a kernel may start early (programmatic dependent launch), 
 and only then wait for its inputs.
 
 A kernel asks for that by taking `OVERLAP`, and each of its programs calls `await_inputs` once.
-Before that it writes nothing, and reads nothing that the previous kernel may write. It can rely on
-all earlier ones, because a kernel lets its successor start only after its own wait.
+Before that it writes nothing, and reads only weights, cached state and the step's layout, since
+several kernels before it may still be running. The exception is a kernel that follows one which
+`HOLD`s it back until its own wait is over: it can rely on all but that one.
 """
 
 from typing import Any
@@ -21,10 +22,13 @@ from longreach.ops.gpu.cards import card
 
 
 @triton.jit
-def await_inputs(OVERLAP: tl.constexpr) -> None:
+def await_inputs(OVERLAP: tl.constexpr, HOLD: tl.constexpr = False) -> None:
     if OVERLAP:
+        if not HOLD:
+            cuda.gdc_launch_dependents()
         cuda.gdc_wait()
-        cuda.gdc_launch_dependents()
+        if HOLD:
+            cuda.gdc_launch_dependents()
 
 
 def launch(

@@ -87,7 +87,7 @@ def _inward(
             lines = LINE * tl.arange(0, triton.next_power_of_2((WIDTH + LINE - 1) // LINE))
             prefetch(own[:, None] + tl.minimum(lines, WIDTH - 1)[None, :])
 
-    await_inputs(OVERLAP)
+    await_inputs(OVERLAP, HOLD=True)  # `_outward` reads the picks early.
     expert = tl.load(picks + place, routed, 0).to(tl.int64)
     weight = tl.load(weights + place, routed, 1.0)
     row = (expert * (1 + GATED) + half) * HIDDEN + channels % HIDDEN

@@ -93,7 +93,7 @@ def chunk_step(
     cells = states + slot * INNER * STATE + channels[:, None] * STATE + n
     held = live[:, None] & (direction == 0)
     state = load_float(cells, held & (n < STATE)).to(OPERAND)
-    # The projection is two kernels back, so it is complete.
+    # The projection is complete, since the convolution holds this kernel back until then.
     projected += (start + t) * stride + direction * direction_stride
     z = tl.load(projected[:, None] + channels[None, :], fed & live[None, :], 0.0)
     dt = load_float(projected + INNER + WIDTH + head, t < count)
