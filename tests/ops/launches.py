@@ -148,7 +148,7 @@ def _train(network, spec):
 def _generate(network, spec):
     cache = Cache(spec, 1, 2 * LONG // 64, network.dtype, META)
     sequence = cache.open()
-    for count in (LONG, 128, 64, 32, 16, 1):
+    for count in (LONG, 512, 128, 64, 32, 16, 1):
         keep = count - count % spec.block_size
         hidden = network(_ids(count), cache.step([sequence], [count], [keep])).hidden
         sequence.length += keep

@@ -19,6 +19,8 @@ from tests.ops.compiler import Driver
 from tests.ops.descriptors import INSTRUCTION, disassembled, unset_descriptors
 from tests.ops.launches import recording
 
+COUNTS = 2, 32, 64, 128, 512  # of rows, one for each tile
+
 
 def overwritten_operands(assembly):
     """The addresses of the instructions that write a register which a running product reads."""
@@ -56,7 +58,7 @@ def main():
     card = Card(*CARDS["sm_90"])
     triton.runtime.driver.set_active(Driver(card))
     with pretending(card), recording() as launches, torch.device("meta"):
-        for dtype, count in product((torch.bfloat16, torch.float16, torch.float32), (2, 32, 64)):
+        for dtype, count in product((torch.bfloat16, torch.float16, torch.float32), COUNTS):
             for shape in (2560, 5120), (20480, 2560), (2560, 2568), (4, 1024, 1536):
                 values, offsets = torch.empty(shape, dtype=torch.int8), torch.empty(5).long()
                 x = torch.empty(count * len(values) if shape[2:] else count, shape[-1], dtype=dtype)

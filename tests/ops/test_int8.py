@@ -73,10 +73,27 @@ def test_products_in_half_precision_on_a_cpu(count, dtype):
 @pytest.mark.gpu
 @on_every_card
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize("count", [1, 2, 32, 50, 300])
+@pytest.mark.parametrize("count", [1, 2, 32, 50, 100, 300, 512])
 def test_every_tile_multiplies_exactly(count, dtype):
     for height, width in (10577, 2560), (2560, 7696), (200, 28672):
         check_product(count, height, width, "cuda", dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [2, 32, 64, 128, 512])
+def test_repeated_products_have_the_same_bits(count):
+    for height, width in (10577, 2560), (300, 28672):
+        held = random_matrix(height, width, device="cuda", dtype=torch.bfloat16)[0]
+        x = torch.randn(count, width).to("cuda", torch.bfloat16)
+        first, *others = (linear(x, held) for _ in range(50))
+        assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e15])
+def test_one_row_may_be_tiny_or_huge(size, kernel_device):
+    held, exact = random_matrix(5, 300, device=kernel_device)
+    x = torch.randn(1, 300, device=kernel_device)
+    assert_close(linear(size * x, held) / size, x.double() @ exact.T, "the product", 1e-5)
 
 
 def test_rows_of_another_width_are_refused():

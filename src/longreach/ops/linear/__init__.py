@@ -58,12 +58,14 @@ def _int8_linear(x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None) 
         raise RuntimeError(f"rows of {width} cannot multiply a matrix of {values.shape[1]} inputs")
     if count == 0:
         return x.new_empty(0, height)
-    if pick(x) == "triton" and count <= _MOST_ROWS:
-        from longreach.ops.linear.kernel_int8 import triton_row_product, triton_rows_product
+    if pick(x) == "triton":
+        from longreach.ops.linear import kernel_int8
 
-        alone = count == 1 and width <= _WIDEST
-        multiply = triton_row_product if alone else triton_rows_product
-        return multiply(x.contiguous(), values, scale, bias)
+        x = x.contiguous()
+        if count == 1 and width <= _WIDEST:
+            return kernel_int8.triton_row_product(x, values, scale, bias)
+        if kernel_int8.suits(x, values):
+            return kernel_int8.triton_rows_product(x, values, scale, bias)
     few_on_cpu = x.is_cpu and count <= _MOST_INT8_CPU_ROWS
     if few_on_cpu and x.dtype == torch.float16:  # The loops lack that type.
         wide = None if bias is None else bias.float()

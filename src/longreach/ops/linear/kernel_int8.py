@@ -15,28 +15,38 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from longreach.ops import quantized
 from longreach.ops.gpu import await_inputs, card, find_chunk, launch, padded, tile_count
-from longreach.ops.gpu.kernel_parts import load_float, prefetch
-from longreach.ops.linear.kernel_rows import MOST_SPLITS, PREFETCHED, add_splits
+from longreach.ops.gpu.kernel_parts import load_float
+from longreach.ops.linear.kernel_rows import MOST_SPLITS, add_splits, early_columns, prefetch_rows
 
 STEP = tl.constexpr(quantized.STEP)
-_ROWS, _LOADS = 2, 5  # For one row of inputs: a program's rows, and a thread's loads in each.
+_ROWS, _LOADS = 4, 5  # For one row of inputs: a program's rows, and a thread's loads in each.
 _STAGED, _MOST_STAGES = 96 * 2**10, 6  # The bytes of a program's tiles in flight, and their number.
 _WIDENED = 4096
-
-
-@triton.jit
-def _raised(values):
-    """384 + values, as floats. From 256 to 512, the bit 2¹⁵ of a float is worth 1."""
-    return (values.to(tl.int32) * 2**15 + 0x43C00000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def widen(tile):
     """Weights of any type as fp32, without their scale."""
     if tile.dtype == tl.int8:
-        return _raised(tile) - 384.0
+        # From 256 to 512, the bit 2¹⁵ of a float is worth 1.
+        return (tile.to(tl.int32) * 2**15 + 0x43C00000).to(tl.float32, bitcast=True) - 384.0
     else:
         return tile.to(tl.float32)
+
+
+@triton.jit
+def _subnormal(values, HOPPER: tl.constexpr):
+    """(128 + values) · 2⁻¹⁴⁹, as floats whose only bits are that byte's."""
+    if HOPPER:
+        bits = tl.inline_asm_elementwise(
+            """{ .reg .b32 four; xor.b32 four, $4, 0x80808080;
+            prmt.b32 $0, four, 0, 0x4440; prmt.b32 $1, four, 0, 0x4441;
+            prmt.b32 $2, four, 0, 0x4442; prmt.b32 $3, four, 0, 0x4443; }""",
+            "=r,=r,=r,=r,r", [values], dtype=tl.int32, is_pure=True, pack=4,
+        )  # fmt: skip
+    else:
+        bits = values.to(tl.int32) + 128
+    return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -44,11 +54,12 @@ def _row_product(
     x, values, scale, bias, out, height,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, THREADS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """A thread loads sixteen weights at once, and their inputs in two halves."""
-    COLUMNS: tl.constexpr = 16 * THREADS
+    """A thread loads eight weights at once, which match one load of inputs. Those are scaled by
+    2⁶⁴, so that their products with subnormal weights lose no bits."""
+    COLUMNS: tl.constexpr = 8 * THREADS
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     inside = tl.minimum(rows, height - 1)
-    columns = tl.arange(0, COLUMNS)[None, :]
+    columns = tl.max_contiguous(tl.arange(0, COLUMNS), 8)[None, :]
     cells = values + inside.to(tl.int64)[:, None] * WIDTH + columns
     tiles = ()
     for first in tl.static_range(0, WIDTH, COLUMNS):
@@ -59,22 +70,20 @@ def _row_product(
         offset = tl.load(bias + inside)
 
     await_inputs(OVERLAP)
-    half = 16 * tl.arange(0, THREADS)[:, None] + tl.arange(0, 8)[None, :]
     total = tl.zeros((ROWS, THREADS), tl.float32)
     for index in tl.static_range(len(tiles)):
-        at = index * COLUMNS + half
-        halves = tl.join(load_float(x + at, at < WIDTH), load_float(x + at + 8, at + 8 < WIDTH))
-        part = tl.reshape(tl.permute(halves, 0, 2, 1), 1, THREADS, 16)
-        raised = tl.reshape(_raised(tiles[index]), ROWS, THREADS, 16)
-        total += tl.sum(raised * part, 2) - 384.0 * tl.sum(part, 2)
-    y = tl.sum(total, 1) * (step.to(tl.float32) * STEP) + offset
+        at = index * COLUMNS + columns
+        part = tl.reshape(load_float(x + at, at < WIDTH), 1, THREADS, 8)
+        weights = tl.reshape(_subnormal(tiles[index], OVERLAP), ROWS, THREADS, 8)
+        total += tl.sum(weights * (part * 2.0**64), 2) - 128 * 2.0**-85 * tl.sum(part, 2)
+    y = tl.sum(total, 1) * 2.0**85 * (step.to(tl.float32) * STEP) + offset
     tl.store(out + rows, y, rows < height)
 
 
 def row_tile(height: int, width: int) -> tuple[int, int]:
     """A program's rows and warps."""
-    warps = min(16, padded(tile_count(width, _LOADS * 512), 1))
-    return _ROWS if warps < 16 and height >= 1024 else 1, warps
+    warps = min(16, padded(tile_count(width, _LOADS * 256), 1))
+    return 1 if height < 1024 else _ROWS if warps < 16 else 2, warps
 
 
 def triton_row_product(x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
@@ -103,10 +112,22 @@ def _as_operand(tile, dtype: tl.constexpr, HOPPER: tl.constexpr):
         return tile.to(dtype)
 
 
-@triton.jit(do_not_specialize=["count", "groups", "steps", "early_steps"])
+@triton.jit
+def _awaited(total, HOPPER: tl.constexpr):
+    """A use of a product's result, which makes its step wait for it. Triton 3.6 would otherwise let
+    it run on, while the next step overwrites the registers that it reads the weights from."""
+    if HOPPER:
+        return tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [total], dtype=tl.float32, is_pure=True, pack=1
+        )
+    else:
+        return total
+
+
+@triton.jit(do_not_specialize=["count", "groups", "steps", "early"])
 def _rows_product(
     x, values, scale, bias, offsets, out, x_tiles, value_tiles,
-    count, groups, height, width, steps, early_steps,
+    count, groups, height, width, steps, early,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """`out` is (splits, count, height). The weights are the left operand, which a product can take
@@ -118,10 +139,9 @@ def _rows_product(
     outputs = tl.program_id(2) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
     inside, start = tl.minimum(outputs, height - 1).to(tl.int64), split * steps * INPUTS
     if OVERLAP and offsets is None:
-        for early in range(early_steps):
-            prefetch(values + inside * width + tl.minimum(start + early * 128, width - 1))
+        prefetch_rows(values + inside * width, start, early, width)
 
-    await_inputs(OVERLAP)
+    await_inputs(OVERLAP, HOLD=True)  # Or the next product's weights would compete with these.
     first, end, top = tl.program_id(0) * ROWS, count, tl.program_id(2) * OUTPUTS
     if offsets is not None:
         group, _, end, first = find_chunk(offsets, groups, tl.program_id(0), ROWS)
@@ -139,10 +159,9 @@ def _rows_product(
                 k = column + inputs
                 tile = tl.load(left + k[None, :], k[None, :] < width, 0)
                 part = tl.load(right + k[:, None], k[:, None] < width, 0.0)
-            # Scaling here makes each step wait for its product. Triton 3.6 would otherwise let it
-            # run on, while the next step overwrites the registers that it reads the weights from.
             weights = _as_operand(tile, part.dtype, OVERLAP)
-            total += step * tl.dot(weights, part, input_precision="tf32x3")
+            total = _awaited(tl.dot(weights, part, total, input_precision="tf32x3"), OVERLAP)
+        total *= step
         if bias is not None:
             total += load_float(bias + outputs, (outputs < height) & (split == 0))
         cells = out + (split * count + rows) * height + outputs
@@ -159,17 +178,31 @@ class Tile(NamedTuple):
     described: bool
 
 
-def rows_tile(x: Tensor, height: int, groups: int) -> Tile:
+def _is_described(x: Tensor, values: Tensor) -> bool:
+    """Whether tensor descriptors can fetch the tiles."""
+    aligned = not any(n % 16 for n in (x.shape[1], x.data_ptr(), values.data_ptr()))
+    return aligned and card(x.device).capability >= (9, 0) and x.itemsize == 2
+
+
+def suits(x: Tensor, values: Tensor) -> bool:
+    """Whether this beats widening for cuBLAS. Large tiles lose on small matrices, or part empty."""
+    large = values.numel() >= 2**23 and _is_described(x, values)
+    return len(x) <= 64 or (large and (len(x) <= 128 or len(x) in (256, 512)))
+
+
+def rows_tile(x: Tensor, values: Tensor, groups: int) -> Tile:
     """Two programs share a multiprocessor, so that one widens while the other waits. The inputs
-    are split until there are that many."""
-    gpu, wide = card(x.device), x.itemsize > 2
-    described = gpu.capability >= (9, 0) and not wide
-    rows = min(padded(tile_count(len(x), groups)), 32 if wide else 64)
-    outputs = 128 if rows > 32 else 64  # Each program reads all of its rows' inputs.
-    inputs = 64 if wide else 256 if described and rows <= 32 else 128
-    stages = 2 if wide else min(_STAGED // ((outputs + rows * x.itemsize) * inputs), _MOST_STAGES)
-    programs = tile_count(height, outputs) * tile_count(len(x), rows)
+    are split until there are that many. A program that stays alone queues one more tile."""
+    gpu, wide, described = card(x.device), x.itemsize > 2, _is_described(x, values)
+    most = 32 if wide else 256 if described and groups == 1 else 64
+    rows = min(padded(tile_count(len(x), groups)), most)
+    outputs = 128 if rows == 64 else 64
+    inputs = 64 if wide or rows > 128 else 256 if described and rows <= 32 else 128
+    stages = min(_STAGED // ((outputs + rows * x.itemsize) * inputs), _MOST_STAGES)
+    programs = tile_count(values.shape[-2], outputs) * tile_count(len(x), rows)
     splits = min(max(1, 2 * gpu.multiprocessors // programs), MOST_SPLITS) if groups == 1 else 1
+    mostly_alone = groups == splits == 1 and 2 * programs < 3 * gpu.multiprocessors
+    stages = 2 if wide else 3 if rows > 64 else stages + (described and mostly_alone and rows == 32)
     return Tile(rows, outputs, inputs, outputs // 16, stages, splits, described)
 
 
@@ -178,13 +211,13 @@ def triton_rows_product(
 ) -> Tensor:
     (height, width), count = values.shape[-2:], len(x)
     groups = 1 if offsets is None else len(values)
-    tile = rows_tile(x, height, groups)
+    tile = rows_tile(x, values, groups)
     steps = tile_count(tile_count(width, tile.inputs), tile.splits)
     splits = tile_count(width, steps * tile.inputs)
-    early_steps = min(steps * tile.inputs, PREFETCHED // (height * splits)) // 128
+    early = early_columns(values, splits, steps * tile.inputs)
     row_tiles = tile_count(count, tile.rows) if offsets is None else count // tile.rows + groups
     descriptors = None, None
-    if tile.described and not any(n % 16 for n in (width, x.data_ptr(), values.data_ptr())):
+    if tile.described:
         descriptors = (
             TensorDescriptor.from_tensor(x, [tile.rows, tile.inputs]),
             TensorDescriptor.from_tensor(values.view(-1, width), [tile.outputs, tile.inputs]),
@@ -194,7 +227,7 @@ def triton_rows_product(
     launch(
         _rows_product, (row_tiles, splits, tile_count(height, tile.outputs)),
         x, values, scale, bias, offsets, parts, *descriptors,
-        count, groups, height, width, steps, early_steps,
+        count, groups, height, width, steps, early,
         ROWS=tile.rows, OUTPUTS=tile.outputs, INPUTS=tile.inputs, num_warps=tile.warps,
         num_stages=tile.stages,
     )  # fmt: skip

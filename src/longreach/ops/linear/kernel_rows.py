@@ -13,18 +13,38 @@ import triton.language as tl
 from torch import Tensor
 
 from longreach.ops.gpu import await_inputs, card, launch, padded, tile_count
-from longreach.ops.gpu.kernel_parts import prefetch
 from longreach.ops.operators import operator
 
 _OUTPUTS, _INPUTS = 64, 128
 MOST_SPLITS = _MOST_STAGES = 8
-PREFETCHED = 6 * 10**6  # Bytes: about what memory delivers during the small kernel before.
+_PREFETCHED = 6 * 10**6  # Bytes: about what memory delivers during the small kernels before.
 _SUMMED = 512
 
 
-@triton.jit(do_not_specialize=["count", "steps", "early_steps"])
+@triton.jit
+def prefetch_rows(rows, start, early, width):
+    """Ask for `early` weights from `start` on to be brought into L2, for `rows` (n, 1) of a matrix.
+    A program has two threads for each row, so each asks for one half."""
+    first = start + tl.arange(0, 2)[None, :] * (early // 2)
+    size = tl.minimum(early // 2, width - first) * (rows.dtype.element_ty.primitive_bitwidth // 8)
+    tl.inline_asm_elementwise(
+        """{ .reg .pred any; setp.gt.s32 any, $2, 0;
+        @any cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }""",
+        "=r,l,r", [(rows + first).to(tl.int64), size], dtype=tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+def early_columns(weight: Tensor, splits: int, most: int) -> int:
+    """How many weights of each row a program should prefetch. The copies must be aligned."""
+    (height, width), size = weight.shape[-2:], weight.itemsize
+    if weight.data_ptr() % 16 or width * size % 16:
+        return 0
+    return min(most, _PREFETCHED // (height * splits * size)) // 64 * 64
+
+
+@triton.jit(do_not_specialize=["count", "steps", "early"])
 def _multiply(
-    x, weight, bias, out, count, height, width, steps, early_steps,
+    x, weight, bias, out, count, height, width, steps, early,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """`out` is (splits, count, height). The weights are the left operand, which must be tall."""
@@ -35,11 +55,9 @@ def _multiply(
     weight += tl.minimum(outputs, height - 1).to(tl.int64) * width
     x += tl.minimum(rows, count - 1) * width
     if OVERLAP:
-        lines = start + tl.arange(0, 2)[None, :] * (INPUTS // 2)
-        for early in range(early_steps):
-            prefetch(weight + tl.minimum(lines + early * INPUTS, width - 1))
+        prefetch_rows(weight, start, early, width)
 
-    await_inputs(OVERLAP)
+    await_inputs(OVERLAP, HOLD=True)  # Or the next product's weights would compete with these.
     total = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for first in range(start, tl.minimum(width, start + steps * INPUTS), INPUTS):
         k = first + inputs
@@ -91,11 +109,11 @@ def triton_rows_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
     # All programs should run at once, so two share a multiprocessor if there are more of them.
     room = gpu.shared_memory // (1 if tiles <= gpu.multiprocessors else 2)
     stages = min(room // ((_OUTPUTS + rows) * _INPUTS * x.element_size()), _MOST_STAGES)
-    early_steps = min(steps, round(PREFETCHED / (height * splits * _INPUTS * x.element_size())))
+    early = early_columns(weight, splits, steps * _INPUTS)
     out = _output(x, weight, bias)
     parts = out if splits == 1 else x.new_empty(splits, count, height, dtype=torch.float32)
     launch(
-        _multiply, (splits, tiles), x, weight, bias, parts, count, height, width, steps,
-        early_steps, ROWS=rows, OUTPUTS=_OUTPUTS, INPUTS=_INPUTS, num_stages=stages,
+        _multiply, (splits, tiles), x, weight, bias, parts, count, height, width, steps, early,
+        ROWS=rows, OUTPUTS=_OUTPUTS, INPUTS=_INPUTS, num_stages=stages,
     )  # fmt: skip
     return out if splits == 1 else add_splits(parts, out)
