@@ -1,12 +1,16 @@
 """Blocks with one layer or several mixers, and a model's multipliers, against their equations."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 from torch.nn import functional as F
 
 import longreach
 from longreach import LongreachError, ModelSpec
-from longreach.layers import Context
+from longreach.layers import Context, base
+from longreach.layers.mlp import FeedForward
+from longreach.ops.backend import forced
 from longreach.state import Sequences, Step
 from longreach.testing import assert_close, check_contract, random_model
 
@@ -25,6 +29,23 @@ SPEC = ModelSpec.parse(
     }
 )
 IDS = torch.randint(256, (1, 9), generator=torch.Generator().manual_seed(0))
+
+
+def test_a_users_layer_may_overwrite_its_input(kernel_device, monkeypatch):
+    class Doubling(FeedForward):
+        def forward(self, x, context):
+            return super().forward(x.mul_(2), context)
+
+    monkeypatch.setitem(base._LAYERS, longreach.spec.MLP, Doubling)
+    model = random_model(SPEC.replace(blocks=SPEC.blocks[:1]))
+
+    def gradients(model):
+        return torch.autograd.grad(model(IDS).sin().sum(), list(model.parameters()))
+
+    with forced("reference"):
+        expected = gradients(deepcopy(model).double())
+    for ours, exact in zip(gradients(model.to(kernel_device)), expected, strict=True):
+        assert_close(ours, exact, "a gradient", 1e-4)
 
 
 def test_logits_and_hidden_states_follow_the_equations():

@@ -19,11 +19,14 @@ class RMSNorm(nn.Module):
 
 
 class ResidualNorm(nn.Module):
-    """Adds the previous layer's update to the residual stream, and normalises the sum."""
+    """Adds the previous layer's update to the residual stream, and normalises the sum.
+
+    Set `writable` if what follows may change the normalised sum in place.
+    """
 
     def __init__(self, width: int, eps: float, layer_norm: bool, multiplier: float) -> None:
         super().__init__()
-        self.eps, self.multiplier = eps, multiplier
+        self.eps, self.multiplier, self.writable = eps, multiplier, False
         self.weight = nn.Parameter(torch.ones(width))
         self.bias = nn.Parameter(torch.zeros(width)) if layer_norm else None
 
@@ -31,4 +34,5 @@ class ResidualNorm(nn.Module):
         self, residual: Tensor, update: Tensor | None, rho: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Returns the normalised sum and the sum times the learned residual scale ρ."""
-        return add_norm(residual, update, self.multiplier, self.weight, self.bias, self.eps, rho)
+        settings = self.multiplier, self.weight, self.bias, self.eps
+        return add_norm(residual, update, *settings, rho, self.writable)

@@ -45,6 +45,11 @@ def residual_norm(spec: ModelSpec) -> ResidualNorm:
     return ResidualNorm(spec.width, spec.norm_eps, spec.norm == "layer", multiplier)
 
 
+def _is_plugin(module: nn.Module) -> bool:
+    """Only the built-in layers are known to leave their input alone."""
+    return isinstance(module, Layer) and not type(module).__module__.startswith("longreach.")
+
+
 class Block(nn.Module):
     def __init__(self, model: ModelSpec, spec: BlockSpec, site: Site) -> None:
         super().__init__()
@@ -53,7 +58,9 @@ class Block(nn.Module):
             if layer is None:
                 return None, None, None
             scale = nn.Parameter(torch.ones(model.width)) if model.learned_residual else None
-            return residual_norm(model), build_layer(layer, site), scale
+            norm, built = residual_norm(model), build_layer(layer, site)
+            norm.writable = any(map(_is_plugin, built.modules()))
+            return norm, built, scale
 
         self._declared = spec.mixer.storage(site) if spec.mixer else {}
         self.mixer_norm, self.mixer, self.mixer_residual = branch(spec.mixer)

@@ -31,6 +31,13 @@ def _inputs(inputs: tuple[Any, ...], output: object) -> tuple[Any, ...]:
     return inputs
 
 
+def _unshared(outputs: Any) -> Any:
+    """The compiler needs outputs that are not parts of one tensor."""
+    if not isinstance(outputs, list):
+        return outputs
+    return [output if output._base is None else output.clone() for output in outputs]
+
+
 def operator(
     name: str,
     shapes: Callable[..., Any],
@@ -49,7 +56,8 @@ def operator(
     """
 
     def define(function: Function) -> Function:
-        registered = torch.library.custom_op(f"longreach::{name}", function, mutates_args=mutates)
+        unshared = wraps(function)(lambda *inputs: _unshared(function(*inputs)))
+        registered = torch.library.custom_op(f"longreach::{name}", unshared, mutates_args=mutates)
         registered.register_fake(shapes)
         eager = function
         if backward is not None:

@@ -16,7 +16,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.gpu import await_inputs, chunk_capacity, dense, launch, tile_count, token_rows
+from longreach.ops.gpu import (
+    await_inputs,
+    chunk_capacity,
+    dense,
+    launch,
+    sum_rows,
+    tile_count,
+    token_rows,
+)
 from longreach.ops.gpu.kernel_parts import (
     LAYOUT,
     find_chunk,
@@ -164,10 +172,10 @@ def _convolve_back(
                 if tail is not None:
                     row = sequence.to(tl.int64) * (K - 1) + token + i - start
                     tl.store(dtail + row * C + c, pending[0], inside & (done < start))
-    out = dtaps + chunk.to(tl.int64) * ((K + 1) * C) + c
+    dtaps += chunk.to(tl.int64) * ((K + 1) * C)
     for k in tl.static_range(K):
-        tl.store(out + k * C, dweight[k], inside)
-    tl.store(out + K * C, dbias, inside)
+        tl.store(dtaps + k * C + c, dweight[k], inside)
+    tl.store(dtaps + K * C + c, dbias, inside)
 
 
 def _launch(
@@ -176,8 +184,8 @@ def _launch(
 ) -> None:  # fmt: skip
     x, (channels, size) = token_rows(x), weight.shape
     launch(
-        kernel, (chunk_capacity(len(x), cu_seqlens, _CHUNK) * tile_count(channels, _LANES),),
-        x, dense(weight), dense(bias), dense(tail), cu_seqlens, len(cu_seqlens) - 1, *rest,
+        kernel, (chunk_capacity(x.shape[0], cu_seqlens, _CHUNK) * tile_count(channels, _LANES),),
+        x, dense(weight), dense(bias), dense(tail), cu_seqlens, cu_seqlens.shape[0] - 1, *rest,
         STRIDE=x.stride(0), C=channels, K=size, CHUNK=_CHUNK, LANES=_LANES, SILU=silu,
         num_warps=2, num_stages=1,
     )  # fmt: skip
@@ -197,13 +205,13 @@ def _gradients(
     silu: bool, dy: Tensor,
 ) -> list[Tensor]:  # fmt: skip
     dy, dx = token_rows(dy), destination(x)()
-    chunks, (channels, size) = chunk_capacity(len(x), cu_seqlens, _CHUNK), weight.shape
+    chunks, (channels, size) = chunk_capacity(x.shape[0], cu_seqlens, _CHUNK), weight.shape
     dtaps = x.new_empty(chunks, size + 1, channels, dtype=torch.float32)
     dtail = x.new_empty(0) if tail is None else tail.new_zeros(tail.shape)
     gradients = dy, dx, dtaps, dtail, dy.stride(0), dx.stride(0)
     _launch(_convolve_back, x, weight, bias, tail, cu_seqlens, silu, *gradients)
-    total = dtaps.sum(0)
-    return [dx, total[:-1].T.contiguous(), total[-1].clone(), dtail]
+    total = sum_rows(dtaps)
+    return [dx, total[:-1].T.contiguous(), total[-1], dtail]
 
 
 @operator("causal_conv", lambda x, *_: x.new_empty(x.shape), backward=_gradients)

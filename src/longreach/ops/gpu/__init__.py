@@ -2,6 +2,7 @@
 
 from longreach.ops.gpu.cards import Card, card
 from longreach.ops.gpu.kernel_parts import LOG2_E, find_chunk, sigmoid, softplus
+from longreach.ops.gpu.kernel_sums import sum_rows
 from longreach.ops.gpu.launching import await_inputs, launch
 from longreach.ops.gpu.tiles import (
     chunk_capacity,
@@ -24,6 +25,7 @@ __all__ = [
     "padded",
     "sigmoid",
     "softplus",
+    "sum_rows",
     "tile_count",
     "token_rows",
     "token_stride",

@@ -20,10 +20,12 @@ def add_norm(
     bias: Tensor | None,
     eps: float,
     rho: Tensor | None = None,
+    writable: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """r = residual + multiplier · update, for (T, width) tensors. Returns norm(r) and ρ ⊙ r.
 
-    With a bias the norm is LayerNorm, and RMSNorm without. ρ is (width,), or None for 1.
+    With a bias the norm is LayerNorm, and RMSNorm without. ρ is (width,), or None for 1. Unless
+    norm(r) is `writable`, the gradient may need it unchanged.
     """
     if loops_suit(residual, update, weight, bias):
         from longreach.ops.norm.cpu import cpu_add_norm
@@ -33,7 +35,7 @@ def add_norm(
     if fuses_by_hand(residual):
         from longreach.ops.norm.kernel import triton_add_norm
 
-        return triton_add_norm(residual, update, multiplier, weight, bias, eps, rho)
+        return triton_add_norm(residual, update, multiplier, weight, bias, eps, rho, writable)
     if update is not None:
         residual = torch.add(residual, update, alpha=multiplier)
     if bias is None:

@@ -8,7 +8,8 @@ pass sums the gain's gradient over the rows that it visits.
 
 The product that follows a norm keeps y for its own gradient. So the residual stream's RMSNorm and
 the gated one keep only each row's `scales` beside it, and divide gain and gate out of y again. A
-bias or fp16's narrow range would not allow that: those norms keep x, and find the statistics anew.
+bias, fp16's narrow range or a `writable` y would not allow that: those norms keep x, and find the
+statistics anew.
 """
 
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ from longreach.ops.gpu import (
     launch,
     padded,
     sigmoid,
+    sum_rows,
     tile_count,
     token_rows,
     token_stride,
@@ -206,8 +208,8 @@ def _gradients(
         dx, dupdate, dgate, dweight, dbias, drho, tokens, settings.multiplier, settings.eps,
         dx.stride(0), token_stride(dgate), **constants,
     )  # fmt: skip
-    dgain = None if weight is None else dweight.view(-1, len(weight)).sum(0)
-    return dx, dupdate, dgate, dgain, *(None if d is None else d.sum(0) for d in (dbias, drho))
+    parts = None if weight is None else dweight.view(-1, len(weight)), dbias, drho
+    return dx, dupdate, dgate, *(None if part is None else sum_rows(part) for part in parts)
 
 
 @differentiable(_gradients, _saves)
@@ -232,12 +234,12 @@ def _norm(
 
 def triton_add_norm(
     residual: Tensor, update: Tensor | None, multiplier: float, weight: Tensor, bias: Tensor | None,
-    eps: float, rho: Tensor | None,
+    eps: float, rho: Tensor | None, writable: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    dtype = compute_dtype(weight)
-    from_output = bias is None and dtype != torch.float16 and torch.is_grad_enabled()
-    if rho is not None and torch.is_grad_enabled() and not from_output:  # It keeps the plain sum.
-        y, residual = triton_add_norm(residual, update, multiplier, weight, bias, eps, None)
+    dtype, learning = compute_dtype(weight), torch.is_grad_enabled()
+    from_output = learning and bias is None and dtype != torch.float16 and not writable
+    if rho is not None and learning and not from_output:  # It keeps the plain sum.
+        y, residual = triton_add_norm(residual, update, multiplier, weight, bias, eps, None, True)
         return y, residual * rho
     settings = _Settings(eps, dtype, 1, float(multiplier), from_output=from_output)
     y, total, _ = _norm(token_rows(residual), dense(update), None, weight, bias, rho, settings)

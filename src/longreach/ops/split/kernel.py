@@ -1,6 +1,6 @@
 """Lends kernels their columns of a split tensor's gradient, and copies in those of other parts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -36,8 +36,8 @@ class _WholeGradient:
     """Exists from the first request for a part until all are joined."""
 
     def __init__(self, x: Tensor, sizes: list[int]) -> None:
-        self.tokens, self._allocate, self._sizes = len(x), destination(x), sizes
-        self._whole: Tensor | None = None
+        self.tokens, self._allocate, self._sizes = x.shape[0], destination(x), sizes
+        self._held: tuple[Tensor, Sequence[Tensor]] | None = None
         self._lent: set[int] = set()
 
     def lend(self, index: int) -> Tensor | None:
@@ -45,21 +45,22 @@ class _WholeGradient:
         if index in self._lent:
             return None
         self._lent.add(index)
-        return self._held().split(self._sizes, dim=1)[index]
+        return self._whole_and_parts()[1][index]
 
     def join(self, gradients: tuple[Tensor | None, ...]) -> Tensor:
-        whole, self._whole, self._lent = self._held(), None, set()
-        for part, found in zip(whole.split(self._sizes, dim=1), gradients, strict=True):
+        (whole, parts), self._held, self._lent = self._whole_and_parts(), None, set()
+        for part, found in zip(parts, gradients, strict=True):
             if found is None:
                 part.zero_()
             elif (found.data_ptr(), found.stride(0)) != (part.data_ptr(), part.stride(0)):
                 _copy_columns(found, part)
         return whole
 
-    def _held(self) -> Tensor:
-        if self._whole is None:
-            self._whole = self._allocate()
-        return self._whole
+    def _whole_and_parts(self) -> tuple[Tensor, Sequence[Tensor]]:
+        if self._held is None:
+            whole = self._allocate()
+            self._held = whole, whole.split_with_sizes(self._sizes, 1)
+        return self._held
 
 
 class Split(torch.autograd.Function):
@@ -67,7 +68,7 @@ class Split(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
         ctx.whole_gradient = _WholeGradient(x, sizes)
         ctx.set_materialize_grads(False)
-        return x.split(sizes, dim=1)
+        return tuple(x.split_with_sizes(sizes, 1))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
