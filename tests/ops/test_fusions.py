@@ -5,9 +5,14 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from longreach import ModelSpec
+from longreach.layers.linear import Linear, beside
+from longreach.network import Network
+from longreach.ops.backend import forced
 from longreach.ops.cross_entropy import LOGITS_PER_CHUNK, SoftTargets, cross_entropy
-from longreach.ops.gate import sigmoid_gate, silu_gate, swiglu
+from longreach.ops.gate import sigmoid_gate, silu_gate, swiglu, swiglu_mlp
 from longreach.ops.norm import add_norm, l2_norm, norm_then_gate, rms_norm
+from tests.ops.cards import CARDS
 from tests.ops.scan_cases import TOLERANCE, assert_matches_float64
 
 HALVES = [pytest.param(dtype, marks=pytest.mark.gpu) for dtype in (torch.bfloat16, torch.float16)]
@@ -123,6 +128,76 @@ def test_a_teachers_share_of_the_target(rows, vocabulary, known, device, request
     torch.testing.assert_close(terms, expected.float(), atol=1e-4, rtol=1e-4)
     gradients = [torch.autograd.grad(loss, leaves) for loss in (total, expected.sum())]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_linear_map_under_autocast_and_beside_another_reader(frozen):
+    def run(x, weight, bias):
+        module = Linear(24, 40)
+        del module.weight, module.bias
+        module.weight, module.bias = weight.detach() if frozen else weight, bias
+        with torch.autocast("cuda", torch.bfloat16):
+            y, x = beside(module, 2 * x)
+            return y, x.sin(), module(x.cos()), 1 * weight
+
+    inputs = random(torch.float32, weight=(40, 24), bias=40) | random(torch.bfloat16, x=(50, 24))
+    assert_matches_float64(run, inputs, "cuda", TOLERANCE[torch.bfloat16])
+
+
+def _mlp_inputs(dtype, tokens, width, hidden):
+    weights = random(torch.float32, w_in=(2 * hidden, width), w_out=(width, hidden))
+    return random(dtype, x=(tokens, width)) | {n: w / width**0.5 for n, w in weights.items()}
+
+
+def _plain_mlp(x, w_in, w_out):
+    return F.linear(swiglu(F.linear(x, w_in)), w_out)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU does this in half precision alone")
+def test_a_gate_in_the_epilogues_of_an_mlps_products(kernel_device):
+    from longreach.ops.gate.kernel_mlp import GatedMLP
+
+    def mlp(x, w_in, w_out):
+        return (_plain_mlp if x.dtype == torch.float64 else GatedMLP.apply)(x, w_in, w_out)
+
+    assert_matches_float64(mlp, _mlp_inputs(torch.float32, 270, 72, 136), kernel_device, 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("sizes", [(4100, 264, 1160), (4096, 1024, 640)], ids=str)
+def test_hopper_fuses_a_narrow_mlp(sizes, dtype):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs Hopper")
+
+    def mlp(x, w_in, w_out):
+        with torch.autocast("cuda", dtype):
+            return (swiglu_mlp if x.is_cuda else _plain_mlp)(x, w_in, w_out)
+
+    assert_matches_float64(mlp, _mlp_inputs(dtype, *sizes), "cuda", TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("change", ["nothing", "hook", "bias", "frozen", "activation", "card"])
+def test_an_mlp_is_fused_only_if_that_skips_nothing(change):
+    pytest.importorskip("triton")
+    from longreach.ops.gpu.cards import Card, pretending
+    from tests.ops.launches import META, recording
+
+    block = {"ffn": {"kind": "mlp", "hidden": 128, "bias": change == "bias"}}
+    with META:
+        network = Network(ModelSpec.parse({"width": 256, "vocab_size": 8, "blocks": [block]}))
+    mlp = network.blocks[0].ffn.bfloat16()
+    mlp.out_proj.requires_grad_(change != "frozen")
+    if change == "hook":
+        mlp.in_proj.register_forward_hook(lambda *_: None)
+    if change == "activation":
+        mlp.activation = lambda both: both[:, 128:]
+    card = Card(*CARDS["sm_80" if change == "card" else "sm_90"])
+    with recording() as launches, forced("triton"), pretending(card):
+        mlp(mlp.in_proj.weight.new_empty(4096, 256, requires_grad=True), None)
+    fused = "project_and_gate" in [launch.kernel.fn.__name__ for launch in launches]
+    assert fused == (change == "nothing")
 
 
 FROM_OUTPUT = {

@@ -61,6 +61,7 @@ def too_large(card, dtype, *sample):
 
 def test_the_sweep_reaches_every_kernel():
     specs = preset_specs(["sambay-da", "mamba2", "jamba", "cheems", "doge"], widths=[2560])
+    specs = [*specs, *preset_specs(["transformer"], widths=[384])]
     with pretending(Card(*CARDS["sm_90"])):
         kernels = {launch.kernel for launch in launches_of(specs, torch.bfloat16)}
     missed = set(jitted_functions()).difference(*map(functions_of, kernels))

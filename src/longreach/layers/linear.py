@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from longreach.ops import product
 from longreach.ops.linear import linear
 from longreach.ops.quantized import Matrix, Quantized, dense, dequantize, quantize
 from longreach.ops.split import split
@@ -22,6 +23,8 @@ class Linear(nn.Linear):
     """`nn.Linear`, faster on the few rows of a decoding step."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if product.suits(input, self.weight):
+            return product.Product.apply(input, self.weight, self.bias, False)
         return linear(input, self.weight, self.bias)
 
 
@@ -98,6 +101,13 @@ def is_plain(module: nn.Module) -> bool:
     """Whether a call of `module` is the product with its weight, plus its bias, and no more."""
     hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
     return type(module) in _PLAIN and not hooked and "forward" not in vars(module)
+
+
+def beside(module: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    """module(x), and x for one kernel that reads it too. Their gradients add without a pass."""
+    if isinstance(module, Linear) and is_plain(module) and product.suits(x, module.weight):
+        return product.Product.apply(x, module.weight, module.bias, True)
+    return module(x), x
 
 
 def matrix(module: nn.Module, like: Tensor) -> Tensor:

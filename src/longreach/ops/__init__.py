@@ -8,7 +8,7 @@ The rest is what the operations share:
     gpu         launches Triton kernels, and sizes their tiles
     compiled    runs numba's loops on a CPU
     cuda_graphs captures a step, for the engine and the trainer
-    recompute   makes cheap activations again in the backward pass
+    product     trains a linear map on a GPU
     placement   finds devices and types by name
 """
 

@@ -41,3 +41,13 @@ def swiglu(gate_and_x: Tensor) -> Tensor:
     from longreach.ops.gate.kernel import triton_swiglu
 
     return triton_swiglu(gate_and_x)
+
+
+def swiglu_mlp(x: Tensor, w_in: Tensor, w_out: Tensor) -> Tensor | None:
+    """`swiglu(x W_inᵀ) W_outᵀ` with its gradients, or None unless one kernel for a product and the
+    gate is the faster way."""
+    if not fuses_by_hand(x):
+        return None
+    from longreach.ops.gate.kernel_mlp import GatedMLP, suits
+
+    return GatedMLP.apply(x, w_in, w_out) if suits(x, w_in, w_out) else None
