@@ -3,9 +3,14 @@ import torch
 
 from longreach import LongreachError, ops
 from longreach.ops.backend import forced
+from longreach.ops.scans.selective import SelectiveScan
+from longreach.ops.scans.ssd import SSD
+from longreach.state import Sequences
 from longreach.testing import assert_close
 from tests.ops.scan_cases import SCANS, check_scan, results, selective_inputs, ssd_inputs
 
+HALVES = [pytest.param(dtype, marks=pytest.mark.gpu) for dtype in (torch.bfloat16, torch.float16)]
+DTYPES = [torch.float32, *HALVES]
 both_scans = pytest.mark.parametrize(("scan", "make"), SCANS.values(), ids=SCANS)
 
 
@@ -32,6 +37,39 @@ def test_ssd_takes_any_width(shape, backend_device):
 @pytest.mark.parametrize("shape", [(1, 1), (70, 5), (3, 20)], ids=str)
 def test_selective_scan_takes_any_width(shape, backend_device):
     check_scan(ops.selective_scan, selective_inputs([2, 11], *shape), [2, 11], backend_device)
+
+
+@pytest.mark.parametrize("segment", [512, 8])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_selective_scan_applies_a_gate(dtype, segment, kernel_device, monkeypatch):
+    monkeypatch.setattr("longreach.ops.scans.kernel_segments.SHORTEST_SEGMENT", segment)
+    lengths = [3, 0, 18]
+    inputs = selective_inputs(lengths, 40, 20) | {"z": torch.randn(1, 21, 40)}
+    inputs["z"][0, 5, :4] = torch.tensor([0, 1e-30, -200, 30])
+
+    def gated(u, dt, B, C, z, A, D, initial_state, dt_softplus, cu_seqlens):
+        sequences = Sequences.of_lengths(lengths, u.device)
+        scan = SelectiveScan(A, D, dt_softplus, dt_bias=D / 2)
+        return scan.scan([t[0] for t in (u, dt, B, C, z)], initial_state, sequences)
+
+    check_scan(gated, inputs, lengths, kernel_device, dtype)
+
+
+@pytest.mark.parametrize("softplus", [False, True])
+def test_ssd_adds_a_bias_to_its_steps(softplus, backend_device):
+    def biased(x, dt, B, C, A, D, initial_state, dt_softplus, cu_seqlens):
+        scan, sequences = SSD(A, D, dt_softplus, -A), Sequences.of_lengths([5, 35], x.device)
+        return scan.scan([x[0], dt[0].exp(), B[0], C[0]], initial_state, sequences)
+
+    check_scan(biased, ssd_inputs([5, 35]), [5, 35], backend_device, softplus=softplus)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU does this in bf16 alone")
+def test_ssd_keeps_its_states_and_moves_tiles_by_descriptor(kernel_device, monkeypatch):
+    for choice in ("_is_long", "_describes"):
+        monkeypatch.setattr(f"longreach.ops.scans.ssd.kernel._Scan.{choice}", lambda *_: True)
+    monkeypatch.setattr("longreach.ops.scans.ssd.kernel._WALKS", 1)
+    check_scan(ops.ssd, ssd_inputs([37, 0, 3], 2, 64), [37, 0, 3], kernel_device)
 
 
 @both_scans

@@ -19,6 +19,15 @@ def test_every_ssd_tile_in_bf16(head_dim, state):
     check_scan(ops.ssd, inputs, LENGTHS, "cuda", torch.bfloat16)
 
 
+@pytest.mark.parametrize(
+    "shape", [(4, 64, 1, 128), (4, 128, 2, 64), (2, 64, 1, 32), (2, 64, 2, 16)], ids=str
+)
+def test_long_sequences_keep_their_states_and_use_descriptors(shape, monkeypatch):
+    monkeypatch.setattr("longreach.ops.scans.ssd.kernel._WALKS", 1)  # Programs take many heads.
+    lengths = [700, 0, 1, 390]
+    check_scan(ops.ssd, ssd_inputs(lengths, *shape), lengths, "cuda", torch.bfloat16)
+
+
 # These types have the same tiles on every card.
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("state", [16, 32, 64, 128])

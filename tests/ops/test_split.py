@@ -78,14 +78,14 @@ def test_a_second_backward_pass_leaves_the_firsts_gradient_alone(kernel_device):
 @pytest.mark.parametrize(
     ("mixer", "expected"),
     [
-        ({"kind": "mamba2", "heads": 32}, [32]),
+        ({"kind": "mamba2", "heads": 32}, []),
         ({"kind": "mamba", "inner": 128, "rank": 8}, []),
-        ({"kind": "rotary-ssd", "heads": 6, "head_dim": 128, "state": 128, "rope": {}}, [6]),
+        ({"kind": "rotary-ssd", "heads": 6, "head_dim": 128, "state": 128, "rope": {}}, []),
         ({"kind": "attention", "heads": 4, "kv_heads": 1, "head_dim": 64, "rope": {}}, [64]),
     ],
     ids=["mamba2", "mamba", "rotary-ssd", "attention"],
 )
-def test_mixers_copy_only_their_steps_or_values(mixer, expected, copied, monkeypatch):
+def test_mixers_copy_only_their_values(mixer, expected, copied, monkeypatch):
     monkeypatch.setattr(type(kernel._copy), "run", lambda *arguments, **options: None)
     spec = ModelSpec.parse({"width": 64, "vocab_size": 8, "blocks": [{"mixer": mixer}]})
     with torch.device("meta"), forced("triton"):

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from longreach.layers.base import implements
 from longreach.layers.context import Context
-from longreach.layers.linear import Linear
+from longreach.layers.linear import Linear, beside
 from longreach.layers.norm import RMSNorm
 from longreach.layers.recurrent import RecurrentMixer, ShortConvolution, initial_dt_bias
 from longreach.ops.backend import upcast
@@ -42,7 +42,7 @@ class GainlessNorm(nn.Module):
 class MambaScan(nn.Module):
     def __init__(self, spec: Mamba, eps: float) -> None:
         super().__init__()
-        self.sizes = [spec.rank, spec.state, spec.state]
+        self.sizes, self.exports = [spec.rank, spec.state, spec.state], bool(spec.export_memory)
         self.conv = ShortConvolution(spec.inner, spec.conv, bias=spec.conv_bias)
         self.x_proj = Linear(spec.inner, sum(self.sizes), bias=False)
         norms = (RMSNorm(n, eps) if spec.inner_gains else GainlessNorm(eps) for n in self.sizes)
@@ -52,16 +52,18 @@ class MambaScan(nn.Module):
         self.A_log = nn.Parameter(torch.arange(1.0, spec.state + 1).log().repeat(spec.inner, 1))
         self.D = nn.Parameter(torch.ones(spec.inner))
 
-    def forward(self, projected: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+    def forward(self, projected: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
         u, z = halves(projected)
-        u = self.conv(u, context)
+        selected, u = beside(self.x_proj, self.conv(u, context))
         scan = SelectiveScan(-upcast(self.A_log).exp(), self.D, softplus=True, dt_bias=self.dt_bias)
-        memory = context.recur(scan, "ssm", u, *self.select(u))
+        if not self.exports:
+            return context.recur(scan, "ssm", u, *self.select(selected), z), None
+        memory = context.recur(scan, "ssm", u, *self.select(selected))
         return silu_gate(memory, z), memory
 
-    def select(self, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """W_Δ δ, B and C."""
-        delta, B, C = self.x_proj(u).contiguous().split(self.sizes, dim=-1)
+    def select(self, selected: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """W_Δ δ, B and C, from W_x u."""
+        delta, B, C = selected.contiguous().split(self.sizes, dim=-1)
         if self.norms is not None:
             delta, B, C = (norm(t) for norm, t in zip(self.norms, (delta, B, C), strict=True))
         return self.dt_proj(delta).contiguous(), B, C
@@ -78,5 +80,8 @@ class MambaMixer(RecurrentMixer):
     ) -> tuple[Tensor, Tensor]:
         u, z = projected.chunk(2, dim=-1)
         u = convolve_in_place(u, [s.conv.recurrence() for s in self.scans], held["conv"], step)
-        own = [(*s.select(u[:, d]), s.dt_bias, s.A_log, s.D) for d, s in enumerate(self.scans)]
+        own = [
+            (*s.select(s.x_proj(u[:, d])), s.dt_bias, s.A_log, s.D)
+            for d, s in enumerate(self.scans)
+        ]
         return mamba_in_place(u, z, own, held["ssm"], step)

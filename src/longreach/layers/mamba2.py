@@ -15,7 +15,6 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from longreach.layers.base import implements
 from longreach.layers.context import Context
@@ -51,11 +50,11 @@ class Mamba2Scan(nn.Module):
         x, B, C = split(self.conv(r, context), self.conv_sizes)
         x = x.unflatten(-1, (self.heads, -1))
         B, C = (t.unflatten(-1, (self.groups, -1)) for t in (B, C))
-        dt = F.softplus(upcast(delta) + self.dt_bias)
+        A = -upcast(self.A_log).exp()
+        scan = SSD(A, self.D, softplus=True, dt_bias=self.dt_bias)
         if self.limits != (0, math.inf):
-            dt = dt.clamp(*self.limits)
-        scan = SSD(-upcast(self.A_log).exp(), self.D)
-        memory = context.recur(scan, "ssm", x, dt, B, C).flatten(1)
+            scan, delta = SSD(A, self.D), scan.steps(upcast(delta)).clamp(*self.limits)
+        memory = context.recur(scan, "ssm", x, delta, B, C).flatten(1)
         return self.gate(memory, z), memory
 
     def gate(self, memory: Tensor, z: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ from W_in too. The memory for a gated memory unit is the output before its gate.
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from longreach.layers.base import implements
 from longreach.layers.context import Context
@@ -62,9 +61,8 @@ class RotaryScan(nn.Module):
         if self.rotary:
             BC = self.rotary(BC.unflatten(-1, (2 * heads, -1)), context.step).flatten(1)
         x, B, C = (t.unflatten(-1, (heads, -1)) for t in (x, *halves(BC)))
-        dt = F.softplus(upcast(delta) + self.dt_bias)
-        scan = SSD(-upcast(self.A_log).exp(), self.D)
-        y = context.recur(scan, "ssm", x, dt, B, C).flatten(1)
+        scan = SSD(-upcast(self.A_log).exp(), self.D, softplus=True, dt_bias=self.dt_bias)
+        y = context.recur(scan, "ssm", x, delta, B, C).flatten(1)
         if self.gate_bias is None:
             return y, y
         return silu_gate(y, z + self.gate_bias.to(z.dtype)), y

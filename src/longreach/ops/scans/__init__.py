@@ -7,7 +7,7 @@ Mamba-2's (`ssd`) and Mamba-1's (`selective`) share the form below, and `referen
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ class StateSpace(LinearRecurrence):
     A: Tensor
     D: Tensor | None
     softplus: bool = False
-    dt_bias: Tensor | None = field(default=None, init=False)
+    dt_bias: Tensor | None = None
 
     @abstractmethod
     def scan(
@@ -50,10 +50,11 @@ class StateSpace(LinearRecurrence):
         return y
 
     def block_decays(self, inputs: Inputs, size: int) -> Tensor:
-        elapsed = self._steps(upcast(inputs[1])).unflatten(0, (-1, size)).sum(1)
+        elapsed = self.steps(upcast(inputs[1])).unflatten(0, (-1, size)).sum(1)
         return torch.exp((elapsed if self.A.ndim == 1 else elapsed[..., None]) * self.A)
 
-    def _steps(self, delta: Tensor) -> Tensor:
+    def steps(self, delta: Tensor) -> Tensor:
+        """Δ."""
         dt = delta if self.dt_bias is None else delta + self.dt_bias
         return F.softplus(dt) if self.softplus else dt
 
@@ -74,6 +75,6 @@ class StateSpace(LinearRecurrence):
                 cu_seqlens = sequences.cu_seqlens
                 y, state = cpu_scan(x, dt, A, B, C, D, bias, state, cu_seqlens, self.softplus)
             else:
-                y, state = plain(x, self._steps(dt), A, B, C, state, sequences)
+                y, state = plain(x, self.steps(dt), A, B, C, state, sequences)
                 y = y if D is None else torch.addcmul(y, x, D[:, None] if A.ndim == 1 else D)
             return y.to(inputs[0].dtype), state

@@ -103,8 +103,24 @@ def _cut(cu_seqlens: Tensor, tokens: int, length: int) -> tuple[Tensor, Tensor]:
     return torch.cat([cu_seqlens, cuts]).sort().values, by_sequence
 
 
-Summary = tuple[Tensor, Tensor]
-"""What each segment adds to a state, or to a state's gradient, and how much it decays one."""
+class Boundary:
+    """The gradients of the states at the ends of a scan's segments.
+
+    If there is a `summary`, the scan first fills it with what each segment adds to that gradient
+    and how much it decays one. It then starts from `dfinal()`, and fills any `dinitial`.
+    """
+
+    def __init__(self, scan: "SegmentedScan", dfinal: Tensor | None, has_state: bool) -> None:
+        self._dfinal, self._by_sequence, whole = dfinal, scan.by_sequence, scan.by_sequence is None
+        self.has_dfinal = dfinal is not None or not whole
+        self.summary = None if whole else scan.summary()
+        self.dstate = self.dinitial = scan.states(scan.count) if has_state and whole else None
+
+    def dfinal(self) -> Tensor | None:
+        if self.summary is None or self._by_sequence is None:
+            return self._dfinal
+        leaving, self.dstate = triton_carry(*self.summary, self._dfinal, self._by_sequence, True)
+        return leaving
 
 
 class SegmentedScan(ABC):
@@ -119,6 +135,7 @@ class SegmentedScan(ABC):
             _cut(cu_seqlens, len(x), length) if length else (cu_seqlens, None)
         )
         self.count = self.cu_seqlens.shape[0] - 1
+        self.kept = self.states(0)
 
     @staticmethod
     @abstractmethod
@@ -128,93 +145,81 @@ class SegmentedScan(ABC):
     @abstractmethod
     def walk(
         self, initial: Tensor | None, *, outputs: Tensor | None = None,
-        final: Tensor | None = None, decays: Tensor | None = None,
+        final: Tensor | None = None, decays: Tensor | None = None, keep: bool = False,
     ) -> None:  # fmt: skip
-        """Walk every segment, and write whichever results have a tensor to go in."""
-
-    @abstractmethod
-    def record(self, initial: Tensor | None, dy: Tensor, summary: Summary | None) -> Tensor:
-        """The states from which `gradients` starts. Also fills a `summary` of the way back."""
+        """Walk every segment, and write whichever results have a tensor to go in. With `keep`,
+        leave in `kept` what spares `gradients` a walk."""
 
     @abstractmethod
     def gradients(
-        self, records: Tensor, dy: Tensor, dfinal: Tensor | None, dinitial: Tensor | None
-    ) -> list[Tensor]:
-        """Those of x, dt, A, B, C, D and dt_bias, given that of each segment's final state."""
+        self, initial: Tensor | None, y: Tensor | None, dy: Tensor, boundary: Boundary
+    ) -> list[Tensor | None]:
+        """Those of x, dt, A, B, C, D, dt_bias and the gate. y is given only with a gate."""
 
     def states(self, count: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.x.new_empty(count, *self.state_shape, dtype=dtype)
 
-    def forward(self, state: Tensor | None, final: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """y, the final states if asked for, and the states entering segments if there are any."""
+    def summary(self) -> tuple[Tensor, Tensor]:
+        """Room for what each segment adds to a state, and for how much it decays one."""
+        return self.states(self.count), self.A.new_empty(self.count, *self.A.shape)
+
+    def forward(self, state: Tensor | None, final: bool, keep: bool) -> tuple[Tensor, ...]:
+        """y, the final states if asked for, the states entering any segments, and `kept`."""
         y = self.x.new_empty(self.x.shape)
         if self.by_sequence is None:
             last = self.states(self.count if final else 0)
-            self.walk(state, outputs=y, final=last if final else None)
-            return y, last, self.states(0)
-        added, decays = self._summary()
+            self.walk(state, outputs=y, final=last if final else None, keep=keep)
+            return y, last, self.states(0), self.kept
+        added, decays = self.summary()
         self.walk(None, final=added, decays=decays)
         entering, last = triton_carry(added, decays, state, self.by_sequence, False)
-        self.walk(entering, outputs=y)
-        return y, last if final else self.states(0), entering
-
-    def backward(
-        self, state: Tensor | None, entering: Tensor, dy: Tensor, dfinal: Tensor | None
-    ) -> list[Tensor]:
-        """The inputs' gradients, and last the state's, which is empty if there is no state."""
-        dy = token_rows(dy)
-        if self.by_sequence is None:
-            records = self.record(state, dy, None)
-            dstate = self.states(0 if state is None else self.count)
-            return [*self.gradients(records, dy, dfinal, None if state is None else dstate), dstate]
-        summary = self._summary()
-        records = self.record(entering, dy, summary)
-        leaving, dstate = triton_carry(*summary, dfinal, self.by_sequence, True)
-        gradients = self.gradients(records, dy, leaving, None)
-        return [*gradients, self.states(0) if state is None else dstate]
-
-    def _summary(self) -> Summary:
-        return self.states(self.count), self.A.new_empty(self.count, *self.A.shape)
+        self.walk(entering, outputs=y, keep=keep)
+        return y, last if final else self.states(0), entering, self.kept
 
 
 def _state_shape(x: Tensor, A: Tensor, B: Tensor) -> tuple[int, ...]:
     return *x.shape[1:], (B if A.ndim == 1 else A).shape[-1]
 
 
-def scan_operator(name: str, scan: Any) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
-    """The `forward` of a `SegmentedScan` class, as a differentiable operator. The class is built
-    from the arguments below, less `state` and `final`. C is None if B holds both."""
+def scan_operator(name: str, scan: Any) -> Callable[..., tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """A `SegmentedScan` class as a differentiable operator. The class is built from the arguments
+    below, less `state`, `final` and `keep`. C is None if B holds both. Compiled code keeps nothing.
+    """
 
-    def backward_shapes(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, *rest: Any) -> list[Tensor]:
-        C, _, _, state = rest[:4]
-        like = x, dt, A, B, A[:0] if C is None else C, *[A if A.ndim == 1 else A[:, 0]] * 2
-        dstate = A.new_empty(0 if state is None else state.shape[0], *_state_shape(x, A, B))
-        return [*(tensor.new_empty(tensor.shape) for tensor in like), dstate]
+    def backward_shapes(*inputs: Any) -> list[Tensor]:
+        return [inputs[2].new_empty(0) if t is None else t.new_empty(t.shape) for t in inputs[:9]]
 
     @operator(f"{name}_backward", backward_shapes)
     def backward(
         x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor | None, D: Tensor | None,
-        dt_bias: Tensor | None, state: Tensor | None, cu_seqlens: Tensor, longest: int,
-        softplus: bool, final: bool,
-        entering: Tensor, dy: Tensor, dfinal: Tensor | None, dentering: Tensor | None,
+        dt_bias: Tensor | None, gate: Tensor | None, state: Tensor | None, cu_seqlens: Tensor,
+        longest: int, softplus: bool, final: bool, y: Tensor | None, entering: Tensor, kept: Tensor,
+        dy: Tensor, dfinal: Tensor | None, dentering: Tensor | None, dkept: Tensor | None,
     ) -> list[Tensor]:  # fmt: skip
-        call = scan(x, dt, A, B, C, D, dt_bias, cu_seqlens, longest, softplus)
-        return call.backward(state, entering, dy, dfinal if final else None)
+        inputs = x, dt, A, B, C, D, dt_bias, gate
+        call = scan(*inputs, cu_seqlens, longest, softplus)
+        call.kept, boundary = kept, Boundary(call, dfinal if final else None, state is not None)
+        found = call.gradients(entering if len(entering) else state, y, token_rows(dy), boundary)
+        pairs = zip((*inputs, state), (*found, boundary.dstate), strict=True)
+        return [A.new_empty(0) if tensor is None or d is None else d for tensor, d in pairs]
+
+    def saves(inputs: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> tuple[Any, ...]:
+        return *inputs[:-1], None if inputs[7] is None else outputs[0], *outputs[2:]
 
     def shapes(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-        cu_seqlens, longest, _, final = rest[4:]
+        cu_seqlens, longest, _, final, _ = rest[5:]
         count, length = cu_seqlens.shape[0] - 1, scan.segment_length(x, longest)
-        counts = count if final else 0, count + (x.shape[0] - 1) // length if length else 0
+        counts = count if final else 0, count + (x.shape[0] - 1) // length if length else 0, 0
         return x.new_empty(x.shape), *(A.new_empty(n, *_state_shape(x, A, B)) for n in counts)
 
-    @operator(name, shapes, backward=backward, saves=lambda inputs, outputs: (*inputs, outputs[2]))
+    @operator(name, shapes, backward=backward, saves=saves)
     def forward(
         x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor | None, D: Tensor | None,
-        dt_bias: Tensor | None, state: Tensor | None, cu_seqlens: Tensor, longest: int,
-        softplus: bool, final: bool,
-    ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-        call = scan(x, dt, A, B, C, D, dt_bias, cu_seqlens, longest, softplus)
-        return call.forward(state, final)
+        dt_bias: Tensor | None, gate: Tensor | None, state: Tensor | None, cu_seqlens: Tensor,
+        longest: int, softplus: bool, final: bool, keep: bool,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+        call = scan(x, dt, A, B, C, D, dt_bias, gate, cu_seqlens, longest, softplus)
+        return call.forward(state, final, keep)
 
     return forward
 

@@ -14,7 +14,8 @@ from longreach.ops.operators import operator
 from longreach.ops.scans.delta.kernel_gradients import across_chunks, gate_gradients, within_chunks
 from longreach.ops.scans.delta.kernel_solve import solve_chunks
 from longreach.ops.scans.delta.kernel_walk import walk_backward, walk_forward
-from longreach.ops.scans.delta.tiling import Tile, arithmetic, chunk_rows, operand_type, tiling
+from longreach.ops.scans.delta.tiling import Tile, chunk_rows, tiling
+from longreach.ops.scans.kernel_chunks import arithmetic, operand_type
 
 _HEADS_PER_GATE_TILE = 8
 

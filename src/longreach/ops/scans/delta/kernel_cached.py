@@ -14,14 +14,9 @@ from torch import Tensor
 from longreach.ops.gpu import await_inputs, launch, sigmoid, softplus, tile_count
 from longreach.ops.gpu.kernel_parts import LAYOUT, load_float, of_direction, sequence_layout, silu
 from longreach.ops.operators import operator
-from longreach.ops.scans.delta.kernel_solve import (
-    decay,
-    decays_between,
-    invert,
-    load_tile,
-    step_log,
-)
-from longreach.ops.scans.delta.tiling import arithmetic, step_options
+from longreach.ops.scans.delta.kernel_solve import decays_between, invert, step_log
+from longreach.ops.scans.delta.tiling import step_options
+from longreach.ops.scans.kernel_chunks import arithmetic, decay, load_tile
 
 
 @triton.jit

@@ -20,13 +20,12 @@ import triton.language as tl
 
 from longreach.ops.gpu import LOG2_E
 from longreach.ops.scans.delta.kernel_solve import (
-    LEAST_LOG_DECAY,
     decays_between,
     load_scales,
     load_square,
-    load_tile,
     step_log,
 )
+from longreach.ops.scans.kernel_chunks import LEAST_LOG_DECAY, load_tile
 
 
 @triton.jit

@@ -8,17 +8,7 @@ import triton
 import triton.language as tl
 
 from longreach.ops.gpu import LOG2_E, find_chunk
-
-# One step keeps at least 2^-64 of the state. That is nothing, and it bounds the running sum, whose
-# differences would otherwise lose the small steps that follow a huge one.
-LEAST_LOG_DECAY = tl.constexpr(-64.0)
-
-
-@triton.jit
-def load_tile(base, rows, columns, length, STRIDE: tl.constexpr, WIDTH: tl.constexpr):
-    """Tokens `rows` and channels `columns`, both vectors; zero past the edges."""
-    inside = (rows[:, None] < length) & (columns[None, :] < WIDTH)
-    return tl.load(base + rows[:, None] * STRIDE + columns[None, :], inside, 0.0)
+from longreach.ops.scans.kernel_chunks import LEAST_LOG_DECAY, decay, load_tile
 
 
 @triton.jit
@@ -41,11 +31,6 @@ def step_log(g, PRECISION: tl.constexpr):
     if PRECISION == "tf32x3":
         log = log.to(tl.float64)
     return log
-
-
-@triton.jit
-def decay(log):
-    return tl.exp2(log.to(tl.float32))
 
 
 @triton.jit

@@ -15,7 +15,8 @@ the products' operands ahead, and leave each chunk to wait for its decays.
 import triton
 import triton.language as tl
 
-from longreach.ops.scans.delta.kernel_solve import load_scales, load_square, load_tile
+from longreach.ops.scans.delta.kernel_solve import load_scales, load_square
+from longreach.ops.scans.kernel_chunks import load_tile
 
 
 @triton.jit

@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 
 from longreach.ops.gpu import Card, padded
+from longreach.ops.scans.kernel_chunks import operand_type
 
 _AMPERE, _HOPPER = 160 * 1024, 200 * 1024  # bytes that data-centre cards give a program
 # Narrower heads are padded to this, which gives all their tiles one layout in shared memory. Where
@@ -91,15 +91,3 @@ def step_options(
         "Q": padded(longest), "TILE_K": keys, "TILE_V": values,
         "num_warps": 8 if values > 64 else 4, "num_stages": 1,
     }  # fmt: skip
-
-
-def operand_type(dtype: torch.dtype) -> torch.dtype:
-    """The type of the products' operands. fp16 would overflow on states, so it takes tf32."""
-    return dtype if dtype == torch.bfloat16 else torch.float32
-
-
-def arithmetic(dtype: torch.dtype) -> dict[str, Any]:
-    return {
-        "OPERAND": tl.bfloat16 if dtype == torch.bfloat16 else tl.float32,
-        "PRECISION": "tf32x3" if dtype == torch.float32 else "tf32",
-    }

@@ -27,7 +27,9 @@ class SSD(StateSpace):
             return self._without_triton(plain, inputs, state, sequences)
         from longreach.ops.scans.ssd.kernel import triton_ssd
 
-        return triton_ssd(x, dt, self.A, B, C, self.D, state, sequences, self.softplus, final)
+        return triton_ssd(
+            x, dt, self.A, B, C, self.D, self.dt_bias, state, sequences, self.softplus, final
+        )
 
 
 def mamba2_in_place(
