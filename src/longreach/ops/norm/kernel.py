@@ -1,7 +1,7 @@
 """One pair of Triton kernels for every norm: y = norm((x + multiplier · update) ⊙ SiLU(gate)).
 
 With `LATE`, the gate multiplies the norm's result instead. The gain may be one for all groups, or a
-constant. It is read before the wait for the inputs, so the previous kernel must not have made it.
+constant. It is read before the wait for the inputs, so no kernel of ours may have just made it.
 
 A program holds whole rows of one group in registers, so each tensor is read once. The backward
 pass sums the gain's gradient over the rows that it visits.
