@@ -20,7 +20,7 @@ def test_every_ssd_tile_in_bf16(head_dim, state):
 
 
 @pytest.mark.parametrize(
-    "shape", [(4, 64, 1, 128), (4, 128, 2, 64), (2, 64, 1, 32), (2, 64, 2, 16)], ids=str
+    "shape", [(4, 64, 1, 128), (4, 128, 2, 64), (2, 256, 1, 32), (2, 64, 2, 16)], ids=str
 )
 def test_long_sequences_keep_their_states_and_use_descriptors(shape, monkeypatch):
     monkeypatch.setattr("longreach.ops.scans.ssd.kernel._WALKS", 1)  # Programs take many heads.

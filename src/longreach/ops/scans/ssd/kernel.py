@@ -468,11 +468,12 @@ class _Scan(SegmentedScan):
             self.walk(initial, records=(states := self.states(self.chunks, self.operand)))
         dx, dstates = destination(self.x)(), torch.empty_like(states)
         self.walk(boundary.dfinal(), outputs=dx, records=dstates, final=boundary.dinitial, dy=dy)
-        (H, _, N), G, Q = self.state_shape, self.constants["G"], self.constants["Q"]
+        (H, P, N), G, Q = self.state_shape, self.constants["G"], self.constants["Q"]
         shares = G
         while shares * self.chunks < 2 * _WALKS and H // shares % 2 == 0:
             shares *= 2
-        stages = self._stages(1 if G == H else 3)  # One head has no loop to pipeline.
+        # One head has no loop to pipeline, and a wide one's tiles would not fit three times.
+        stages = self._stages(1 if G == H or P > 2 * Q else 3)
         tile_n = min(padded(N), _TILE_N)
         tiles = tile_count(N, tile_n)
         inputs = (self.x, dy, self.B, self.C)
