@@ -91,7 +91,9 @@ def test_grouped_products_take_empty_and_ragged_groups(sizes, backend_device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [16, 32, 64, 128, 512, 1024, 4096])
 @pytest.mark.parametrize("experts", [16, 4096], ids=["many picks each", "few picks each"])
-def test_every_tile_of_the_gather_is_right_in_bfloat16(experts, width):
+@pytest.mark.parametrize("many", [1, 4096], ids=["many tokens", "few tokens"])
+def test_every_tile_of_the_gather_is_right_in_bfloat16(many, experts, width, monkeypatch):
+    monkeypatch.setattr("longreach.ops.expert_gather.kernel._MANY_TOKENS", many)
     dtypes = [torch.bfloat16] * 3 + [torch.float32]
     check_mix(200, 32, experts, width, "silu", "cuda", dtypes, 1e-2)
 

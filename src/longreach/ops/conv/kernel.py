@@ -101,7 +101,7 @@ def _weighted(window, taps, total, K: tl.constexpr):
 def _convolve(
     x, weight, bias, tail, cu_seqlens, count, y,
     STRIDE: tl.constexpr, C: tl.constexpr, K: tl.constexpr, CHUNK: tl.constexpr,
-    LANES: tl.constexpr, SILU: tl.constexpr,
+    LANES: tl.constexpr, SILU: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     tiles: tl.constexpr = (C + LANES - 1) // LANES
     sequence, start, end, first = find_chunk(cu_seqlens, count, tl.program_id(0) // tiles, CHUNK)
@@ -113,7 +113,7 @@ def _convolve(
     window = _window_before(
         x + c, None if tail is None else tail + c, sequence, start, first, inside, STRIDE, C, K
     )
-    for token in range(first, tl.minimum(first + CHUNK, end), _UNROLL):
+    for token in tl.range(first, tl.minimum(first + CHUNK, end), _UNROLL, num_stages=STAGES):
         rows = _load_rows(x + c, token, end, inside, STRIDE)
         for i in tl.static_range(_UNROLL):
             window = _slide(window, rows[i], K)
@@ -128,7 +128,7 @@ def _convolve_back(
     x, weight, bias, tail, cu_seqlens, count, dy, dx, dtaps, dtail,
     DY_STRIDE: tl.constexpr, DX_STRIDE: tl.constexpr,
     STRIDE: tl.constexpr, C: tl.constexpr, K: tl.constexpr, CHUNK: tl.constexpr,
-    LANES: tl.constexpr, SILU: tl.constexpr,
+    LANES: tl.constexpr, SILU: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Runs K − 1 tokens past the chunk, since an input's gradient is whole only that much later.
 
@@ -148,7 +148,7 @@ def _convolve_back(
         window = _window_before(
             x + c, None if tail is None else tail + c, sequence, start, first, inside, STRIDE, C, K
         )
-        for token in range(first, last + K - 1, _UNROLL):
+        for token in tl.range(first, last + K - 1, _UNROLL, num_stages=STAGES):
             rows = _load_rows(x + c, token, end, inside, STRIDE)
             douts = _load_rows(dy + c, token, end, inside, DY_STRIDE)
             for i in tl.static_range(_UNROLL):
@@ -187,6 +187,7 @@ def _launch(
         kernel, (chunk_capacity(x.shape[0], cu_seqlens, _CHUNK) * tile_count(channels, _LANES),),
         x, dense(weight), dense(bias), dense(tail), cu_seqlens, cu_seqlens.shape[0] - 1, *rest,
         STRIDE=x.stride(0), C=channels, K=size, CHUNK=_CHUNK, LANES=_LANES, SILU=silu,
+        STAGES=3 if tail is None and x.dtype == torch.bfloat16 else 1,  # tuned for training
         num_warps=2, num_stages=1,
     )  # fmt: skip
 

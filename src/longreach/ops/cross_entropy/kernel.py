@@ -9,7 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.gpu import await_inputs, launch, padded
+from longreach.ops.gpu import LOG2_E, await_inputs, launch, padded
+
+
+@triton.jit
+def _exp(x):
+    """Without `tl.exp`'s extra instructions for denormal results."""
+    return tl.exp2(x * LOG2_E)
 
 
 @triton.jit
@@ -24,29 +30,30 @@ def _losses(
     logits += row * STRIDE
     target, weight = tl.load(targets + row), tl.load(weights + row).to(tl.float32)
     largest, total = -float("inf"), 0.0
-    chosen = tl.zeros([TILE], tl.float32)
+    # A target outside the vocabulary must not pass for one whose logit is zero.
+    known = (target >= 0) & (target < VOCABULARY)
+    chosen = tl.load(logits + target, known, float("nan")).to(tl.float32)
     if TAUGHT:
         teacher += row * TAUGHT_STRIDE
         share = tl.load(shares + row).to(tl.float32)
         peak, mass, gap = -float("inf"), 0.0, 0.0
     for first in range(0, STRIDE, TILE):
         column = first + tl.arange(0, TILE)
-        value = tl.load(logits + column, column < STRIDE).to(tl.float32)
-        value = tl.where(column < VOCABULARY, value, -float("inf"))
-        chosen += tl.where(column == target.to(tl.int32), value, 0.0)
+        value = tl.load(logits + column, column < STRIDE, -float("inf")).to(tl.float32)
+        if VOCABULARY < STRIDE:
+            value = tl.where(column < VOCABULARY, value, -float("inf"))
         larger = tl.maximum(largest, tl.max(value))
-        total = total * tl.exp(largest - larger) + tl.sum(tl.exp(value - larger))
+        total = total * _exp(largest - larger) + tl.sum(_exp(value - larger))
         largest = larger
         if TAUGHT:
             taught = tl.load(teacher + column, column < TAUGHT, -float("inf")).to(tl.float32)
             higher = tl.maximum(peak, tl.max(taught))
-            odds, shrink = tl.exp(taught - higher), tl.exp(peak - higher)
+            odds, shrink = _exp(taught - higher), _exp(peak - higher)
             mass = mass * shrink + tl.sum(odds)
             gap = gap * shrink + tl.sum(odds * tl.where(column < TAUGHT, taught - value, 0.0))
             peak = higher
     log_total = largest + tl.log(total)
-    # A target outside the vocabulary must not pass for one whose logit is zero.
-    loss = tl.where((target >= 0) & (target < VOCABULARY), log_total - tl.sum(chosen), float("nan"))
+    loss = log_total - chosen
     if TAUGHT:
         log_mass = peak + tl.log(mass)
         loss = share * (gap / mass - log_mass + log_total) + (1 - share) * loss
@@ -55,11 +62,11 @@ def _losses(
         for first in range(0, STRIDE, TILE):
             column = first + tl.arange(0, TILE)
             value = tl.load(logits + column, column < STRIDE).to(tl.float32)
-            probability = tl.where(column < VOCABULARY, tl.exp(value - log_total), 0.0)
-            hit = (column == target.to(tl.int32)).to(tl.float32)
+            probability = tl.where(column < VOCABULARY, _exp(value - log_total), 0.0)
+            hit = tl.where(column == target.to(tl.int32), 1.0, 0.0)
             if TAUGHT:
                 taught = tl.load(teacher + column, column < TAUGHT, -float("inf")).to(tl.float32)
-                hit = share * tl.exp(taught - log_mass) + (1 - share) * hit
+                hit = share * _exp(taught - log_mass) + (1 - share) * hit
             tl.store(logits + column, weight * (probability - hit), column < STRIDE)
 
 

@@ -20,13 +20,15 @@ from longreach.ops.gpu import await_inputs, launch, padded, tile_count
 from longreach.ops.grouped import group
 from longreach.ops.operators import operator
 
-_ROWS = 4
-_CHANNELS_PER_WARP = 256
+# Rows in flight and a warp's channels. Once tokens fill the card, fewer warps share a row's sum.
+_FEW_TOKENS_TILE, _MANY_TOKENS_TILE = (4, 256), (2, 1024)
+_MANY_TOKENS = 4096
 _READS_TO_CAST = 8  # of the mean row
 # Experts, picks, channels and warps of a `_spread` program. With few picks an expert, a program
 # mostly waits for a chain of three loads, so it is small, and many wait together.
 _SPARSE_TILE = (16, 16, 256, 2)
-_DENSE_TILE = (16, 64, 128, 4)
+_DENSE_TILE = (16, 128, 128, 4)
+_WIDE_TILE = (16, 64, 128, 4)  # for fp32, whose rows take twice the shared memory
 _DENSE_PICKS = 32  # the mean picks of an expert above which it gets the dense tile
 
 
@@ -118,11 +120,12 @@ def _walk(
     tokens, width = x.shape
     if x.itemsize < probed.itemsize and picks.numel() >= _READS_TO_CAST * len(probed):
         probed, summed = probed.to(x.dtype), summed.to(x.dtype)
-    warps = min(16, padded(tile_count(width, _CHANNELS_PER_WARP), 1))
+    rows, channels = _FEW_TOKENS_TILE if tokens < _MANY_TOKENS else _MANY_TOKENS_TILE
+    warps = min(16, padded(tile_count(width, channels), 1))
     launch(
         _through, (tokens,), x.contiguous(), probed.contiguous(), summed.contiguous(),
         picks.contiguous(), weights.contiguous(), dots, out, gradients,
-        K=picks.shape[1], WIDTH=width, ROWS=_ROWS, GELU=gelu, num_warps=warps,
+        K=picks.shape[1], WIDTH=width, ROWS=rows, GELU=gelu, num_warps=warps,
     )  # fmt: skip
 
 
@@ -130,8 +133,8 @@ def _table_gradient(
     table: Tensor, x: Tensor, shares: Tensor, order: Tensor, offsets: Tensor
 ) -> Tensor:
     (experts, width), out = table.shape, table.new_empty(table.shape)
-    dense = len(order) > _DENSE_PICKS * experts or x.itemsize > 2
-    some, picks, channels, warps = _DENSE_TILE if dense else _SPARSE_TILE
+    tile = _DENSE_TILE if len(order) > _DENSE_PICKS * experts else _SPARSE_TILE
+    some, picks, channels, warps = _WIDE_TILE if x.itemsize > 2 else tile
     channels = min(channels, padded(width))
     launch(
         _spread, (tile_count(experts, some), tile_count(width, channels)),

@@ -128,7 +128,7 @@ def _projection_gradient(dout: Tensor, w_out: Tensor, projected: Tensor, hidden:
         gate_gradients, (_tiles(hidden),),
         dout, describe(dout, (tile, depth)), describe(w_out, (depth, tile)),
         _by_halves(projected), _by_halves(dprojected), *w_out.shape,
-        num_warps=8, num_stages=3, maxnreg=128,
+        num_warps=4, num_stages=3, maxnreg=255,
     )  # fmt: skip
     return dprojected
 

@@ -100,7 +100,7 @@ def _normalize_back(
     multiplier, eps, DX_STRIDE: tl.constexpr, DGATE_STRIDE: tl.constexpr,
     X_STRIDE: tl.constexpr, GATE_STRIDE: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
     ROWS: tl.constexpr, TILE: tl.constexpr, GAIN: tl.constexpr, GAIN_STRIDE: tl.constexpr,
-    LATE: tl.constexpr, OVERLAP: tl.constexpr,
+    LATE: tl.constexpr, STAGES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Here x already includes the update. With `scales`, it is the norm's output."""
     await_inputs(OVERLAP)
@@ -108,9 +108,9 @@ def _normalize_back(
     column = tl.program_id(1) * WIDTH + tl.arange(0, TILE)[None, :]
     gain = _gain(weight, GAIN, GAIN_STRIDE, in_group, TILE)
     undo_gain, carried = 1.0 / nonzero(gain), _gain(rho, 1.0, WIDTH, in_group, TILE)
-    dcarried = tl.zeros([ROWS, TILE], tl.float32)
+    dcarried, stride = tl.zeros([ROWS, TILE], tl.float32), tl.num_programs(0) * ROWS
     dgain, dshift = tl.zeros([ROWS, TILE], tl.float32), tl.zeros([ROWS, TILE], tl.float32)
-    for first in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
+    for first in tl.range(tl.program_id(0) * ROWS, tokens, stride, num_stages=STAGES):
         row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         inside, place = (row < tokens) & in_group, row * (GROUPS * WIDTH) + column
         raw = tl.load(x + row * X_STRIDE + column, inside, 0.0).to(tl.float32)
@@ -202,11 +202,13 @@ def _gradients(
     dweight = x.new_empty(programs, width, dtype=torch.float32)
     dbias = torch.empty_like(dweight) if centered else None
     drho = None if rho is None else torch.empty_like(dweight)
+    # Mamba-2's norm gains from loading rows ahead, and the residual stream's does not.
+    ahead = gate is not None and settings.from_output and constants["TILE"] == 2048
     launch(
         _normalize_back, (programs, settings.groups),
         x, scales, gate, weight, rho, dy.contiguous(), dense(dtotal),
         dx, dupdate, dgate, dweight, dbias, drho, tokens, settings.multiplier, settings.eps,
-        dx.stride(0), token_stride(dgate), **constants,
+        dx.stride(0), token_stride(dgate), STAGES=3 if ahead else 1, **constants,
     )  # fmt: skip
     parts = None if weight is None else dweight.view(-1, len(weight)), dbias, drho
     return dx, dupdate, dgate, *(None if part is None else sum_rows(part) for part in parts)
