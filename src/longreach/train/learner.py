@@ -75,6 +75,7 @@ class Learner:
         if replays(system, world):
             self.graphs = GraphedPasses(self._passes, world.device, length)
         self._optimizers = Optimizers(network, optimizer)
+        self._parameters = list(network.parameters())
 
     def fill(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Take this rank's share of each whole tensor."""
@@ -108,7 +109,7 @@ class Learner:
         them. `None` stands for a micro-batch in which only other ranks have rows.
         """
         figures = self.accumulate(batches)
-        norm = nn.utils.clip_grad_norm_(self.network.parameters(), self._clip)
+        norm = nn.utils.clip_grad_norm_(self._parameters, self._clip)
         self._optimizers.step(rate_factor)
         return figures | {"gradient_norm": gathered(norm)}
 
@@ -137,8 +138,10 @@ class Learner:
         with self._autocast():
             loss = self._synchronised(self.objective, inputs)
         minimised, figures = loss.sums(count)
-        # DDP and FSDP divide the sum of the ranks' gradients by their number.
-        (minimised * self.world.size / targets).backward()
+        # A process has one device, so autograd's thread for it would only add a hand-over.
+        with torch.autograd.set_multithreading_enabled(False):
+            # DDP and FSDP divide the sum of the ranks' gradients by their number.
+            (minimised * self.world.size / targets).backward()
         return {name: value.detach() for name, value in figures.items()}
 
     @torch.no_grad()
