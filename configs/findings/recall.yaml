@@ -16,11 +16,10 @@ task:
     - &all [64, 256, 512, 1024, 2048]
     - *all
     - *all
-    - *all
   lengths: *all
   samples: 128
 train:
-  steps: 1750
+  steps: 1500
   batch: {rows: 4, length: 2048}
   optimizer: {learning_rate: 0.012}
   schedule: {warmup: 0.03, decay: 0.3}
