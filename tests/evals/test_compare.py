@@ -13,6 +13,7 @@ from math import log
 from pathlib import Path
 
 import pytest
+import torch
 
 import longreach
 from longreach import LongreachError
@@ -313,6 +314,18 @@ def test_arms_train_and_are_tested_on_a_generated_task(tmp_path):
     assert [len(arm["cells"]) for arm in results["arms"]] == [4, 4]
     assert results["metric"] == "accuracy" and "unsolved" in results["warnings"][-1]
     assert [gap["length"] for gap in results["differences"][0]["by_length"]] == [80, 96]
+
+
+def test_a_test_that_runs_out_of_memory_is_named_and_resumes(tmp_path, monkeypatch, no_charts):
+    def too_large(*arguments, **keywords):
+        raise torch.OutOfMemoryError
+
+    task = {"name": "mqar", "samples": 2}
+    plan = Plan.parse({"arms": ["mamba"], "seeds": 1, "task": task, "train": MICRO})
+    with monkeypatch.context() as patch, pytest.raises(LongreachError, match="fewer --jobs"):
+        patch.setattr("longreach.evals.compare.campaign.measure_accuracy", too_large)
+        run_plan(plan, tmp_path, jobs=1)
+    assert run_plan(plan, tmp_path, jobs=1).groups[0].runs[0].trial.cells
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,11 @@ class Job:
                 trial = trial.replace(cells=self._train_and_test(self.task, device))
         except Diverged:
             trial = trial.replace(diverged=True)
+        except torch.OutOfMemoryError:  # Training explains its own.
+            raise LongreachError(
+                f"{self.folder.name} ran out of GPU memory in its test; finished runs are kept, so "
+                "resume the comparison with fewer --jobs, or with the GPU to itself"
+            ) from None
         write_record(self.folder / TRIAL, trial)
 
     def _train(self, batches: TaskBatches | None) -> None:
