@@ -1,6 +1,6 @@
 # Which architecture has the lowest held-out loss at 25M parameters, on subwords?
 #   longreach prepare gcide.txt --tokenizer bpe:8192 --encoding cp1252 --max-tokens 6m --out gcide
-#   longreach compare configs/findings/subword.yaml --data gcide --out findings/subword --jobs 5
+#   longreach compare configs/findings/subword.yaml --data gcide --out findings/subword --jobs 3
 title: Held-out loss at 25M parameters
 sizes: [small]
 learning_rates: [0.0007, 0.0018, 0.0045]

@@ -1,6 +1,6 @@
-# Which architecture has the lowest held-out loss on English, at a million parameters?
-#   longreach compare configs/findings/text.yaml --data gcide.txt --out findings/text --jobs 7
-title: Held-out loss on English text
+# Does Cheems's SSD learn more with RoPE than with a convolution?
+#   longreach compare configs/findings/position.yaml --data gcide.txt --out findings/position --jobs 6
+title: RoPE against a convolution in Cheems
 sizes: [tiny]
 train:
   steps: 400
@@ -10,10 +10,5 @@ train:
   validation: {every: 100, tokens: 65536, final_tokens: 262144}
   checkpoint: {keep: 1}
 arms:
-  transformer:
-  mamba2:
-  jamba:
   cheems:
   cheems with convolution: {arch: cheems, model: {position: conv}}
-  sambay:
-  samba-yoco:
