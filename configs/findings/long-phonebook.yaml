@@ -7,11 +7,11 @@ task:
   name: phonebook
   settings: {digits: 6}
   shortest: 112
-  curriculum: [192, 192, 192, 192, [384, 768], [768, 1536]]
+  curriculum: [192, 192, 192, 192, 192, [384, 768], [768, 1536]]
   lengths: [768, 1536, 3072, 6144]
   samples: 256
 train:
-  steps: 1560
+  steps: 1820
   batch: {rows: 8, length: 1536}
   model: {window: 32}
   optimizer: {kind: muon, learning_rate: 0.002}

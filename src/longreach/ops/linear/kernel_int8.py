@@ -15,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from longreach.ops import quantized
 from longreach.ops.gpu import await_inputs, card, find_chunk, launch, padded, tile_count
+from longreach.ops.gpu.descriptors import describable
 from longreach.ops.gpu.kernel_parts import load_float
 from longreach.ops.linear.kernel_rows import MOST_SPLITS, add_splits, early_columns, prefetch_rows
 
@@ -180,8 +181,7 @@ class Tile(NamedTuple):
 
 def _is_described(x: Tensor, values: Tensor) -> bool:
     """Whether tensor descriptors can fetch the tiles."""
-    aligned = not any(n % 16 for n in (x.shape[1], x.data_ptr(), values.data_ptr()))
-    return aligned and card(x.device).capability >= (9, 0) and x.itemsize == 2
+    return x.itemsize == 2 and describable(x, values.flatten(0, -2))
 
 
 def suits(x: Tensor, values: Tensor) -> bool:

@@ -74,10 +74,10 @@ def _step_size(raw, bias, live, SOFTPLUS: tl.constexpr):
 
 
 @triton.jit
-def _per_channel(vector, d, inside):
-    values = tl.zeros(d.shape, tl.float32)
-    if vector is not None:
-        values = tl.load(vector + d, inside, 0.0)
+def _or_zeros(tensor, offsets, inside):
+    values = tl.zeros(offsets.shape, tl.float32)
+    if tensor is not None:
+        values = tl.load(tensor + offsets, inside, 0.0)
     return values
 
 
@@ -94,14 +94,6 @@ def _layout(cu_seqlens, WIDTH: tl.constexpr, N: tl.constexpr, CELLS: tl.constexp
     in_state = inside[:, None, None] & ((n < N) | (N == CELLS))
     own = sequence.to(tl.int64) * (WIDTH * N)
     return start, end, own, d, inside, d[:, None, None] * N + n, in_state
-
-
-@triton.jit
-def _state(states, cells, in_state):
-    values = tl.zeros(cells.shape, tl.float32)
-    if states is not None:
-        values = tl.load(states + cells, in_state, 0.0)
-    return values
 
 
 @triton.jit
@@ -169,8 +161,8 @@ def walk(
     start, end, own, d, inside, cell, in_state = _layout(cu_seqlens, WIDTH, N, CELLS)
     BC += tl.arange(0, 2 * CELLS)
     rate = tl.load(A + cell, in_state, 0.0) * LOG2_E
-    skip, bias = _per_channel(D, d, inside), _per_channel(dt_bias, d, inside)
-    S = _state(initial, own + cell, in_state)
+    skip, bias = _or_zeros(D, d, inside), _or_zeros(dt_bias, d, inside)
+    S = _or_zeros(initial, own + cell, in_state)
     elapsed = tl.zeros([LANES], tl.float32)
     for first in tl.range(end - tl.cdiv(end - start, SPAN) * SPAN, end, SPAN, num_stages=STAGES):
         us = _load_span(u + d, first, start, inside, U_STRIDE, SPAN)
@@ -220,8 +212,8 @@ def walk_again(
     BC += tl.arange(0, 2 * CELLS)
     dBC += (tl.program_id(0) % tiles * 2 + 1) * CELLS
     rate = tl.load(A + cell, in_state, 0.0) * LOG2_E
-    bias = _per_channel(dt_bias, d, inside)
-    S = _state(initial, own + cell, in_state)
+    bias = _or_zeros(dt_bias, d, inside)
+    S = _or_zeros(initial, own + cell, in_state)
     zeros = tl.zeros(cell.shape, tl.float32)
     decayed, by_rate, drate, dS, remains = zeros, zeros, zeros, zeros, zeros + 1.0
     for first in tl.range(end - tl.cdiv(end - start, SPAN) * SPAN, end, SPAN, num_stages=STAGES):
@@ -282,15 +274,15 @@ def walk_back(
     BC += tl.arange(0, 2 * CELLS)
     dBC += tl.program_id(0) % tiles * 2 * CELLS
     rate = tl.load(A + cell, in_state, 0.0) * LOG2_E
-    skip, bias = _per_channel(D, d, inside), _per_channel(dt_bias, d, inside)
-    dS = _state(dfinal, own + cell, in_state)
+    skip, bias = _or_zeros(D, d, inside), _or_zeros(dt_bias, d, inside)
+    dS = _or_zeros(dfinal, own + cell, in_state)
     zeros = tl.zeros([LANES], tl.float32)
     crossing, dskip, dbias = zeros, zeros, zeros
     slowest = tl.max(tl.max(tl.where(in_state, rate, -float("inf")), 2), 1)
     if dfinal is not None:
-        crossing = _sum_cells(dS * _state(last, 2 * own + cell, in_state) * rate)
-        by_rate = _state(last, 2 * own + WIDTH * N + cell, in_state)
-        tl.store(dA + own + cell, _state(dA, own + cell, in_state) + dS * by_rate, in_state)
+        crossing = _sum_cells(dS * _or_zeros(last, 2 * own + cell, in_state) * rate)
+        by_rate = _or_zeros(last, 2 * own + WIDTH * N + cell, in_state)
+        tl.store(dA + own + cell, _or_zeros(dA, own + cell, in_state) + dS * by_rate, in_state)
     for span in tl.range(tl.cdiv(end - start, SPAN), num_stages=STAGES):
         first = end - (span + 1) * SPAN
         us = _load_span(u + d, first, start, inside, U_STRIDE, SPAN)
