@@ -69,6 +69,8 @@ def test_a_model_keeps_its_engine_while_that_cannot_change_a_result(monkeypatch)
     monkeypatch.setattr("longreach.api.kept_engine.Engine", Counted)
     assert [builds(), builds(), builds(["Once more"]), builds(chunk_tokens=2)] == [1, 0, 0, 1]
     assert [builds(["a" * 70] * 2), builds(["a" * 70, "b"]), builds(["a" * 250, "b"])] == [1, 0, 1]
+    queues = ["a"] * 3, ["longer"] * 3, ["a"] * 5
+    assert [builds(prompts, max_batch=2) for prompts in queues] == [1, 0, 0]
     builds()
     model.network.embedding.weight.data.mul_(2)
     assert [builds(), builds()] == [1, 0]

@@ -61,13 +61,13 @@ def events(
     context = max(1, longest + (max(state.lengths) if state else 0))
     batch = min(max(1, len(requests)), 1024 if network.device.type == "cuda" else 64)
     options = {"snapshots": _SNAPSHOTS if len(requests) > 1 and not state else 0, **options}
+    chosen = Options.parse(options)
+    if "max_batch" in options:
+        batch = min(batch, chosen.max_batch)
     both = nn.ModuleList(one for one in networks if isinstance(one, Network))
     tensors: dict[str, Tensor] = dict(both.named_parameters())
     layers = _layers(both.modules())
-    setting = (
-        Options.parse(options), draft, tokenizer, tokenizer.stop_ids, layers,
-        pick(next(network.parameters())),
-    )  # fmt: skip
+    setting = chosen, draft, tokenizer, tokenizer.stop_ids, layers, pick(next(network.parameters()))
     kept = _kept.pop(model, None)
     large_enough = kept is not None and kept.batch >= batch and kept.context >= context
     if not (kept and large_enough and kept.setting == setting and kept.weights.are(tensors)):
