@@ -45,6 +45,7 @@ def test_a_model_of_format_1_still_opens_and_computes_the_same():
 def test_a_save_replaces_an_earlier_one_and_leaves_other_files(saved):
     (saved / "notes.txt").write_text("mine")
     (saved / "chat_template.jinja").write_text("of the earlier model")
+    (saved / "added_tokens.json").write_text('{"<earlier>": 256}')
     other = micro_model("mamba2", vocab_size=256)
     other.save(saved)
     again = longreach.load(saved.parent)
@@ -53,6 +54,7 @@ def test_a_save_replaces_an_earlier_one_and_leaves_other_files(saved):
         None,
         None,
     )
+    assert again.tokenizer.fingerprint == other.tokenizer.fingerprint
     assert (saved / "notes.txt").read_text() == "mine"
     assert len({path.stat().st_mode for path in saved.iterdir()}) == 1
 
