@@ -11,7 +11,7 @@ import pytest
 import transformers
 
 from longreach import LongreachError
-from longreach.data import Reading, prepare
+from longreach.data import Reading, prepare, tokenizer_for
 from longreach.data.packing import ShuffledRows, spaced_rows, split, whole
 from longreach.text import ByteTokenizer, load_tokenizer
 from tests.text.folders import tokenizer_folder
@@ -190,3 +190,19 @@ def test_prepare_shows_the_first_examples_without_writing_or_reading_on(cli, tmp
     assert "to\\x1b<|end|>\n<|start|>assistant:\n⟦be<|end|>⟧" in shown.out
     assert list(tmp_path.iterdir()) == [source]
     assert "give --out" in cli("prepare", source).err
+
+
+def test_a_tokenizer_that_is_given_an_end_of_text_keeps_its_template_and_settings(tmp_path):
+    folder = tokenizer_folder(tmp_path / "t", generation={"top_k": 5, "eos_token_id": 9})
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"eos_token": None}))
+    backend = (folder / "tokenizer.json").read_text()
+    (folder / "tokenizer.json").write_text(backend.replace("</s>", "<unused>"))
+    original = load_tokenizer(folder)
+    assert original.eos_id is None
+
+    corpus = corpus_of(tmp_path, [{"messages": [USER, REPLY]}], tokenizer_for(str(folder), ""))
+    assert corpus.read(*corpus.span(0)).tolist() == original.encode_chat([USER, REPLY], False)
+    saved = corpus.tokenizer()
+    assert (saved.bos_id, saved.eos_id, saved.defaults) == (0, original.size, {"top_k": 5})
+    assert saved.stop_ids == {9, original.size}

@@ -244,7 +244,7 @@ def tokenizer_for(
     tokenizer = load_tokenizer(name)
     if tokenizer.eos_id is None and isinstance(tokenizer, SubwordTokenizer):
         _log.warning("%s names no end-of-text token, so %s ends documents", name, END_OF_TEXT)
-        return _with_end_of_text(tokenizer.backend)
+        return _with_end_of_text(tokenizer)
     return tokenizer
 
 
@@ -272,9 +272,13 @@ def _learn_bpe(size: int, sources: Sequence[tuple[str, Reading]]) -> Tokenizer:
     backend.train_from_iterator(sample(), trainer)
     if backend.get_vocab_size() < size:
         _log.warning("the text gives only %d of %d tokens", backend.get_vocab_size(), size)
-    return _with_end_of_text(backend)
-
-
-def _with_end_of_text(backend: tokenizers.Tokenizer) -> Tokenizer:
-    backend.add_special_tokens([END_OF_TEXT])
     return SubwordTokenizer(backend, backend.token_to_id(END_OF_TEXT))
+
+
+def _with_end_of_text(tokenizer: SubwordTokenizer) -> Tokenizer:
+    backend = tokenizer.backend
+    backend.add_special_tokens([END_OF_TEXT])
+    ended = SubwordTokenizer(backend, backend.token_to_id(END_OF_TEXT), tokenizer.named)
+    ended.template, ended.defaults = tokenizer.template, tokenizer.defaults
+    ended.stop_ids |= tokenizer.stop_ids
+    return ended
