@@ -45,6 +45,8 @@ def test_a_bad_call_is_refused_and_leaves_the_state(ids, keywords, message):
 def test_an_argument_of_the_wrong_kind_is_named():
     with pytest.raises(LongreachError, match=r"got 'sambay'; use longreach\.preset"):
         Model("sambay")
+    with pytest.raises(LongreachError, match=r"tokenizer must be .* got builtins\.str"):
+        Model(micro_model("sambay").spec, "gpt2")
     model = micro_model("mamba2")
     with pytest.raises(LongreachError, match="given as mask="):
         model(IDS, torch.ones_like(IDS))

@@ -44,6 +44,11 @@ class Model(nn.Module):
                 f"a Model needs a spec, got {spec!r:.60}; use longreach.preset for an "
                 "architecture's name, or longreach.load for a saved model"
             )
+        if not isinstance(tokenizer, Tokenizer | None):
+            raise LongreachError(
+                "tokenizer must be a Longreach model's tokenizer, as `load(...).tokenizer` is, got "
+                f"{type(tokenizer).__module__}.{type(tokenizer).__name__}"
+            )
         self.network = spec if isinstance(spec, Network) else Network(spec)
         self.tokenizer = tokenizer or byte_tokenizer(self.spec)
 
