@@ -78,7 +78,6 @@ INTERNAL = {
     "Engine.submit": "text",
     "Engine.drain": "everything",
     "Tokenizer.encode_prompt": "limit",
-    "Tokenizer.encode_chat": "limit",
 }
 RECORDS = {
     "architecture": "longreach:ModelSpec",

@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longreach import LongreachError
+from longreach.serve.chats import Chats
+from longreach.serve.protocol import MessagesBody
 from longreach.text import ByteTokenizer, TextStream, TooManyTokens, byte_tokenizer, load_tokenizer
 from tests.models import micro_spec
 from tests.text.folders import KINDS, tokenizer_folder
@@ -78,15 +80,19 @@ def test_the_work_of_a_refusal_depends_on_the_limit(size, tmp_path, monkeypatch)
     monkeypatch.setattr(
         tokenizer, "encode_batch", lambda texts, special: encode(read.extend(texts) or texts)
     )
+
+    def chat(messages):
+        Chats(tokenizer, False, False).prompt(MessagesBody.model_construct(messages=messages), 8192)
+
     for text in ("1," * (size // 2), "<|end|>" * (size // 7)):
         read.clear()
         with pytest.raises(TooManyTokens):
             tokenizer.encode_prompt(text, limit=8192)
         with pytest.raises(TooManyTokens):
-            tokenizer.encode_chat([{"role": "user", "content": text}], limit=8192)
+            chat([{"role": "user", "content": text}])
         assert sum(map(len, read)) < 100_000
     with pytest.raises(TooManyTokens):
-        tokenizer.encode_chat([{"role": "user", "content": ""}] * size, limit=8192)
+        chat([{"role": "user", "content": ""}] * size)
 
 
 @pytest.mark.parametrize("kind", KINDS)

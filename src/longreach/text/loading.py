@@ -23,7 +23,7 @@ _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls",
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def load_tokenizer(source: str | Path, revision: str | None = None) -> Tokenizer:
+def load_tokenizer(source: str | Path) -> Tokenizer:
     """`bytes`, a tokenizer.json, a folder that holds one, or a hub name."""
     if source == "bytes":
         return ByteTokenizer()
@@ -31,7 +31,7 @@ def load_tokenizer(source: str | Path, revision: str | None = None) -> Tokenizer
     if not path.is_file():
         if path.suffix == ".json":
             raise LongreachError(f"the file {source} does not exist")
-        return read_tokenizer(open_source(source, revision))
+        return read_tokenizer(open_source(source))
     folder = Folder(path.parent)
     if path.name != TOKENIZER:
         # The settings beside it belong to some other tokenizer.

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import chain, groupby
 from pathlib import Path
@@ -102,7 +102,10 @@ class Tokenizer(ABC):
         cost that depends on the limit and not on the text.
         """
         self._refuse_overlong(text, limit)
-        return _within(self.encode_opening(text) or [self._start_id], limit)
+        ids = self.encode_opening(text) or [self._start_id]
+        if limit is not None and len(ids) > limit:
+            raise TooManyTokens(len(ids), limit)
+        return ids
 
     def encode_opening(self, text: str) -> list[int]:
         """As `encode_prompt`, but nothing stands in for an empty text."""
@@ -152,20 +155,17 @@ class Tokenizer(ABC):
         reply: bool = True,
         *,
         special: bool = False,
-        limit: int | None = None,
         **variables: Any,
     ) -> list[int]:
         """The ids of a conversation, then with `reply` the opening of the assistant's turn.
 
         `variables` are `tools`, `add_generation_prompt`, `continue_final_message`, and the
         template's own, bare or in `chat_template_kwargs`. One that would have no effect is refused.
-        Special tokens spelled inside a message stay text, unless `special`. `limit` is as in
-        `encode_prompt`. Without a template the conversation is a transcript; see `chat_stops`.
+        Special tokens spelled inside a message stay text, unless `special`. Without a template the
+        conversation is a transcript; see `chat_stops`.
         """
-        if limit is not None and isinstance(messages, Sized) and len(messages) > limit:
-            raise TooManyTokens(len(messages), limit)
-        rendering = self.render(Chat.of(messages, reply, variables), special=special, limit=limit)
-        return _within(self.encode_rendered([rendering], special=special)[0][0], limit)
+        rendering = self.render(Chat.of(messages, reply, variables), special=special)
+        return self.encode_rendered([rendering], special=special)[0][0]
 
     def render(self, chat: Chat, *, special: bool = False, limit: int | None = None) -> Rendering:
         enough = None if limit is None else limit * self.longest_token
@@ -268,12 +268,6 @@ def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """Of their common start."""
     differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))
-
-
-def _within(ids: list[int], limit: int | None) -> list[int]:
-    if limit is not None and len(ids) > limit:
-        raise TooManyTokens(len(ids), limit)
-    return ids
 
 
 class ByteTokenizer(Tokenizer):

@@ -53,9 +53,9 @@ FAMILIES: dict[str, type[Family]] = {
 _OWN_NAMES: Table = [("*", "*"), ("network.*", "*")]
 
 
-def read_spec(source: str | Path, revision: str | None = None) -> ModelSpec:
+def read_spec(source: str | Path) -> ModelSpec:
     """The architecture of a run folder, a saved model or a hub name, without its weights."""
-    return identify(open_source(source, revision))[0]
+    return identify(open_source(source))[0]
 
 
 def identify(source: Source, changes: Mapping[str, Any] | None = None) -> tuple[ModelSpec, Table]:
