@@ -7,10 +7,10 @@ title: Associative recall at lengths to 2,048
 task:
   name: mqar
   settings: {vocab_size: 8192, tokens_per_pair: 4}
-  # A recurrence that draws a fast decay starts to learn only from the shortest examples. Lengths are
-  # mixed: one short length teaches positions, and one beyond a model's capacity makes it forget.
+  # Learning starts on short examples, but not the shortest, which positions alone can solve. Lengths
+  # are mixed, since one beyond a model's capacity makes it forget. Under AdamW some seeds never start.
   curriculum:
-    - [8, 32]
+    - [16, 32]
     - [32, 128]
     - [64, 256, 512]
     - &all [64, 256, 512, 1024, 2048]
@@ -21,7 +21,7 @@ task:
 train:
   steps: 1500
   batch: {rows: 4, length: 2048}
-  optimizer: {learning_rate: 0.012}
+  optimizer: {kind: muon, learning_rate: 0.012}
   schedule: {warmup: 0.03, decay: 0.3}
   checkpoint: {keep: 1}
 arms:
