@@ -1,12 +1,15 @@
 """The official client against the command's own process."""
 
 import json
+import re
 import signal
 
 import pytest
+import torch
 
 import longreach
 from longreach.serve.server import Server
+from longreach.state.cache import Cache
 from tests.hub import SMOL, require
 from tests.interop.checkpoints import reference_model
 from tests.models import micro_model
@@ -82,6 +85,52 @@ def test_it_notes_a_checkpoints_stated_context(options, noted, cli, tmp_path, mo
     result = cli("serve", tmp_path, "--port", 0, "--cache-gb", 0.01, "--device", "cpu", *options)
     assert result.code == 0 and "Ready at" in result.err
     assert ("states a context of 48 tokens" in result.err) == noted
+
+
+@pytest.fixture
+def start(cli, tmp_path, monkeypatch):
+    """Runs the command on a preset, as far as its `Ready`."""
+    monkeypatch.setattr(Server, "run", lambda server, announce: announce())
+
+    def start(name, *options):
+        micro_model(name).save(tmp_path)
+        return cli("serve", tmp_path, "--port", 0, "--device", "cpu", *options)
+
+    return start
+
+
+@pytest.mark.parametrize("name", ["sambay", "mamba2", "transformer"])
+def test_what_it_says_the_cache_holds_fits_the_budget(name, start):
+    said, spec = start(name, "--max-batch", 2, "--cache-gb", 0.01).err, micro_model(name).spec
+    held = {
+        unit: int(n) for n, unit in re.findall(r"(\d+) (tokens in|idle)", said.replace(",", ""))
+    }
+    costs = {"tokens in": spec.token_bytes(4), "idle": spec.slot_bytes(4)}
+    assert held.keys() == {unit for unit, cost in costs.items() if cost}
+    assert 0.9e7 < sum(count * costs[unit] for unit, count in held.items()) <= 1e7
+    assert "--cache-gb" not in said
+
+
+def test_it_notes_a_batch_that_the_cache_cannot_hold(start):
+    said = start("sambay", "--max-batch", 1000, "--cache-gb", 0.001).err
+    batch = re.search(r"lowers --max-batch from 1000 to (\d+);", said)[1]
+    assert f"/v1: {batch} sequences at once" in said
+
+
+def test_it_notes_a_cache_larger_than_the_free_memory(start):
+    result = start("mamba2", "--cache-gb", 99_000)
+    assert result.code == 0
+    assert re.search(r"--cache-gb is 99000, but cpu has [\d.,]+ GB free", result.err)
+
+
+def test_a_cache_that_the_device_cannot_allocate_gets_one_message(start, monkeypatch):
+    def allocate(cache, entry):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Cache, "_allocate", allocate)
+    result = start("mamba2", "--cache-gb", 1)
+    assert (result.code, len(result.err.splitlines())) == (2, 1)
+    assert "the cache does not fit" in result.err and "set --cache-gb below" in result.err
 
 
 def test_flags_reach_the_server(cli, tmp_path, monkeypatch):

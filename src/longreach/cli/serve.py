@@ -1,7 +1,7 @@
 """`longreach serve`."""
 
 import re
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,6 +9,10 @@ from longreach.cli.common import DeviceOption, DtypeOption, ModelArgument, Quant
 from longreach.cli.values import token_count
 from longreach.errors import LongreachError
 from longreach.serve.protocol import Limits
+
+if TYPE_CHECKING:
+    from longreach.api.model import Draft, Model
+    from longreach.engine import Engine
 
 _DEFAULT = Limits()
 
@@ -90,28 +94,67 @@ def command(
     with listen(host, port) as listener:
         url = url_of(listener)
         model, drafter = load_with_draft(source, draft, device, dtype, quantize)
-        engine = model.engine(
-            drafter,
-            max_batch=max_batch,
-            max_context=context,
-            memory=None if cache_gb is None else int(cache_gb * 1e9),
-            snapshots=None if prefix_reuse else 0,
-        )
+        engine = _engine(model, drafter, max_batch, context, cache_gb, prefix_reuse)
         if context is None and (stated := model.stated_context) and stated < engine.max_context:
-            stderr.print(
-                f"note: {source} states a context of {stated:,} tokens, and may answer longer "
-                f"prompts badly; --max-context {stated} refuses them",
-                soft_wrap=True,
+            _note(
+                f"{source} states a context of {stated:,} tokens, and may answer longer "
+                f"prompts badly; --max-context {stated} refuses them"
             )
         service = Service(model, engine, name or source, limits, separate_reasoning)
         for note in service.chats.notes():
-            stderr.print(f"note: {note}", soft_wrap=True)
+            _note(note)
         stderr.print(
             f"Listening on {url}; warming up {service.name} on {model.device}", soft_wrap=True
         )
-        ready = (
-            f"Ready at {url}/v1: {engine.budget.max_batch} sequences at once, "
-            f"each up to {engine.max_context:,} tokens"
-        )
+        ready = f"Ready at {url}/v1: {_capacity(engine)}"
         server = Server(service, listener, api_key, origins)
         server.run(lambda: stderr.print(ready, soft_wrap=True))
+
+
+def _engine(
+    model: "Model",
+    draft: "Draft",
+    max_batch: int,
+    max_context: int | None,
+    cache_gb: float | None,
+    prefix_reuse: bool,
+) -> "Engine":
+    """The engine, with a note wherever memory falls short of what the flags ask."""
+    import torch
+
+    from longreach.checkpoint.memory import free_bytes
+
+    free_gb = free_bytes(model.device) / 1e9
+    free = f"{model.device} has {free_gb:,.1f} GB free beside the weights"
+    try:
+        engine = model.engine(
+            draft,
+            max_batch=max_batch,
+            max_context=max_context,
+            memory=None if cache_gb is None else int(cache_gb * 1e9),
+            snapshots=None if prefix_reuse else 0,
+        )
+    except torch.OutOfMemoryError:
+        raise LongreachError(f"the cache does not fit: {free}; set --cache-gb below that") from None
+    if cache_gb is not None and cache_gb > free_gb:
+        _note(f"--cache-gb is {cache_gb:g}, but {free}; memory may run out as the cache fills")
+    if (batch := engine.budget.max_batch) < max_batch:
+        _note(f"the cache lowers --max-batch from {max_batch} to {batch}; --cache-gb sets its size")
+    return engine
+
+
+def _capacity(engine: "Engine") -> str:
+    """Sequences share the cache's pages, so not all of them can be the longest at once."""
+    from longreach.state.cache import PAGE_SIZE
+
+    budget, held = engine.budget, []
+    if pages := engine.statistics().pages:
+        held.append(f"{pages * PAGE_SIZE:,} tokens in all")
+    if engine.spec.slot_bytes():
+        held.append(f"{budget.snapshots + budget.host_snapshots:,} idle states")
+    running = f"{budget.max_batch} sequences at once, each up to {budget.max_context:,} tokens"
+    return f"{running}; the cache holds {' and '.join(held)}" if held else running
+
+
+def _note(text: str) -> None:
+    stderr.print(f"note: {text}", soft_wrap=True)
