@@ -72,6 +72,14 @@ def test_a_plugin_may_also_be_imported(monkeypatch):
     assert type(spec.blocks[0].mixer) is imported.GatedAverage
 
 
+@pytest.mark.parametrize("command", [["inspect", "sambay"], ["bench", "train"]])
+def test_a_plugin_after_the_command_is_told_its_place(cli, command):
+    result = cli(*command, "--plugin", PLUGINS[0])
+    assert (result.code, len(result.err.splitlines())) == (2, 1)
+    assert f"longreach --plugin FILE.py {command[0]} ..." in result.err
+    assert "No such option" in cli(*command, "--plug-in", PLUGINS[0]).err
+
+
 def test_a_kind_is_known_only_through_its_plugin(cli, tmp_path):
     file, plugin = tmp_path / "mine.yaml", tmp_path / "idle.py"
     file.write_text("width: 8\nblocks: [mixer: idle]")

@@ -7,9 +7,10 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from longreach import __version__
 from longreach.cli.plugins import load_plugins
@@ -30,6 +31,19 @@ COMMANDS = [
     "bench",
     "doctor",
 ]
+
+
+class _Commands(TyperGroup):
+    def invoke(self, context: Any) -> Any:
+        try:
+            return super().invoke(context)
+        except Exception as error:  # typer does not export the class for an unknown option.
+            if getattr(error, "option_name", None) != "--plugin":
+                raise
+            raise LongreachError(
+                "--plugin goes before the command: "
+                f"longreach --plugin FILE.py {context.invoked_subcommand} ..."
+            ) from None
 
 
 def _print_version(asked: bool) -> None:
@@ -58,6 +72,7 @@ def _options(
 
 def build_app() -> typer.Typer:
     app = typer.Typer(
+        cls=_Commands,
         callback=_options,
         no_args_is_help=True,
         add_completion=False,
