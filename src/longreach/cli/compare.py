@@ -162,7 +162,8 @@ def _arms(arch: str | None, vary: str | None, shared: dict[str, Any]) -> dict[st
 def _show(context: typer.Context, comparison: "Comparison", out: Path) -> None:
     metric, table = comparison.metric, Table(box=None, pad_edge=False)
     table.add_column("arm", overflow="fold")
-    for heading in (metric.label, "95% interval", "parameters", "tokens/s"):
+    table.add_column(metric.label, justify="right", max_width=13)  # Wrapped, to leave names whole.
+    for heading in ("95% interval", "parameters", "tokens/s"):
         table.add_column(heading, justify="right")
     for group in comparison.ranked:
         score, speed = group.score, group.speed
