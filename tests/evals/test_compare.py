@@ -105,6 +105,13 @@ def test_the_report_says_what_was_measured(done, text):
     assert f"longreach compare {done[1] / 'plan.json'} --out out-again" in words
 
 
+def test_the_report_names_every_device_that_trained_a_seed(done):
+    first, second = done[0].groups[0].runs
+    moved = replace(second, trial=second.trial.replace(device="A GPU"))
+    comparison = Comparison("", BITS_PER_BYTE, [Group("a", None, [first, moved])])
+    assert [setup["device"] for setup in comparison.setups] == ["A GPU and CPU"]
+
+
 def test_tables_and_figures_are_written_for_papers(done):
     comparison, out = done
     with (out / "results.csv").open() as file:

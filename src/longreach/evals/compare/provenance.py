@@ -2,6 +2,7 @@
 
 import shlex
 from collections import Counter
+from collections.abc import Sequence
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -31,8 +32,9 @@ def shape(run: Run) -> dict[str, Any]:
     }
 
 
-def setup(run: Run, tokenizer_name: str | None) -> dict[str, Any]:
-    """The text or task, the tokenizer, the test and the budget."""
+def setup(runs: Sequence[Run], tokenizer_name: str | None) -> dict[str, Any]:
+    """The text or task, the tokenizer, the test and the budget of one arm's seeds."""
+    run, devices = runs[0], {each.trial.device for each in runs}
     folder, identity, config = RunFolder(run.folder), run.identity, run.config
     tokenizer = load_tokenizer(folder.tokenizer)
     usual = "bytes" if isinstance(tokenizer, ByteTokenizer) else "the prepared text's"
@@ -46,7 +48,7 @@ def setup(run: Run, tokenizer_name: str | None) -> dict[str, Any]:
         and run.held_out.model_dump(include={"tokens", "bytes", "available_tokens"}),
         **config.budget._asdict(),
         "precision": config.system.precision,
-        "device": run.trial.device,
+        "device": " and ".join(sorted(filter(None, devices))) or None,
     }
 
 

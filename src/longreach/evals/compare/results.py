@@ -346,7 +346,7 @@ class Comparison:
         found: dict[str, dict[str, Any]] = {}
         for group in self.groups:
             named = self.plan.config(group.arm).tokenizer if self.plan else None
-            own = setup((group.scored or group.runs)[0], named)
+            own = setup(group.scored or group.runs, named)
             found.setdefault(repr(own), {"arms": []} | own)["arms"].append(group.name)
         return list(found.values())
 
