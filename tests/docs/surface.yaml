@@ -206,7 +206,7 @@ keys:
     text.temperature=0.8, text.share, text.recall=0.375, report.tokens, report.passkey_lengths,
     report.passkeys, report.context]
   conversion to hybrid: [block_size=4, attention=0.25, recurrence=rotary-ssd, window, sinks=4]
-  conversion to sambay: [block_size=4, attention=0.5, recurrence=rotary-ssd, window=128, sinks=4,
+  conversion to sambay: [block_size=4, attention=0.5, recurrence=rotary-ssd, window=512, sinks=4,
     caches, readers=0.5]
   conversion to doge: [block_size=4, keep_window=256, recent=0.75, sinks=4]
   run result: [steps, parameters, tokens, seconds, tokens_per_second, loss, held_out.loss, held_out.loss_error,

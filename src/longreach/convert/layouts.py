@@ -128,9 +128,10 @@ class SambaY(Hybrid):
     """
 
     name: ClassVar[str] = "sambay"
+    learning_rate: ClassVar[float] = 7e-4
 
     attention: Fraction | Layers = 0.5
-    window: PositiveInt = 128
+    window: PositiveInt = 512
     caches: PositiveInt | Annotated[Layers, Field(min_length=1)] | None = None
     readers: Fraction | Layers = 0.5
 
@@ -213,7 +214,7 @@ class Doge(Layout):
     """Dynamic mask attention. A share of each `keep_window` goes to the most `recent` keys."""
 
     name: ClassVar[str] = "doge"
-    learning_rate: ClassVar[float] = 2e-4
+    learning_rate: ClassVar[float] = 1e-4
 
     keep_window: PositiveInt = 256
     recent: float = Field(0.75, ge=0, lt=1)

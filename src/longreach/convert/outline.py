@@ -19,7 +19,7 @@ from longreach.train.world import World, peak_flops, training_bytes
 
 _CPU = torch.device("cpu")
 # The shares of a device's peak that training and writing reach, for the estimate of the time.
-_EFFICIENCY = {"cuda": (0.2, 0.02), "cpu": (0.4, 0.15)}
+_EFFICIENCY = {"cuda": (0.25, 0.035), "cpu": (0.4, 0.15)}
 
 
 class Outline(NamedTuple):
