@@ -1,5 +1,6 @@
 from itertools import permutations
 
+import numpy as np
 import pytest
 import torch
 
@@ -88,3 +89,15 @@ def test_greedy_means_likeliest_from_left_to_right(objective):
 def test_bad_pairs_are_named(objective, pair, cause):
     with pytest.raises(LongreachError, match=cause):
         likelihoods(micro_model("transformer", objective=objective).network, [pair])
+
+
+def test_a_seed_is_a_whole_number_of_any_type():
+    model, pairs = micro_model("sambay", objective="diffusion"), [(ids(3), ids(9))]
+
+    def score(seed):
+        return model.likelihoods(pairs, samples=1, seed=seed)[0].log_prob
+
+    assert score(np.int64(1)) == score(1) != score(2)
+    for seed in (1.5, None, "1"):
+        with pytest.raises(LongreachError, match="seed must be a whole number"):
+            score(seed)

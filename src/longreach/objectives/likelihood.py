@@ -8,8 +8,9 @@ one prefill of it, and the noised copies of a block all read one cached prefix, 
 block and not a context.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import zip_longest
+from numbers import Integral
 from typing import NamedTuple
 
 import numpy as np
@@ -155,7 +156,9 @@ def likelihoods(
         for token in (*context, *continuation):
             if not 0 <= token <= last:
                 raise LongreachError(f"token id {token} is outside the model's ids, 0 to {last}")
-    seeds = [seed] * len(pairs) if isinstance(seed, int) else seed
+    seeds = seed if isinstance(seed, Collection) else [seed] * len(pairs)
+    if not all(isinstance(each, Integral) for each in seeds):
+        raise LongreachError(f"seed must be a whole number, got {seed!r:.60}")
     if len(seeds) != len(pairs):
         raise LongreachError(f"there are {len(seeds)} seeds for {len(pairs)} pairs")
     chunk = max(1, step_tokens // spec.block_size) * spec.block_size
