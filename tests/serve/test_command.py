@@ -9,6 +9,7 @@ import torch
 
 import longreach
 from longreach.serve.server import Server
+from longreach.spec import ModelSpec
 from longreach.state.cache import Cache
 from tests.hub import SMOL, require
 from tests.interop.checkpoints import reference_model
@@ -121,6 +122,14 @@ def test_it_notes_a_cache_larger_than_the_free_memory(start):
     result = start("mamba2", "--cache-gb", 99_000)
     assert result.code == 0
     assert re.search(r"--cache-gb is 99000, but cpu has [\d.,]+ GB free", result.err)
+
+
+@pytest.mark.parametrize("options", [[], ["--max-context", "64k"]])
+def test_a_cache_too_small_for_one_request_names_its_flag(options, start, monkeypatch):
+    monkeypatch.setattr(ModelSpec, "slot_bytes", lambda spec, itemsize=4: 2**20)
+    result = start("mamba2", "--cache-gb", 0.001, *options)
+    assert result.code == 2 and "needs 2.0 MiB" in result.err and "--cache-gb" in result.err
+    assert ("65,536 tokens" in result.err) == ("fewer tokens" in result.err) == bool(options)
 
 
 def test_a_cache_that_the_device_cannot_allocate_gets_one_message(start, monkeypatch):

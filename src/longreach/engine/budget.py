@@ -72,10 +72,13 @@ class CacheBudget:
 
         least = 2 * slot + page * (pages(options.max_context or 1) + _SPARE_PAGES)
         if memory < least:
+            request, remedy = "the shortest request", "set a larger memory (--cache-gb in serve)"
+            if options.max_context:
+                request = f"a request of {options.max_context:,} tokens"
+                remedy = f"ask for fewer tokens, or {remedy}"
             raise LongreachError(
-                f"a request of {options.max_context or 1:,} tokens needs {least / 2**20:,.1f} MiB "
-                f"of cache, but the budget is {max(memory, 0) / 2**20:,.1f} MiB; "
-                "ask for fewer tokens, or set a larger memory"
+                f"{request} needs {least / 2**20:,.1f} MiB of cache, but the budget is "
+                f"{max(memory, 0) / 2**20:,.1f} MiB; {remedy}"
             )
         context, rest = options.max_context or _LONGEST_CONTEXT, memory - least
         state = networks[0].spec.slot_bytes(networks[0].dtype.itemsize)
