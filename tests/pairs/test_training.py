@@ -191,12 +191,15 @@ def test_settings_without_effect_get_a_notice(tmp_path):
 
 
 def test_a_plug_in_is_compared_under_diffusion_and_its_figures_say_so(cli, tmp_path, monkeypatch):
-    labels, draw = set(), report.panels
+    labels, lone, draw = set(), [], report.panels
 
     def watched(*arguments, **options):
         with draw(*arguments, **options) as grid:
             yield grid
             labels.update(text.get_text() for text in grid[0].figure.findobj(Text))
+            for axes in grid:
+                if legend := axes.get_legend():
+                    lone.extend([*legend.legend_handles, *axes.lines[::2]])
 
     monkeypatch.setattr(report, "panels", contextmanager(watched))
     examples, out = ROOT / "examples", tmp_path / "out"
@@ -213,6 +216,8 @@ def test_a_plug_in_is_compared_under_diffusion_and_its_figures_say_so(cli, tmp_p
     assert (out / "plots" / "scores-1.pdf").read_bytes().startswith(b"%PDF")
     assert {"gated_average", "held-out bits per byte, upper bound"} <= labels
     assert "final score, on another sample" in labels
+    # Three panels, each with the legend's marker and the final point of either arm.
+    assert [line.get_markerfacecolor() for line in lone] == ["none"] * 9
     assert not any("yaml" in label for label in labels)
     assert "yaml" not in (out / "results.tex").read_text()
 

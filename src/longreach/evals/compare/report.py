@@ -176,9 +176,9 @@ class _Painter:
             places = np.array(tokens, float) * _COSTS[cost](group)
             settled += values[:, len(tokens) // 10 :].flatten().tolist()
             if held_out and not all(run.curve_has_one_sample for run in runs):
-                axes.plot(places[-1:], values.mean(0)[-1:], **style)
+                axes.plot(places[-1:], values.mean(0)[-1:], mfc="none", **style)
                 places, values = places[:-1], values[:, :-1]
-                lone = Line2D([], [], color="grey", marker="o", ms=5, linestyle="")
+                lone = Line2D([], [], color="grey", marker="o", mfc="none", ms=5, linestyle="")
                 axes.legend([lone], ["final score, on another sample"], fontsize=8, frameon=True)
             every = max(1, len(places) // _MARKERS_A_LINE)
             # Each arm's markers are offset, so that lines which coincide both show.
