@@ -5,12 +5,13 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from matplotlib.figure import Figure
 from torch.nn import functional as F
 
 import longreach
 from longreach.train import load_config
 from longreach.train.config import RateSchedule, model_spec, resolved
-from longreach.train.run import read_metrics
+from longreach.train.run import RunFolder, plot_loss, read_metrics
 from tests.train.runs import column, micro_config
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
@@ -41,6 +42,24 @@ def test_with_no_data_it_learns_english_and_ends_with_a_score_a_plot_and_a_sampl
     assert lines[-1]["held_out"]["loss"] < lines[0]["loss"] - 1
     for name in ("gradient_norm", "tokens_per_second", "mfu", "memory_bytes", "learning_rate"):
         assert all(line[name] > 0 for line in lines)
+
+
+@pytest.mark.parametrize("final_tokens", [50, 400])
+def test_the_plot_sets_apart_a_final_score_on_another_sample(final_tokens, tmp_path, monkeypatch):
+    folder, figures = RunFolder(tmp_path), []
+    with folder.metrics.open("w") as file:
+        for step, tokens in enumerate([50, 50, final_tokens], 1):
+            held_out = {"loss": 9 - step, "tokens": tokens, "bytes": tokens}
+            print(json.dumps({"tokens": 10 * step, "loss": 5, "held_out": held_out}), file=file)
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    plot_loss(folder, "run")
+    drawn = [
+        (line.get_xydata().tolist(), line.get_markerfacecolor() == "none")
+        for line in figures[0].axes[0].lines[2:]
+    ]
+    earlier, final = [[10, 8], [20, 7]], [[30, 6]]
+    joined, apart = [(earlier + final, False)], [(earlier, False), (final, True)]
+    assert drawn == (joined if final_tokens == 50 else apart)
 
 
 @pytest.mark.parametrize("tokenizer", ["bytes", "bpe:270"])

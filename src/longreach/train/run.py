@@ -248,11 +248,13 @@ def plot_loss(run: RunFolder, title: str) -> None:
 
     from longreach.plots import COLORS, panels
 
-    points, held_out = [], []
+    points, held_out, samples = [], [], []
     for line in read_metrics(run.metrics):
         points.append((line["tokens"], line["loss"]))
-        if "held_out" in line:
-            held_out.append((line["tokens"], line["held_out"]["loss"]))
+        if test := line.get("held_out"):
+            held_out.append((line["tokens"], test["loss"]))
+            samples.append((test["tokens"], test["bytes"]))
+    final = held_out.pop() if len(set(samples[-2:])) > 1 else None
     steps = np.array(points)
     stretches = np.array_split(steps, min(len(steps), _MOST_POINTS))
     means = np.array([stretch.mean(0) for stretch in stretches])
@@ -261,6 +263,8 @@ def plot_loss(run: RunFolder, title: str) -> None:
         axes.plot(*means.T, color=COLORS[0], label="training")
         if held_out:
             axes.plot(*np.array(held_out).T, "o--", color=COLORS[1], label="held out")
+        if final:
+            axes.plot(*final, "o", color=COLORS[1], mfc="none", label="final, on another sample")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.set(title=title, xlabel="tokens", ylabel="loss (nats per token)")
         axes.legend()
