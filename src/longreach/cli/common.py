@@ -39,5 +39,9 @@ stdout = Console(markup=False, highlight=False, emoji=False)
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 
+def print_note(text: str) -> None:
+    stderr.print(f"note: {text}", soft_wrap=True)
+
+
 def print_json(result: object) -> None:
     print(json.dumps(result, allow_nan=False))

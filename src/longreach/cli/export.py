@@ -10,7 +10,7 @@ from longreach.cli.common import (
     ModelArgument,
     QuantizeOption,
     print_json,
-    stderr,
+    print_note,
     stdout,
 )
 from longreach.errors import LongreachError
@@ -72,7 +72,7 @@ def command(
         print_json({"out": str(out), "format": plan.format, "note": plan.note})
         return
     if plan.note:
-        stderr.print(f"note: {plan.note}", soft_wrap=True)
+        print_note(plan.note)
     stdout.print(f"Wrote {out} in the {plan.format} format.", soft_wrap=True)
     if not plan.family or not plan.family.caveat():
         trust = "" if plan.family else ", trust_remote_code=True"

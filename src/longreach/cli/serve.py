@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from longreach.cli.common import DeviceOption, DtypeOption, ModelArgument, QuantizeOption, stderr
+from longreach.cli.common import (
+    DeviceOption,
+    DtypeOption,
+    ModelArgument,
+    QuantizeOption,
+    print_note,
+    stderr,
+)
 from longreach.cli.values import token_count
 from longreach.errors import LongreachError
 from longreach.serve.protocol import Limits
@@ -96,13 +103,13 @@ def command(
         model, drafter = load_with_draft(source, draft, device, dtype, quantize)
         engine = _engine(model, drafter, max_batch, context, cache_gb, prefix_reuse)
         if context is None and (stated := model.stated_context) and stated < engine.max_context:
-            _note(
+            print_note(
                 f"{source} states a context of {stated:,} tokens, and may answer longer "
                 f"prompts badly; --max-context {stated} refuses them"
             )
         service = Service(model, engine, name or source, limits, separate_reasoning)
         for note in service.chats.notes():
-            _note(note)
+            print_note(note)
         stderr.print(
             f"Listening on {url}; warming up {service.name} on {model.device}", soft_wrap=True
         )
@@ -137,9 +144,11 @@ def _engine(
     except torch.OutOfMemoryError:
         raise LongreachError(f"the cache does not fit: {free}; set --cache-gb below that") from None
     if cache_gb is not None and cache_gb > free_gb:
-        _note(f"--cache-gb is {cache_gb:g}, but {free}; memory may run out as the cache fills")
+        print_note(f"--cache-gb is {cache_gb:g}, but {free}; memory may run out as the cache fills")
     if (batch := engine.budget.max_batch) < max_batch:
-        _note(f"the cache lowers --max-batch from {max_batch} to {batch}; --cache-gb sets its size")
+        print_note(
+            f"the cache lowers --max-batch from {max_batch} to {batch}; --cache-gb sets its size"
+        )
     return engine
 
 
@@ -154,7 +163,3 @@ def _capacity(engine: "Engine") -> str:
         held.append(f"{budget.snapshots + budget.host_snapshots:,} idle states")
     running = f"{budget.max_batch} sequences at once, each up to {budget.max_context:,} tokens"
     return f"{running}; the cache holds {' and '.join(held)}" if held else running
-
-
-def _note(text: str) -> None:
-    stderr.print(f"note: {text}", soft_wrap=True)

@@ -14,6 +14,7 @@ from longreach.cli.common import (
     JsonOption,
     QuantizeOption,
     print_json,
+    print_note,
     stderr,
     stdout,
 )
@@ -295,7 +296,7 @@ def cpu(
             "the PATH"
         )
     for name in found.keys() - peers:
-        stderr.print(f"note: {name} was not found, so it is not timed")
+        print_note(f"{name} was not found, so it is not timed")
     for spec in [*bench.mamba_specs(), bench.llama_spec()]:
         with stderr.status(f"Timing {spec.name}"):
             for result in bench.measure(spec, peers):
