@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 
+import pytest
 import torch
 
 from longreach import ops
@@ -9,6 +10,8 @@ from longreach.ops.backend import forced
 from longreach.testing import assert_close
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 1.5e-2}
+HALVES = [pytest.param(dtype, marks=pytest.mark.gpu) for dtype in (torch.bfloat16, torch.float16)]
+dtypes = pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
 
 
 def ssd_inputs(lengths, heads=2, head_dim=16, groups=1, state=16):

@@ -13,10 +13,7 @@ from longreach.ops.cross_entropy import LOGITS_PER_CHUNK, SoftTargets, cross_ent
 from longreach.ops.gate import sigmoid_gate, silu_gate, swiglu, swiglu_mlp
 from longreach.ops.norm import add_norm, l2_norm, norm_then_gate, rms_norm
 from tests.ops.cards import CARDS
-from tests.ops.scan_cases import TOLERANCE, assert_matches_float64
-
-HALVES = [pytest.param(dtype, marks=pytest.mark.gpu) for dtype in (torch.bfloat16, torch.float16)]
-dtypes = pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
+from tests.ops.scan_cases import TOLERANCE, assert_matches_float64, dtypes
 
 
 def random(dtype, **shapes):

@@ -7,10 +7,8 @@ from longreach.ops.scans.selective import SelectiveScan
 from longreach.ops.scans.ssd import SSD
 from longreach.state import Sequences
 from longreach.testing import assert_close
-from tests.ops.scan_cases import SCANS, check_scan, results, selective_inputs, ssd_inputs
+from tests.ops.scan_cases import SCANS, check_scan, dtypes, results, selective_inputs, ssd_inputs
 
-HALVES = [pytest.param(dtype, marks=pytest.mark.gpu) for dtype in (torch.bfloat16, torch.float16)]
-DTYPES = [torch.float32, *HALVES]
 both_scans = pytest.mark.parametrize(("scan", "make"), SCANS.values(), ids=SCANS)
 
 
@@ -40,7 +38,7 @@ def test_selective_scan_takes_any_width(shape, backend_device):
 
 
 @pytest.mark.parametrize("segment", [512, 8])
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@dtypes
 def test_the_selective_scan_applies_a_gate(dtype, segment, kernel_device, monkeypatch):
     monkeypatch.setattr("longreach.ops.scans.kernel_segments.SHORTEST_SEGMENT", segment)
     lengths = [3, 0, 18]
