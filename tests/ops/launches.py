@@ -51,7 +51,7 @@ CHECKPOINT_BLOCKS = [
     {"mixer": _DOGE | {"head_dim": 128, "window": 1024}},
     {"mixer": _DOGE | {"head_dim": 64}},
     {"mixer": _DOGE | {"head_dim": 96, "keep_window": 2048, "gate_per": "query"}},
-    {"mixer": _DOGE | {"head_dim": 256, "keep_window": 256, "sinks": 4}},
+    {"mixer": _DOGE | {"head_dim": 256, "keep_window": 256, "keep_recent": 192, "sinks": 4}},
 ]
 # Key heads, value heads and their widths in Qwen3.5, OLMo-Hybrid and the SambaY paper.
 DELTA_HEADS = [(16, 32, 128, 128), (30, 30, 96, 192), (6, 6, 256, 512)]

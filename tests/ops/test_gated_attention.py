@@ -176,7 +176,7 @@ def check_chunks(tensors, masking, block_size, chunks, device, tolerance=1e-4):
 
 @pytest.mark.parametrize(
     ("window", "block_size", "sinks", "recent"),
-    [(1, 1, 0, 0), (5, 2, 0, 0), (70, 1, 0, 0), (3, 2, 3, 0), (9, 1, 1, 5), (7, 2, 0, 4)],
+    [(1, 1, 0, 0), (5, 2, 0, 0), (70, 1, 0, 0), (3, 2, 3, 0), (41, 1, 1, 35), (7, 2, 0, 4)],
 )
 def test_the_cache_is_exact_and_the_same_however_it_was_filled(
     window, block_size, sinks, recent, device
@@ -197,13 +197,14 @@ def test_each_key_may_evict_the_one_before_it(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("head_dim", "sinks"), [(128, 0), (256, 4)])
+@pytest.mark.parametrize(("head_dim", "sinks", "recent"), [(128, 0, 0), (256, 4, 0), (96, 4, 200)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 1e-2), (torch.float32, 1e-4)])
-def test_the_cache_is_exact_on_the_gpu(dtype, tolerance, head_dim, sinks):
+def test_the_cache_is_exact_on_the_gpu(dtype, tolerance, head_dim, sinks, recent):
     *rest, gates = inputs(2000, 4, 2, head_dim, levels=60)
     chunks = [([700, 100], [650, 100]), ([1, 1], [1, 1]), ([300, 899], [300, 899])]
     tensors = [*(t.to(dtype) for t in rest), gates]
-    check_chunks(tensors, Masking("additive", None, 256, sinks=sinks), 1, chunks, "cuda", tolerance)
+    masking = Masking("additive", None, 256, sinks=sinks, keep_recent=recent)
+    check_chunks(tensors, masking, 1, chunks, "cuda", tolerance)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -211,6 +211,13 @@ CACHING_MIXERS = {
     "pages": {"kind": "attention", **HEADS},
     "ring": {"kind": "attention", "window": 128, **HEADS},
     "keep-window": {"kind": "dynamic-mask", "gate": "additive", "keep_window": 32, **HEADS},
+    "queue": {
+        "kind": "dynamic-mask",
+        "gate": "additive",
+        "keep_window": 40,
+        "keep_recent": 32,
+        **HEADS,
+    },
     "mamba": {"kind": "mamba", "inner": 4096, "rank": 16},
     "mamba2": {"kind": "mamba2", "heads": 32},
 }

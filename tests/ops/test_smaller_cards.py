@@ -11,12 +11,13 @@ import pytest
 import torch
 
 import longreach
+from longreach.spec import ModelSpec
 from tests.ops.cards import CARDS
 
 triton = pytest.importorskip("triton")
 
 from longreach.ops.gpu.cards import Card, pretending  # noqa: E402
-from tests.ops.launches import DELTA_HEADS, launches_of, preset_specs  # noqa: E402
+from tests.ops.launches import CHECKPOINT_BLOCKS, DELTA_HEADS, launches_of, preset_specs  # noqa: E402
 
 
 def jitted_functions():
@@ -62,6 +63,7 @@ def too_large(card, dtype, *sample):
 def test_the_sweep_reaches_every_kernel():
     specs = preset_specs(["sambay-da", "mamba2", "jamba", "cheems", "doge"], widths=[2560])
     specs = [*specs, *preset_specs(["transformer"], widths=[384])]
+    specs.append(ModelSpec.parse({"width": 64, "vocab_size": 64, "blocks": CHECKPOINT_BLOCKS[-1:]}))
     with pretending(Card(*CARDS["sm_90"])):
         kernels = {launch.kernel for launch in launches_of(specs, torch.bfloat16)}
     missed = set(jitted_functions()).difference(*map(functions_of, kernels))

@@ -101,7 +101,7 @@ def expiries(gates: Tensor, cu_seqlens: Tensor, longest: int, window: int) -> Te
 
 
 @triton.jit
-def _sequence(cu_seqlens, tiles):
+def sequence_tile(cu_seqlens, tiles):
     """This program's sequence, its tile in that sequence, and the sequence's start and length."""
     sequence = tl.program_id(0) // tiles
     start = tl.load(cu_seqlens + sequence)
@@ -118,11 +118,13 @@ def _places(entry, WINDOW: tl.constexpr):
 def _judge(
     gates, held_gates, held_lives, held_expiry, expiry, new_lives, evicted,
     cu_seqlens, slots, lengths, keeps, tokens, tiles,
-    WINDOW: tl.constexpr, TILE: tl.constexpr, PLACES: tl.constexpr, OVERLAP: tl.constexpr,
+    WINDOW: tl.constexpr, TILE: tl.constexpr, PLACES: tl.constexpr, RECENT: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The places of the cache count as keys at the indices −WINDOW … −1."""
     await_inputs(OVERLAP)
-    sequence, tile, start, count = _sequence(cu_seqlens, tiles)
+    sequence, tile, start, count = sequence_tile(cu_seqlens, tiles)
+    count -= RECENT  # The last keys enter the contest only in a later step.
     own = (tile - (WINDOW + TILE - 1) // TILE) * TILE
     if (own < count) & (count > 0):
         first = tl.program_id(1).to(tl.int64) * tokens + start
@@ -158,10 +160,13 @@ def _judge(
 
 @triton.jit
 def _absorb_keys(
-    q, k, v, gates, expiry, k_stride, v_stride, count, rivals, reach, scale, state,
+    q, k, v, gates, expiry, k_stride, v_stride, count, judged, rivals, reach, scale, state,
     DIM: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """Add those of `count` keys that lie before `reach` and outlive `rivals`, both per query."""
+    """Add those of `count` keys that lie before `reach` and outlive `rivals`, both per query.
+
+    Only the first `judged` keys have an expiry, and no rival comes after them.
+    """
     peak, mass, total = state
     channel = tl.arange(0, q.shape[1])[None, :]
     for first in range(0, count, KEYS):
@@ -171,7 +176,8 @@ def _absorb_keys(
         values = tl.load(v + row * v_stride + channel, inside, 0).to(q.dtype)
         products = dot(q, keys.T) * scale
         scores = (products + tl.abs(tl.load(gates + key, key < count, 0))[None, :]) * LOG2_E
-        alive = rivals[:, None] <= tl.load(expiry + key, key < count, -1)[None, :]
+        end = tl.load(expiry + key, key < judged, key)
+        alive = rivals[:, None] <= tl.where(key < count, end, -1)[None, :]
         scores = tl.where(alive & (key[None, :] < reach[:, None]), scores, -float("inf"))
         peak, mass, total = absorb(scores, values, peak, mass, total)
     return peak, mass, total
@@ -187,7 +193,7 @@ def _read(
     RECENT: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
-    sequence, tile, first_query, queries = _sequence(query_bounds, tiles)
+    sequence, tile, first_query, queries = sequence_tile(query_bounds, tiles)
     if tile * ROWS < queries * GROUP:
         gate_head, start = tl.program_id(1), tl.load(cu_seqlens + sequence).to(tl.int64)
         count, length = tl.load(cu_seqlens + sequence + 1) - start, tl.load(lengths + sequence)
@@ -202,17 +208,18 @@ def _read(
 
         peak, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
         state = peak, mass, tl.zeros((ROWS, PADDED), tl.float32)
-        held = _places(tl.load(slots + sequence), WINDOW)
+        held, filled = _places(tl.load(slots + sequence), WINDOW), tl.minimum(length, WINDOW)
         state = _absorb_keys(
             own, held_keys + held * DIM, held_values + held * DIM, held_gates + held,
-            held_expiry + _places(sequence, WINDOW), DIM, DIM, tl.minimum(length, WINDOW),
+            held_expiry + _places(sequence, WINDOW), DIM, DIM, filled, filled,
             rivals, tl.full((ROWS,), WINDOW, tl.int32), scale, state, DIM, KEYS,
         )  # fmt: skip
         first = gate_head.to(tl.int64) * tokens + start
         _, mass, total = _absorb_keys(
             own, k + start * k_stride + gate_head * DIM, v + start * v_stride + gate_head * DIM,
             gates + first, expiry + first, k_stride, v_stride,
-            tl.minimum(tl.max(reach), count).to(tl.int32), rivals, reach, scale, state, DIM, KEYS,
+            tl.minimum(tl.max(reach), count).to(tl.int32), (count - RECENT).to(tl.int32),
+            rivals, reach, scale, state, DIM, KEYS,
         )  # fmt: skip
         target = (query[:, None] * tl.num_programs(1) * GROUP + head) * DIM + channel
         wanted = (row[:, None] < queries * GROUP) & (channel < DIM)
@@ -227,7 +234,7 @@ def _admit(
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
-    sequence, tile, start, _ = _sequence(cu_seqlens, tiles)
+    sequence, tile, start, _ = sequence_tile(cu_seqlens, tiles)
     first = tl.program_id(1).to(tl.int64) * tokens + start
     index = tile * ROWS + tl.arange(0, ROWS)
     lives = tl.load(new_lives + first + index, index < tl.load(keeps + sequence), 0)
@@ -266,11 +273,12 @@ def continue_window(
     dim, group = q.shape[2], q.shape[1] // heads
     shapes = {"WINDOW": window, "DIM": dim, "PADDED": padded(dim)}
 
-    tiles = tile_count(window, _TILE) + tile_count(longest, _TILE)
+    tiles = tile_count(window, _TILE) + tile_count(longest - recent, _TILE)
     launch(
         _judge, (sequences * tiles, heads), gates, held_gates, held_lives, held_expiry,
         expiry, new_lives, evicted, cu_seqlens, slots, lengths, keep, tokens, tiles,
-        WINDOW=window, TILE=_TILE, PLACES=min(2048, padded(window, 1)), num_warps=1,
+        WINDOW=window, TILE=_TILE, PLACES=min(2048, padded(window, 1)), RECENT=recent,
+        num_warps=1,
     )  # fmt: skip
     if len(q):
         head_bytes = padded(dim) * q.itemsize
@@ -286,7 +294,7 @@ def continue_window(
             KEYS=64 if head_bytes <= 256 else 16,
         )  # fmt: skip
     if commits:
-        tiles = tile_count(longest, 16)
+        tiles = tile_count(longest - recent, 16)
         launch(
             _admit, (sequences * tiles, heads), k, v, gates, new_lives, evicted,
             held_keys, held_values, held_gates, held_lives, cu_seqlens, slots, keep, tokens, tiles,
