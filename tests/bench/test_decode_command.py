@@ -64,6 +64,13 @@ def test_granites_shapes_have_their_checkpoints_sizes_and_a_peer(size, count):
     assert plan_export(spec).format == "granitemoehybrid"
 
 
+def test_random_weights_that_cannot_fit_are_refused_before_any_is_made(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("longreach.checkpoint.memory.free_bytes", lambda device: 2**30)
+    monkeypatch.setattr(timing, "copy_bandwidth", lambda device: 1e10)
+    result = cli("bench", "decode", "transformer", "--size", "70b", "--out", tmp_path)
+    assert "transformer is too large for this machine" in result.err
+
+
 def test_a_model_is_freed_before_the_next_is_built(cli, tmp_path, monkeypatch):
     built, build = [], decoding.random_network
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from longreach import Sampling
+from longreach import Sampling, load
+from longreach.bench.decoding import random_network
 from longreach.engine import runner
 from tests.engine.oracle import (
     assert_everything_came_back,
@@ -164,6 +165,25 @@ def test_after_warm_up_200_new_lengths_compile_and_capture_nothing(name, monkeyp
     assert compiled == []
     assert engine.statistics().graphs == graphs
     assert dict(torch._dynamo.utils.counters["frames"]) == frames
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lasting", ["engine", "loaded weights", "random weights"])
+def test_nothing_that_lasts_pins_a_block_that_graphs_cannot_use(lasting, tmp_path):
+    model, card = micro_model("transformer", vocab_size=2**15).cuda(), torch.device("cuda")
+    model.save(tmp_path / "model")
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    torch.empty(2**30, dtype=torch.uint8, device=card)
+    assert torch.cuda.memory_reserved() >= before + 2**30
+    match lasting:
+        case "engine":
+            model.engine(max_batch=4, max_context=4096, snapshots=0)
+        case "loaded weights":
+            load(tmp_path / "model", card)
+        case "random weights":
+            random_network(model.spec, card, torch.float32)
+    assert torch.cuda.memory_reserved() < before + 2**29
 
 
 @pytest.mark.gpu

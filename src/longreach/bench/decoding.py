@@ -15,7 +15,7 @@ from torch import Tensor
 
 from longreach.bench.decoding_report import Point, Setting, Sweep
 from longreach.bench.timing import hardware, peak_since_last, release_memory, seconds
-from longreach.checkpoint.memory import free_bytes
+from longreach.checkpoint.memory import check_fits, free_bytes
 from longreach.engine import Engine, Sampling
 from longreach.engine.budget import CacheBudget, Options
 from longreach.engine.runner import EAGER_CHUNKS
@@ -24,6 +24,7 @@ from longreach.network import Network
 from longreach.network.network import Output, build_parts
 from longreach.network.quantization import quantized
 from longreach.ops.compiled.recording import PATIENCE
+from longreach.ops.cuda_graphs import release_cached
 from longreach.spec.attention import CrossAttention
 from longreach.spec.layer import Page
 from longreach.spec.model import ModelSpec
@@ -48,6 +49,8 @@ def random_network(
     spec: ModelSpec, device: torch.device, dtype: torch.dtype, quantize: str | None = None
 ) -> Network:
     """Freshly initialised weights, made on the device. Only one block at a time is in float32."""
+    check_fits(spec.name, spec.parameter_count(), torch.int8 if quantize else dtype, device)
+    release_cached(device)
     with torch.device("meta"):
         network = Network(spec)
     torch.manual_seed(0)

@@ -18,6 +18,7 @@ from longreach.errors import LongreachError
 from longreach.network import Network
 from longreach.network.adapters import FACTORS, merged
 from longreach.network.quantization import quantized
+from longreach.ops.cuda_graphs import release_cached
 from longreach.ops.quantized import quantize
 from longreach.source import Source
 from longreach.spec.model import ModelSpec
@@ -101,6 +102,7 @@ class StoredWeights:
             dtype = stored_dtype(self.source)
             dtype = torch.promote_types(dtype, least or dtype)
             check_fits(label, count, narrow or dtype, device)
+        release_cached(device)
         with torch.inference_mode(False):
             kept = (quantized(network) if quantize else network).state_dict()
             tensors = self._read(found, device, dtype, found.keys() - kept)

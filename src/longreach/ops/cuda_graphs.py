@@ -35,6 +35,17 @@ def capture_stream(device: torch.device) -> Iterator[None]:
                 gc.enable()
 
 
+def release_cached(device: torch.device) -> None:
+    """Give the driver what torch has cached, before making anything that lasts.
+
+    A graph can use no block that was cached outside it, and one small tensor in a huge block keeps
+    the whole from being released. A dropped engine leaves most of the card in such blocks.
+    """
+    if device.type == "cuda":
+        with _capturing:
+            torch.cuda.empty_cache()
+
+
 def watched(run: Callable[[], T]) -> tuple[T, bool]:
     """The result of `run`, and whether it made this thread wait for the device.
 

@@ -19,7 +19,13 @@ from torch.nn import functional as F
 from torch.utils import _pytree as pytree
 
 from longreach.objectives import ModelInputs
-from longreach.ops.cuda_graphs import capture_stream, captured, warn_uncaptured, watched
+from longreach.ops.cuda_graphs import (
+    capture_stream,
+    captured,
+    release_cached,
+    warn_uncaptured,
+    watched,
+)
 from longreach.state.step import Sequences
 
 T = TypeVar("T")
@@ -67,7 +73,7 @@ class GraphedPasses:
             if self._warmed[shape] < _WARM_UPS:
                 return self._warm_up(shape, run)
             gc.collect()  # An earlier pass's autograd nodes would tie the capture to their stream.
-            torch.cuda.empty_cache()
+            release_cached(self._device)
             with capture_stream(self._device):
                 graph, figures = captured(run, self._pool)
             self._graphs[shape] = _Graph(graph, buffers, figures)
