@@ -251,9 +251,10 @@ def plot_loss(run: RunFolder, title: str) -> None:
     points, held_out, samples = [], [], []
     for line in read_metrics(run.metrics):
         points.append((line["tokens"], line["loss"]))
-        if test := line.get("held_out"):
-            held_out.append((line["tokens"], test["loss"]))
-            samples.append((test["tokens"], test["bytes"]))
+        if "held_out" in line:
+            test = HeldOut.parse(line["held_out"])
+            held_out.append((line["tokens"], test.loss))
+            samples.append(test.sample)
     final = held_out.pop() if len(set(samples[-2:])) > 1 else None
     steps = np.array(points)
     stretches = np.array_split(steps, min(len(steps), _MOST_POINTS))

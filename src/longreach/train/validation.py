@@ -32,6 +32,11 @@ class HeldOut(Record):
     bytes: int
     available_tokens: int
 
+    @property
+    def sample(self) -> tuple[int, int]:
+        """Equal for two of a run's scores if they are of the same text."""
+        return self.tokens, self.bytes
+
 
 def validate(
     learner: "Learner",

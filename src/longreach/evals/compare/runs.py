@@ -107,7 +107,7 @@ def read_run(path: Path) -> Run:
         training_curve=[(s[-1]["tokens"], fmean(line["loss"] for line in s)) for s in stretches],
         held_out_curve=[(tokens, test.bits_per_byte) for tokens, test in tests.items()],
         held_out=None if trial.diverged else next(reversed(tests.values()), None),
-        curve_has_one_sample=len({(test.tokens, test.bytes) for test in tests.values()}) < 2,
+        curve_has_one_sample=len({test.sample for test in tests.values()}) < 2,
     )
 
 

@@ -19,10 +19,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from longreach.ops.attention.visibility import TILE, Schedule
 from longreach.ops.gpu import LOG2_E, card, launch, padded
+from longreach.ops.gpu.cards import HOPPER_MEMORY
+from longreach.ops.gpu.descriptors import Descriptor
 from longreach.ops.operators import operator
 
 _TILE = tl.constexpr(TILE)
@@ -37,7 +38,6 @@ class Tiles(NamedTuple):
 
 # For heads of up to 128 half-precision channels, with the shared memory of an H100.
 _ROOMY = {"outputs": Tiles(64, 64, 4, 3), "gradients": Tiles(64, 64, 4, 2)}
-_ROOMY_MEMORY = 227 * 1024
 # Otherwise by the most bytes in one head of a token.
 _TIGHT = {256: Tiles(64, 32, 4, 2), 512: Tiles(32, 32, 4, 1)}
 _LEAST = Tiles(16, 16, 4, 1)
@@ -235,7 +235,7 @@ def _widened(t: Tensor) -> Tensor:
 
 def _tiles(kernel: str, q: Tensor, v: Tensor) -> Tiles:
     head_bytes = max(q.shape[2], v.shape[2]) * q.itemsize
-    if q.itemsize == 2 and head_bytes <= 256 and card(q.device).shared_memory >= _ROOMY_MEMORY:
+    if q.itemsize == 2 and head_bytes <= 256 and card(q.device).shared_memory >= HOPPER_MEMORY:
         return _ROOMY[kernel]
     return next((tiles for most, tiles in _TIGHT.items() if head_bytes <= most), _LEAST)
 
@@ -261,14 +261,12 @@ def _shapes(q: Tensor, k: Tensor, v: Tensor, ranges: Tensor) -> dict[str, int]:
     return {"GROUP": q.shape[1] // k.shape[1], **widths, "SINKS": len(ranges) > 4}
 
 
-def _described(t: Tensor, tokens: int) -> TensorDescriptor:
+def _described(t: Tensor, tokens: int) -> Descriptor:
     """Reads `tokens` tokens of one head, from (T, heads, h) or from (heads, T)."""
     shape = t.shape
     if len(shape) == 2:
-        return TensorDescriptor(t, list(shape), [shape[1], 1], [1, tokens])
-    return TensorDescriptor(
-        t, [shape[0], shape[1] * shape[2]], [t.stride(0), 1], [tokens, shape[2]]
-    )
+        return Descriptor(t, shape, (shape[1], 1), (1, tokens))
+    return Descriptor(t, (shape[0], shape[1] * shape[2]), (t.stride(0), 1), (tokens, shape[2]))
 
 
 def _aligned(t: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ _DENSE_PICKS = 32  # the mean picks of an expert above which it gets the dense t
 
 
 @triton.jit
-def _activate(z, GELU: tl.constexpr):
+def activate(z, GELU: tl.constexpr):
     """The activation and its slope. Both activations are z times a distribution function."""
     if GELU:
         below = 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)
@@ -69,13 +69,13 @@ def _through(
         weight = tl.load(weights + entry, real, 0)
         if gradients is not None:
             dweights, probed_shares, summed_shares = gradients
-            value, slope = _activate(tl.load(dots + entry, real, 0), GELU)
+            value, slope = activate(tl.load(dots + entry, real, 0), GELU)
             share = dot * weight * slope
             tl.store(dweights + entry, dot * value, real)
             tl.store(probed_shares + entry, weight * value, real)
             tl.store(summed_shares + entry, share, real)
         else:
-            share = weight * _activate(dot, GELU)[0]
+            share = weight * activate(dot, GELU)[0]
             tl.store(dots + entry, dot, real)
         total += tl.sum(share * terms.to(tl.float32), 0, keep_dims=True)
     tl.store(out + token * WIDTH + channel, total, channel < WIDTH)

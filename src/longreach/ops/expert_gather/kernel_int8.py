@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from longreach.ops.expert_gather.kernel import _activate
+from longreach.ops.expert_gather.kernel import activate
 from longreach.ops.gpu import await_inputs, launch, padded
 from longreach.ops.gpu.kernel_parts import load_float
 from longreach.ops.linear.kernel_int8 import STEP, widen
@@ -30,7 +30,7 @@ def _mix(
         probes = tl.load(down + expert * WIDTH + channel, channel < WIDTH, 0)
         terms = tl.load(up + expert * WIDTH + channel, channel < WIDTH, 0)
         dot = tl.sum(own * widen(probes), 1, keep_dims=True)
-        strength = _activate(dot * load_float(down_scale + expert, k < K) * STEP, GELU)[0]
+        strength = activate(dot * load_float(down_scale + expert, k < K) * STEP, GELU)[0]
         weight = load_float(weights + token * K + k, k < K) * load_float(up_scale + expert, k < K)
         total += tl.sum(strength * weight * STEP * widen(terms), 0, keep_dims=True)
     tl.store(out + token * WIDTH + channel, total, channel < WIDTH)

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+# The shared memory that tiles may count on, in a data-centre card of each generation.
+AMPERE_MEMORY, HOPPER_MEMORY = 160 * 1024, 227 * 1024
+
 
 class Card(NamedTuple):
     """`shared_memory` is the most bytes that one program may use."""

@@ -11,11 +11,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from longreach.ops import quantized
 from longreach.ops.gpu import await_inputs, card, find_chunk, launch, padded, tile_count
-from longreach.ops.gpu.descriptors import describable
+from longreach.ops.gpu.descriptors import Descriptor, describable, describe
 from longreach.ops.gpu.kernel_parts import load_float
 from longreach.ops.linear.kernel_rows import MOST_SPLITS, add_splits, early_columns, prefetch_rows
 
@@ -216,11 +215,11 @@ def triton_rows_product(
     splits = tile_count(width, steps * tile.inputs)
     early = early_columns(values, splits, steps * tile.inputs)
     row_tiles = tile_count(count, tile.rows) if offsets is None else count // tile.rows + groups
-    descriptors = None, None
+    descriptors: tuple[Descriptor | None, ...] = None, None
     if tile.described:
         descriptors = (
-            TensorDescriptor.from_tensor(x, [tile.rows, tile.inputs]),
-            TensorDescriptor.from_tensor(values.view(-1, width), [tile.outputs, tile.inputs]),
+            describe(x, (tile.rows, tile.inputs)),
+            describe(values.view(-1, width), (tile.outputs, tile.inputs)),
         )
     out = x.new_empty(count, height)
     parts = out if splits == 1 else x.new_empty(splits, count, height, dtype=torch.float32)

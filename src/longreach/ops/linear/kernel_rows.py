@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from longreach.ops.gpu import await_inputs, card, launch, padded, tile_count
+from longreach.ops.gpu.cards import HOPPER_MEMORY
 from longreach.ops.operators import operator
 
 _OUTPUTS, _INPUTS = 64, 128
@@ -93,7 +94,7 @@ def add_splits(parts: Tensor, out: Tensor) -> Tensor:
 def suits(x: Tensor) -> bool:
     """The gain comes from starting early, and the tiles need a data-centre card's shared memory."""
     gpu = card(x.device)
-    return gpu.capability >= (9, 0) and gpu.shared_memory >= 200 * 2**10 and x.element_size() == 2
+    return gpu.capability >= (9, 0) and gpu.shared_memory >= HOPPER_MEMORY and x.itemsize == 2
 
 
 def _output(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

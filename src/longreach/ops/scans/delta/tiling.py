@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 
 from longreach.ops.gpu import Card, padded
+from longreach.ops.gpu.cards import AMPERE_MEMORY, HOPPER_MEMORY
 from longreach.ops.scans.kernel_chunks import operand_type
 
-_AMPERE, _HOPPER = 160 * 1024, 200 * 1024  # bytes that data-centre cards give a program
 # Narrower heads are padded to this, which gives all their tiles one layout in shared memory. Where
 # two layouts share an address, Triton 3.6's ptxas can point Hopper's products at the wrong place.
 _NARROWEST = 64
@@ -44,7 +44,7 @@ class Tiling(NamedTuple):
 def chunk_rows(dtype: torch.dtype, key_dim: int, longest: int, card: Card) -> int:
     """The rows of a chunk's tiles: fewer where no sequence, or no block, is longer."""
     if dtype == torch.bfloat16:
-        most = 64 if key_dim <= 128 or card.shared_memory >= _AMPERE else 32
+        most = 64 if key_dim <= 128 or card.shared_memory >= AMPERE_MEMORY else 32
     else:
         most = 32 if key_dim <= 128 else 16
     return next(rows for rows in (16, 32, 64) if rows == most or longest <= rows)
@@ -59,7 +59,7 @@ def tiling(
     if dtype != torch.bfloat16:
         walk, square = Tile(128, 32, 8) if key_dim <= 128 else Tile(256, 16, 8), Tile(32, 32)
         return Tiling(square, walk, walk, walk, square, square)
-    ampere, hopper = card.shared_memory >= _AMPERE, card.shared_memory >= _HOPPER
+    ampere, hopper = card.shared_memory >= AMPERE_MEMORY, card.shared_memory >= HOPPER_MEMORY
     busy = value_dim % 128 == 0 and 2 * walks * (value_dim // 128) > card.multiprocessors
     warps = 4 if hopper else 8  # Older cards hold both operands of a product in registers.
     if key_dim > 128:

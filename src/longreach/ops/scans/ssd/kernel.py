@@ -40,6 +40,7 @@ from longreach.ops.gpu import (
     token_rows,
     token_stride,
 )
+from longreach.ops.gpu.cards import AMPERE_MEMORY
 from longreach.ops.gpu.descriptors import describable, describe, describe_spans
 from longreach.ops.gpu.kernel_parts import LOG2_E, find_chunk, prefetch, sigmoid, softplus
 from longreach.ops.scans import kernel_segments as segments
@@ -57,7 +58,6 @@ from longreach.state.step import Sequences
 _WIDEST_STATE = 128
 _WALKS = 256  # programs that fill a large card: two on each multiprocessor
 _HEADS_PER_STEP_TILE = 16
-_ROOMY = 160 * 1024  # bytes of shared memory that data-centre cards give a program
 _LONG = 256  # tokens of the mean sequence, from which few chunks are partly empty
 _TILE_N = 64  # of `across_chunks`, whose four accumulators then just fit the registers
 _AHEAD = 2  # chunks between the one that a walk asks L2 for and the one that it is at
@@ -425,8 +425,8 @@ class _Scan(SegmentedScan):
 
     def _stages(self, best: int) -> int:
         """Tiles in flight: the H100's best, where shared memory allows."""
-        roomy = self.operand == torch.bfloat16 and card(self.x.device).shared_memory >= _ROOMY
-        return best if roomy else 1
+        roomy = card(self.x.device).shared_memory >= AMPERE_MEMORY
+        return best if roomy and self.operand == torch.bfloat16 else 1
 
     def walk(
         self, initial: Tensor | None, *, outputs: Tensor | None = None,

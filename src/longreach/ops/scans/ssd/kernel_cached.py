@@ -15,6 +15,7 @@ from longreach.ops.conv.kernel import advance_tail, tail_taps, token_tile, trito
 from longreach.ops.gpu import await_inputs, launch, padded, softplus, tile_count
 from longreach.ops.gpu.kernel_parts import LAYOUT, load_float, of_direction, sequence_layout, silu
 from longreach.ops.operators import operator
+from longreach.ops.scans.kernel_chunks import arithmetic
 from longreach.ops.scans.ssd.kernel_backlog import head_channels, scan_deferring, updated
 
 # For each tile of tokens, the channels and warps of a scanning program.
@@ -214,10 +215,7 @@ def mamba2_step(
             chunk_step, (programs, count, directions), projected, convolved, gated, memory,
             tuple(dt_bias), tuple(A_log), tuple(D), states, *layout, *projected.stride()[:2],
             dt_min, dt_max, BLOCK=block_size, TOKENS=tokens, **sizes, num_warps=warps,
-            STATES=min(64, padded(state)),
-            # A state may be too large for fp16.
-            OPERAND=tl.bfloat16 if projected.dtype == torch.bfloat16 else tl.float32,
-            PRECISION="tf32x3" if projected.dtype == torch.float32 else "tf32",
+            STATES=min(64, padded(state)), **arithmetic(projected.dtype),
         )  # fmt: skip
     runs, run = len(projected) * directions * norm_groups, inner // norm_groups
     launch(
