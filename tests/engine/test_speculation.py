@@ -57,26 +57,35 @@ def test_a_draft_model_saves_passes_and_changes_no_token(settings):
     assert_everything_came_back(engine)
 
 
-def plain_passes_taken(model, draft, cost, sampling, monkeypatch, prefill_cost=0):
-    """On a clock by which a plain pass takes 1, one with drafts `cost`, and a draft model's
-    prefill `prefill_cost`."""
-    engine, clock = running_ahead(model.engine(draft, max_batch=1, max_context=512)), [0]
-    launch = engine._runner.launch
+def clocked(engine, cost, monkeypatch):
+    """A clock by which the engine's plain passes take 1, and those with drafts `cost`."""
+    clock, launch = [0], running_ahead(engine)._runner.launch
 
     def timed(batch, **keywords):
         clock[0] += cost if batch["count"].max() > 1 else 1
         return launch(batch, **keywords)
 
     engine._runner.launch = timed
-    if prefill_cost:
-        prefill = engine._decoder._runner.prefill
-
-        def timed_prefill(*arguments):
-            clock[0] += prefill_cost
-            return prefill(*arguments)
-
-        engine._decoder._runner.prefill = timed_prefill
     monkeypatch.setattr(speculation, "perf_counter", lambda: clock[0])
+    return clock
+
+
+def charge_prefills(runner, clock, cost):
+    prefill = runner.prefill
+
+    def timed(*arguments):
+        clock[0] += cost
+        return prefill(*arguments)
+
+    runner.prefill = timed
+
+
+def plain_passes_taken(model, draft, cost, sampling, monkeypatch, prefill_cost=0):
+    """By that clock, with a draft model's prefill at `prefill_cost`."""
+    engine = model.engine(draft, max_batch=1, max_context=512)
+    clock = clocked(engine, cost, monkeypatch)
+    if prefill_cost:
+        charge_prefills(engine._decoder._runner, clock, prefill_cost)
     assert run(engine, [1], sampling).token_ids == model.complete([[1]], sampling)[0].token_ids
     return clock[0]
 
@@ -110,6 +119,39 @@ def test_catching_up_does_not_stop_a_good_draft_model(monkeypatch):
 def test_right_drafts_that_cost_more_than_they_save_stop_once_they_are_timed(monkeypatch):
     model, sampling = micro_model("mamba2"), GREEDY.replace(max_tokens=60)
     assert 60 < plain_passes_taken(model, model, 8, sampling, monkeypatch) <= 60 + 3 * 3 + 8
+
+
+@pytest.mark.parametrize("earlier", ["warm-up", "pauses", "long prompt"])
+def test_time_between_passes_does_not_make_drafts_look_cheap(earlier, monkeypatch):
+    model, sampling = micro_model("mamba2"), GREEDY.replace(max_tokens=60)
+    batch = 2 if earlier == "long prompt" else 1
+    engine = model.engine(model, max_batch=batch, max_context=512, chunk_tokens=32)
+    clock = clocked(engine, 8, monkeypatch)
+    charge_prefills(engine._runner, clock, 20)
+    if earlier == "warm-up":
+        running_ahead(engine, False).warm_up()
+    elif earlier == "pauses":
+        for _ in range(8):
+            run(engine, [1], GREEDY.replace(max_tokens=1))
+            clock[0] += 1000
+    else:
+        run_together(engine, [(ids, GREEDY.replace(max_tokens=8)) for ids in ([1], prompt(400))])
+    began = clock[0]
+    run(engine, [1], sampling)
+    assert clock[0] - began <= 60 + 3 * 3 + 8
+
+
+def test_plain_passes_are_timed_again_while_drafts_seem_to_pay(monkeypatch):
+    clock = [0]
+    monkeypatch.setattr(speculation, "perf_counter", lambda: clock[0])
+    ledger, costs = speculation.Ledger(), []
+    for at in range(1100):
+        ledger.lap()
+        drafts = not ledger.must_time_plain(1)
+        ledger.begin(drafts, 1)
+        clock[0] += 8 if drafts or at < 10 else 1  # The machine was busy at first.
+        costs.append(ledger.cost(1))
+    assert (costs[1000], costs[-1]) == (1, 8)
 
 
 def test_unsuitable_drafts_are_refused():

@@ -114,6 +114,9 @@ class Decoder:
         self.requests.pop(request.sequence.slot, None)
         self.table["id"][request.sequence.slot], self.matchers[request.sequence.slot] = -1, None
 
+    def interrupt(self) -> None:
+        """Learn that other work comes before the next pass."""
+
     def plan(self) -> ndarray:
         """The next batch. It leaves out those that the passes launched so far will finish."""
         table, slots = self.table, self.slots

@@ -301,6 +301,7 @@ class Engine:
         self._start_if_prefilled(request)
 
     def _prefill(self, chunks: Sequence[tuple[Request, int]]) -> None:
+        self._decoder.interrupt()
         sequences = [request.sequence for request, _ in chunks]
         ids = [r.tokens[r.sequence.length : r.sequence.length + size] for r, size in chunks]
         hidden = self._runner.prefill(sequences, ids, [r.scores_prompt * n for r, n in chunks])

@@ -52,6 +52,8 @@ class Ledger:
     """
 
     _TIMED = 5  # passes of each kind, whose median counts
+    _RETIMED = 1024  # passes of one kind in a row, after which the other's times are stale
+    _DISTURBED = 2  # passes that may still wait for a GPU to finish other work
     _ALLOWANCE, _OPENING, _MOST = 0.015, 4.0, 32.0
     _USUAL_COST = 1.7
 
@@ -63,7 +65,8 @@ class Ledger:
         self._timing: deque[float] | None = None  # where the running pass's time goes
         self._began = 0.0
         self._unit = 0.0  # a plain pass's seconds, if the running one includes a prefill
-        self._plain = 0  # passes in a row
+        self._untimed = 0  # coming passes
+        self._drafting, self._in_a_row = False, 0
 
     def lap(self) -> None:
         """A pass lasts until the next is planned."""
@@ -74,17 +77,23 @@ class Ledger:
             self._timing.append(now - self._began)
         self._timing, self._began, self._unit = None, now, 0.0
 
+    def interrupt(self) -> None:
+        """Other work or a pause has come between passes, and must not count as their time."""
+        self._timing, self._unit, self._untimed = None, 0.0, self._DISTURBED
+
     def borrow(self, size: int) -> None:
         """The running pass includes a draft model's prefill."""
         self._unit = median(self._seconds[False, size.bit_length()] or [0.0])
 
     def begin(self, drafting: bool, size: int) -> None:
-        self._timing = self._seconds[drafting, size.bit_length()]
-        self._plain = 0 if drafting else self._plain + 1
+        self._timing = None if self._untimed else self._seconds[drafting, size.bit_length()]
+        self._untimed = max(0, self._untimed - 1)
+        self._in_a_row = self._in_a_row + 1 if drafting == self._drafting else 1
+        self._drafting = drafting
+        if self._in_a_row % self._RETIMED == 0:  # An unluckily long time must not last for ever.
+            self._seconds[not drafting, size.bit_length()].clear()
         if not drafting:
             self.add(self._ALLOWANCE)
-            if self._plain % 1024 == 0:  # A time that was unluckily long must not last for ever.
-                self._seconds[True, size.bit_length()].clear()
 
     def add(self, passes: float) -> None:
         self.credit += passes
@@ -124,9 +133,16 @@ class SpeculativeDecoder(Decoder):
         # One character a token, so that the search is `str.rfind`.
         self._texts: dict[int, str] = {}
 
+    def start(self, request: Request, slot: int) -> None:
+        super().start(request, slot)
+        self.interrupt()  # The engine may have been idle.
+
     def forget(self, request: Request) -> None:
         super().forget(request)
         self._texts.pop(request.id, None)
+
+    def interrupt(self) -> None:
+        self._ledger.interrupt()
 
     def propose(self, requests: Sequence[Request], count: int) -> list[list[int]]:
         """Up to `count` tokens to follow each request's."""
