@@ -5,6 +5,7 @@ import torch
 from longreach import Sampling, load
 from longreach.bench.decoding import random_network
 from longreach.engine import runner
+from longreach.engine.budget import CacheBudget, Options
 from tests.engine.oracle import (
     assert_everything_came_back,
     cramped,
@@ -184,6 +185,18 @@ def test_nothing_that_lasts_pins_a_block_that_graphs_cannot_use(lasting, tmp_pat
         case "random weights":
             random_network(model.spec, card, torch.float32)
     assert torch.cuda.memory_reserved() < before + 2**29
+
+
+@pytest.mark.gpu
+def test_a_budget_does_not_count_on_the_memory_of_other_graphs(monkeypatch):
+    network, graph = micro_model("transformer").cuda().network, torch.cuda.CUDAGraph()
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**28, 2**36))
+    alone = CacheBudget.plan([network], Options())
+    with torch.cuda.graph(graph):
+        torch.ones(2**28, dtype=torch.uint8, device="cuda")
+    assert torch.cuda.memory_reserved() - torch.cuda.memory_allocated() >= 2**28
+    assert CacheBudget.plan([network], Options()).pages == alone.pages
+    assert 2**27 < alone.pages * 64 * network.spec.token_bytes(4) < 2**28
 
 
 @pytest.mark.gpu

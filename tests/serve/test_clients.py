@@ -1,9 +1,11 @@
 """Clients that leave, stall, fail or crowd, and what the others see of it."""
 
+import gc
 import json
 import random
 import socket
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPResponse
@@ -116,6 +118,15 @@ def test_the_work_of_clients_that_left_is_dropped(hybrid, monkeypatch):
         released.set()
         assert served.http.post(TEXT, json={"prompt": [1], "user": "a" * 2**19}).status_code == 200
     assert len(encoded) == 2
+
+
+def test_a_server_that_has_stopped_lets_its_engine_go(hybrid):
+    with running(hybrid) as served:
+        assert served.http.post(TEXT, json=SHORT).status_code == 200
+    engine = weakref.ref(served.engine)
+    del served
+    gc.collect()
+    assert engine() is None
 
 
 def test_requests_that_outlast_the_drain_are_told(hybrid, caplog):

@@ -11,6 +11,7 @@ from longreach.checkpoint.memory import free_bytes
 from longreach.errors import LongreachError
 from longreach.network import Network
 from longreach.ops.backend import pick
+from longreach.ops.cuda_graphs import release_cached
 from longreach.spec.schema import Record
 from longreach.state.backlog import Backlog, backlog_bytes, least_batch
 from longreach.state.cache import PAGE_SIZE, Cache, pages_for
@@ -133,9 +134,11 @@ def _spare_memory(network: Network, chunk: int, options: Options) -> int:
 
     On a CPU, half of what is free. Pages there take no memory until they are used.
     """
-    spec, free = network.spec, free_bytes(network.device)
-    if network.device.type != "cuda":
-        return max(free, 1 << 30) // 2
+    spec, device = network.spec, network.device
+    if device.type != "cuda":
+        return max(free_bytes(device), 1 << 30) // 2
+    release_cached(device)  # What torch keeps after that, such as graphs' pools, is of no use.
+    free = torch.cuda.mem_get_info(device)[0]
     rows = options.max_batch * max(spec.block_size, options.draft_tokens + 1)
     chunk = min(chunk, options.max_batch * (options.max_context or chunk))
     activations = (chunk + 2 * rows) * spec.width * 48 + (2 * rows + 1024) * spec.vocab_size

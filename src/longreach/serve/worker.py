@@ -141,6 +141,7 @@ class Worker:
                 self.engine.advance()
                 self._hand_over(loop)
         finally:
+            gc.unfreeze()  # Or the engine, and its cache, could never be freed.
             self.ready = False
             self._submit_gathered()
             stopped = Event(-1, finish="error", error="the engine has stopped")
