@@ -12,6 +12,7 @@ import longreach
 from longreach.train import load_config
 from longreach.train.config import RateSchedule, model_spec, resolved
 from longreach.train.run import RunFolder, plot_loss, read_metrics
+from longreach.train.validation import HeldOut
 from tests.train.runs import column, micro_config
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
@@ -49,7 +50,8 @@ def test_the_plot_sets_apart_a_final_score_on_another_sample(final_tokens, tmp_p
     folder, figures = RunFolder(tmp_path), []
     with folder.metrics.open("w") as file:
         for step, tokens in enumerate([50, 50, final_tokens], 1):
-            held_out = {"loss": 9 - step, "tokens": tokens, "bytes": tokens}
+            scores = {"loss": 9 - step, "tokens": tokens, "bytes": tokens}
+            held_out = dict.fromkeys(HeldOut.model_fields, 1) | scores | {"upper_bound": False}
             print(json.dumps({"tokens": 10 * step, "loss": 5, "held_out": held_out}), file=file)
     monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
     plot_loss(folder, "run")
