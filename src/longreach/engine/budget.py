@@ -63,6 +63,7 @@ class CacheBudget:
         block, on_gpu = networks[0].spec.block_size, networks[0].device.type == "cuda"
         chunk = options.chunk_tokens or (4096 if on_gpu else 512)
         chunk = max(block, chunk - chunk % block)
+        release_cached(networks[0].device)
         memory = options.memory or _spare_memory(networks[0], chunk, options)
         slot = sum(n.spec.slot_bytes(n.dtype.itemsize) for n in networks)
         slot += sum(backlog_bytes(n.spec) for n in networks if _defers(n, options.max_batch))
@@ -137,7 +138,7 @@ def _spare_memory(network: Network, chunk: int, options: Options) -> int:
     spec, device = network.spec, network.device
     if device.type != "cuda":
         return max(free_bytes(device), 1 << 30) // 2
-    release_cached(device)  # What torch keeps after that, such as graphs' pools, is of no use.
+    # What torch still caches after a release, such as other graphs' pools, is of no use.
     free = torch.cuda.mem_get_info(device)[0]
     rows = options.max_batch * max(spec.block_size, options.draft_tokens + 1)
     chunk = min(chunk, options.max_batch * (options.max_context or chunk))

@@ -27,7 +27,6 @@ from longreach.engine.scheduler import Scheduler
 from longreach.engine.speculation import DraftModelDecoder, SpeculativeDecoder, check_draft
 from longreach.errors import LongreachError
 from longreach.network import Network
-from longreach.ops.cuda_graphs import release_cached
 from longreach.state import State
 from longreach.state.weights import Weights
 from longreach.text import MissingTokenizer, TextStream, Tokenizer
@@ -60,7 +59,6 @@ class Engine:
         if draft is not None:
             check_draft(network, draft, limit)
         networks = [network, draft] if isinstance(draft, Network) else [network]
-        release_cached(network.device)
         self.budget = budget = CacheBudget.plan(networks, chosen)
         self._totals, self._ids = Totals(), count()
         with self._computing():
