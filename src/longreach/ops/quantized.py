@@ -20,7 +20,9 @@ from longreach.ops.compiled import loops_suit
 from longreach.ops.operators import Function, operator
 
 STEP = 1 / 127
-_PIECE = 2**22  # The weights that are widened at once to be quantised.
+# The weights that are widened at once to be quantised. Larger pieces would leave holes in a CPU's
+# heap, between the matrices that stay, and double its peak.
+_CPU_PIECE, _GPU_PIECE = 2**16, 2**22
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def quantize(weight: Tensor, device: torch.device, dtype: torch.dtype) -> Quanti
     """The same values on any device and for any `dtype`. A row that is not finite stays so."""
     values = torch.empty(weight.shape, dtype=torch.int8, device=device)
     scale = torch.empty(len(weight), dtype=dtype, device=device)
-    size = max(1, _PIECE // weight.shape[1])
+    size = max(1, (_CPU_PIECE if device.type == "cpu" else _GPU_PIECE) // weight.shape[1])
     for first in range(0, 0 if weight.is_meta else len(weight), size):
         rows = slice(first, first + size)
         piece = weight[rows].to(device).float()
