@@ -1,3 +1,4 @@
+import gc
 import json
 import weakref
 from pathlib import Path
@@ -7,7 +8,7 @@ import torch
 
 from longreach.bench import decoding, timing
 from longreach.bench.decoding import DecodingBench, Method, read_bytes
-from longreach.engine import budget
+from longreach.engine import Engine, budget
 from longreach.errors import LongreachError
 from longreach.interop.export import plan_export
 from longreach.spec import architecture, preset
@@ -38,6 +39,16 @@ def test_a_sweep_of_saved_and_random_models_writes_json_and_plots(cli, tmp_path,
     assert growing[1] / growing[0] == 70 / 16
     for name in ("decode.png", "latency-memory.png"):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_set_up_is_collected_before_any_pass_is_timed(monkeypatch):
+    happened = []
+    for name in ("prefill_all", "step"):
+        method = getattr(Engine, name)
+        monkeypatch.setattr(Engine, name, lambda e, n=name, m=method: happened.append(n) or m(e))
+    monkeypatch.setattr(gc, "collect", lambda: happened.append("collect"))
+    last_sweep(micro_model("mamba2").network, [8], [2], prefill=False)
+    assert "collect" in happened[happened.index("prefill_all") : happened.index("step")]
 
 
 def test_the_peer_runs_the_same_points_or_is_refused_first(cli, tmp_path, monkeypatch):

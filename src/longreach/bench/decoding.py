@@ -4,6 +4,7 @@ A point prefills distinct random prompts, and then times whole steps on the host
 scheduling, sampling and diffusion's commit included.
 """
 
+import gc
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from copy import copy
@@ -175,6 +176,7 @@ class DecodingBench:
         self._submit(engine, context, batch, self._new_tokens)
         prefill_seconds = seconds(engine.prefill_all, device)  # so that the batch starts in phase
         prefill_peak = peak_since_last(device)
+        gc.collect()  # Or a full collection, due after the set-up, may fall in a timed pass.
         seconds(lambda: _decode(engine, self._untimed), device)
         before = engine.statistics()
         elapsed = seconds(lambda: _decode(engine, self._timed), device)
