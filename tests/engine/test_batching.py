@@ -8,6 +8,7 @@ import torch
 
 from longreach import LongreachError, Sampling
 from longreach.engine import Completion
+from tests.collector import references
 from tests.engine.oracle import (
     assert_everything_came_back,
     cramped,
@@ -161,6 +162,13 @@ def test_the_default_budget_leaves_room_within_a_containers_limit(tmp_path, monk
     monkeypatch.setattr("longreach.checkpoint.memory._LIMITS", [limit])
     cache = micro_model("transformer").engine().cache
     assert 2**28 < sum(tensor.nbytes for *_, tensor in cache.named_tensors()) < 1.05 * 2**29
+
+
+def test_a_long_prompt_adds_nothing_to_the_collectors_pause():
+    engine = micro_model("mamba2").engine(max_batch=1)
+    before = references()
+    engine.submit([1] * 100_000, GREEDY)
+    assert references() - before < 10_000
 
 
 def test_a_context_beyond_the_budget_is_refused():

@@ -15,7 +15,7 @@ def transcribe(tokens, stride, **settings):
     id_ = engine.submit([256], Sampling(**settings))
     request, count, pieces = engine._scheduler.waiting[id_], 0, []
     for start in range(0, len(tokens), stride):
-        request.tokens += tokens[start : start + stride]
+        request.tokens.extend(tokens[start : start + stride])
         request.check_end(request.reported)
         event = request.event()
         count += len(event.token_ids)

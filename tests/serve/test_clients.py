@@ -15,6 +15,8 @@ from threading import Event
 import httpx
 import pytest
 
+from longreach.serve.protocol import ChatBody, CompletionBody
+from tests.collector import references
 from tests.serve.servers import running, wait_until
 
 TEXT = "/v1/completions"
@@ -52,6 +54,23 @@ def test_a_client_that_leaves_frees_its_slot(server, body):
     assert after[LEFT] == before.get(LEFT, 0) + 1
     for total in ("generated_tokens_total", "prefilled_tokens_total"):
         assert after[total] - before[total] < 80_000
+
+
+@pytest.mark.parametrize(
+    ("kind", "prompt"),
+    [
+        (CompletionBody, {"prompt": "a" * 50_000}),
+        (CompletionBody, {"prompt": [1] * 50_000}),
+        (ChatBody, {"messages": [{"role": "user", "content": "a" * 50_000}]}),
+    ],
+    ids=["text", "ids", "chat"],
+)
+def test_a_long_prompt_adds_nothing_to_the_collectors_pause(server, kind, prompt):
+    before = references()
+    body = server.service.read(kind, json.dumps(prompt).encode())
+    reply = server.service.prepare(body, 0.0, lambda: None)
+    assert references() - before < 25_000
+    assert len(reply.choices[0].ids) >= 50_000
 
 
 def test_a_full_queue_is_refused_until_a_waiting_client_leaves(hybrid):

@@ -107,7 +107,7 @@ class Decoder:
         watched = sampling.stop_token_ids or (sampling.stop and request.detokenizer)
         row["quiet"] = not watched and sampling.logprobs is None
         row["logprobs"] = -1 if sampling.logprobs is None else min(sampling.logprobs, most)
-        row["ids"], row["count"], row["keep"] = request.tokens[-1:] or 0, 1, 1
+        row["ids"], row["count"], row["keep"] = request.tokens[-1:].tolist() or 0, 1, 1
 
     def forget(self, request: Request) -> None:
         """Free whatever was kept for a request."""
@@ -205,7 +205,7 @@ class BlockDecoder(Decoder):
     def start(self, request: Request, slot: int) -> None:
         super().start(request, slot)
         row, sampling = self.table[slot], request.sampling
-        given = request.tokens[request.prefill_end :]
+        given = request.tokens[request.prefill_end :].tolist()
         row["ids"] = given + [self._mask] * (self.width - len(given))
         row["fresh"] = row["masked"] = self.rows - len(given)
         row["step"], row["at_random"] = 0, sampling.unmasking == "random"

@@ -363,7 +363,7 @@ class Engine:
                 request = requests[slots[row]]
                 since[request] = len(request.tokens)
                 if finite[row]:
-                    request.tokens += new
+                    request.tokens.extend(new)
                     request.logprobs += logprobs[: len(new)]
                     request.block = block if request.watch else None
                 else:

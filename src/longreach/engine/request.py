@@ -1,6 +1,7 @@
 """A request: what it asks for, what the engine holds of it, and what it gets back."""
 
 import json
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
@@ -23,6 +24,12 @@ if TYPE_CHECKING:
     from longreach.engine.constraints import Penalties
 
 Finish = Literal["stop", "length", "error"]
+
+
+def compact(ids: Sequence[int] | np.ndarray) -> "array[int]":
+    """The form in which to hold a prompt. A list takes five times the memory, and all decoding
+    waits while the garbage collector walks its items."""
+    return array("q", np.asarray(ids, np.int64).tobytes())
 
 
 class Sampling(Record):
@@ -253,7 +260,7 @@ class Request:
     key: bytes = field(init=False)  # of the tokens to prefill, among snapshots
     main_cut: int = field(init=False)
     sequence: CachedSequence = field(init=False)
-    tokens: list[int] = field(init=False)
+    tokens: "array[int]" = field(init=False)
     start: int = field(init=False)
     end: int = field(init=False)
     reported: int = field(init=False)
@@ -261,7 +268,7 @@ class Request:
     scores_prompt: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        self.tokens = self.prompt.tolist()
+        self.tokens = compact(self.prompt)
         self.start = self.reported = self.counted = len(self.prompt)
         self.end = self.start + self.sampling.max_tokens
         self.scores_prompt = self.sampling.prompt_logprobs is not None
@@ -281,7 +288,7 @@ class Request:
 
     def event(self) -> Event | None:
         """What has happened since the last event, if anything has."""
-        tokens = self.tokens[self.reported : self.end]
+        tokens = self.tokens[self.reported : self.end].tolist()
         scored = self.prompt_logprobs and not self.scores_prompt
         if not (tokens or self.finish or self.block or scored):
             return None

@@ -192,7 +192,10 @@ class Runner:
                 self._capture_pass(shape)
 
     def prefill(
-        self, sequences: Sequence[CachedSequence], chunks: Sequence[list[int]], wanted: list[int]
+        self,
+        sequences: Sequence[CachedSequence],
+        chunks: Sequence[Sequence[int]],
+        wanted: list[int],
     ) -> Tensors:
         """Commit a chunk to each sequence. Returns the hidden rows of each one's last `wanted`."""
         self._cache.page_table()

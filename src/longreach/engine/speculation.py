@@ -157,7 +157,7 @@ class SpeculativeDecoder(Decoder):
             ledger.begin(False, size)
             return super().plan()
         requests, pays = list(self.requests.values()), self._pays(0)
-        feeds = [request.tokens[request.sequence.length :] for request in requests]
+        feeds = [request.tokens[request.sequence.length :].tolist() for request in requests]
         accepted = [len(ids) for ids in feeds]
         if not pays and max(accepted) == 1:
             self.table["ids"][self.slots], self.plans_ahead = feeds, True
@@ -227,7 +227,7 @@ class SpeculativeDecoder(Decoder):
                 break
             end, best = at + length, chance
         # A match near the end is a loop, which goes round again.
-        return (tokens[end : end + count] * count)[:count] if best else [], best
+        return (tokens[end : end + count].tolist() * count)[:count] if best else [], best
 
 
 class DraftModelDecoder(SpeculativeDecoder):
@@ -275,7 +275,7 @@ class DraftModelDecoder(SpeculativeDecoder):
         return self._ledger.credit > 0 and self._ledger.cost(len(self.requests)) < self.rows
 
     def _missing(self, request: Request) -> list[int]:
-        return request.tokens[self._sequences[request].length :]
+        return request.tokens[self._sequences[request].length :].tolist()
 
     def _has_room(self, request: Request) -> bool:
         """Requests that share a prefix may fit the target's cache and not this one."""

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import ConfigDict, Field, field_validator
 
+from longreach.engine.request import compact
 from longreach.errors import LongreachError
 from longreach.spec.schema import Place, Record, dotted
 
@@ -242,11 +243,15 @@ class CompletionBody(Generation):
                 isinstance(item, list) and set(map(type, item)) == {int}
             )
 
-        if is_one(prompt):
-            return [prompt]
-        if isinstance(prompt, list) and prompt and all(map(is_one, prompt)):
-            return prompt
-        raise LongreachError("must be text, a list of token ids, or a list of either; none empty")
+        batch = [prompt] if is_one(prompt) else prompt
+        if not (isinstance(batch, list) and batch and all(map(is_one, batch))):
+            raise LongreachError(
+                "must be text, a list of token ids, or a list of either; none empty"
+            )
+        try:
+            return [one if isinstance(one, str) else compact(one) for one in batch]
+        except OverflowError:
+            raise LongreachError("a token id is outside the vocabulary") from None
 
 
 class MessagesBody(Body):

@@ -38,7 +38,7 @@ class Choice(ABC):
     The engine's thread only reads what it submits. Text is made on the event loop.
     """
 
-    ids: list[int]
+    ids: Sequence[int]
     sampling: Sampling
     detokenizer: Detokenizer
     spelling: Spelling
@@ -94,7 +94,7 @@ class TextChoice(Choice):
     def logprobs(self, part: Part) -> Json:
         assert self.stream
         # Nothing predicts a prompt's first token.
-        unscored = self.ids[:1] if part.first and self.echo else []
+        unscored = [self.ids[0]] if part.first and self.echo else []
         tokens = unscored + [entry.token_id for entry in part.scores]
         blank = [None] * len(unscored)
         offsets = []  # where each token starts, in characters from the start of the prompt

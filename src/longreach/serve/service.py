@@ -2,13 +2,14 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePath
 from typing import TypeVar
 
 from longreach.api import Model
 from longreach.engine import Detokenizer, Engine, Sampling
+from longreach.engine.request import compact
 from longreach.errors import LongreachError
 from longreach.serve.chats import Chats
 from longreach.serve.parsing import MessageParser
@@ -146,7 +147,7 @@ class Service:
         for prompt in body.prompt:
             ids = prompt
             if isinstance(prompt, str):
-                ids = tokenizer.encode_prompt(prompt, limit=self._context)
+                ids = compact(tokenizer.encode_prompt(prompt, limit=self._context))
             sampling = self._sampling(
                 body,
                 ids,
@@ -174,7 +175,7 @@ class Service:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         tokenizer, prompt = self._tokenizer, self.chats.prompt(body, self._context)
-        ids = prompt.ids
+        ids = compact(prompt.ids)
         sampling = self._sampling(
             body,
             ids,
@@ -200,7 +201,7 @@ class Service:
             )
 
     def _sampling(
-        self, body: Generation, ids: list[int], default_tokens: int, **settings: object
+        self, body: Generation, ids: Sequence[int], default_tokens: int, **settings: object
     ) -> Sampling:
         if (tokens := body.token_limit) is None:
             tokens = max(1, min(default_tokens, self._context - len(ids)), body.min_tokens or 0)
@@ -213,13 +214,13 @@ class Service:
         return sampling
 
     def _detokenizer(
-        self, ids: list[int], sampling: Sampling, spelled: Collection[int] = ()
+        self, ids: Sequence[int], sampling: Sampling, spelled: Collection[int] = ()
     ) -> Detokenizer:
         stream = TextStream(self._tokenizer, ids, sampling.stop, spelled)
         return Detokenizer(stream, sampling.min_tokens)
 
     def _constrained(
-        self, ids: list[int], sampling: Sampling, field: str, **constraint: object
+        self, ids: Sequence[int], sampling: Sampling, field: str, **constraint: object
     ) -> Sampling:
         """Compiles the grammar, and blames a fault on the `field` that asked for it."""
         try:
