@@ -26,12 +26,6 @@ if TYPE_CHECKING:
 Finish = Literal["stop", "length", "error"]
 
 
-def compact(ids: Sequence[int] | np.ndarray) -> "array[int]":
-    """The form in which to hold a prompt. A list takes five times the memory, and all decoding
-    waits while the garbage collector walks its items."""
-    return array("q", np.asarray(ids, np.int64).tobytes())
-
-
 class Sampling(Record):
     """One request's settings. `Sampling.parse(mapping)` names a fault in a `LongreachError`.
 
@@ -268,7 +262,8 @@ class Request:
     scores_prompt: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        self.tokens = compact(self.prompt)
+        # A list takes five times the memory, and decoding waits while the collector walks it.
+        self.tokens = array("q", self.prompt.tobytes())
         self.start = self.reported = self.counted = len(self.prompt)
         self.end = self.start + self.sampling.max_tokens
         self.scores_prompt = self.sampling.prompt_logprobs is not None

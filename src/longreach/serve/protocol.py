@@ -2,11 +2,11 @@
 
 import json
 import secrets
+from array import array
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import ConfigDict, Field, field_validator
 
-from longreach.engine.request import compact
 from longreach.errors import LongreachError
 from longreach.spec.schema import Place, Record, dotted
 
@@ -249,7 +249,7 @@ class CompletionBody(Generation):
                 "must be text, a list of token ids, or a list of either; none empty"
             )
         try:
-            return [one if isinstance(one, str) else compact(one) for one in batch]
+            return [one if isinstance(one, str) else array("q", one) for one in batch]
         except OverflowError:
             raise LongreachError("a token id is outside the vocabulary") from None
 

@@ -36,6 +36,7 @@ class Choice(ABC):
     """One sequence for the engine, and all that must be remembered to write its output in parts.
 
     The engine's thread only reads what it submits. Text is made on the event loop.
+    `ids` is an array, as every stream would wait while the garbage collector walked a list.
     """
 
     ids: Sequence[int]

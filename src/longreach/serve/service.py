@@ -1,6 +1,7 @@
 """One model as the routes see it: its name, its queue, and how a body becomes choices."""
 
 import time
+from array import array
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,6 @@ from typing import TypeVar
 
 from longreach.api import Model
 from longreach.engine import Detokenizer, Engine, Sampling
-from longreach.engine.request import compact
 from longreach.errors import LongreachError
 from longreach.serve.chats import Chats
 from longreach.serve.parsing import MessageParser
@@ -147,7 +147,7 @@ class Service:
         for prompt in body.prompt:
             ids = prompt
             if isinstance(prompt, str):
-                ids = compact(tokenizer.encode_prompt(prompt, limit=self._context))
+                ids = array("q", tokenizer.encode_prompt(prompt, limit=self._context))
             sampling = self._sampling(
                 body,
                 ids,
@@ -175,7 +175,7 @@ class Service:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         tokenizer, prompt = self._tokenizer, self.chats.prompt(body, self._context)
-        ids = compact(prompt.ids)
+        ids = array("q", prompt.ids)
         sampling = self._sampling(
             body,
             ids,
