@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from longreach.bench import decoding, timing
+from longreach.bench import decoding, decoding_peer, timing
 from longreach.bench.decoding import DecodingBench, Method, read_bytes
 from longreach.engine import Engine, budget
 from longreach.errors import LongreachError
@@ -49,6 +49,16 @@ def test_the_set_up_is_collected_before_any_pass_is_timed(monkeypatch):
     monkeypatch.setattr(gc, "collect", lambda: happened.append("collect"))
     last_sweep(micro_model("mamba2").network, [8], [2], prefill=False)
     assert "collect" in happened[happened.index("prefill_all") : happened.index("step")]
+
+
+def test_the_peers_set_up_is_collected_too(monkeypatch):
+    network, happened = micro_model("transformer").network, []
+    ours = last_sweep(network, [8], [2], prefill=False)
+    model = decoding_peer.transformers_model(network.spec, torch.float32)
+    model.register_forward_hook(lambda *_: happened.append("pass"))
+    monkeypatch.setattr(gc, "collect", lambda: happened.append("collect"))
+    decoding_peer.peer_point(model, ours.points[0], steps=3, compiled=False)
+    assert happened[-6:] == ["pass", "collect", "pass", "pass", "pass", "pass"]
 
 
 def test_the_peer_runs_the_same_points_or_is_refused_first(cli, tmp_path, monkeypatch):

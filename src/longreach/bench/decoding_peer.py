@@ -4,6 +4,7 @@ It runs as it comes, and on a GPU also at its best: with a static cache, for whi
 step and replays it as a CUDA graph. It uses other libraries' kernels if they are installed.
 """
 
+import gc
 from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
@@ -48,6 +49,8 @@ def peer_point(model: Any, ours: Point, steps: int, compiled: bool) -> Point:
     times: list[float] = []
 
     def clock(ids: Tensor, *_: object, **__: object) -> Tensor:
+        if ids.shape[1] == first - 1:
+            gc.collect()  # As before our own timed passes. Compiling leaves much to collect.
         if ids.shape[1] in (first, first + steps):
             synchronize(device)
             if not times:
